@@ -1,0 +1,174 @@
+"""Builds the CPU extension, and puts the games, configs and kernel sources into the wheel.
+
+Sources are found by where they lie:
+
+    csrc/cpu/kernels/**.cpp   compiled once per instruction set
+    csrc/cpu/per_game/*.cpp   compiled once per header in envs/
+    csrc/cpu/*.cpp            compiled once
+
+CXX, CXXFLAGS and LDFLAGS are honoured. A failed build leaves a package without the extension,
+unless PUFFER_WERROR=1, which makes warnings and failures fatal.
+"""
+
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
+
+STRICT = os.environ.get("PUFFER_WERROR") == "1"
+SOURCES = Path("csrc/cpu")
+BUNDLED = ("csrc", "envs", "configs")
+FAILURE_FILE = "_native_failure.txt"  # read by puffer_train/native/cpu.py
+
+FLAGS = ["-std=c++17", "-O3", "-fPIC", "-pthread", "-fvisibility=hidden", "-fno-math-errno"]
+FLAGS += ["-Wall", "-Wextra", *(["-Werror"] if STRICT else []), "-Icsrc", "-Ienvs"]
+# Games join conditions with `&` on purpose, as a GPU pays for each branch.
+CLANG = ["-Wno-bitwise-instead-of-logical", "-Wno-bitwise-conditional-parentheses"]
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+
+
+class BuildError(Exception):
+    pass
+
+
+def words(variable: str, default: str = "") -> list[str]:
+    return shlex.split(os.environ.get(variable) or default)
+
+
+def compiler() -> list[str]:
+    return words("CXX", "c++")
+
+
+def run(command: list[str]) -> str:
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+    except OSError as error:
+        raise BuildError(f"the C++ compiler '{command[0]}' cannot be run: {error}") from error
+    if result.returncode:
+        raise BuildError(f"{shlex.join(command)}\n{result.stderr}")
+    sys.stderr.write(result.stderr)
+    return result.stdout
+
+
+@dataclass
+class Step:
+    """A command that is run again only when it or one of its inputs has changed."""
+
+    output: Path
+    arguments: list[str]
+
+    def inputs(self) -> list[Path]:
+        if self.output.suffix != ".o":
+            return [Path(word) for word in self.arguments if word.endswith(".o")]
+        rule = self.output.with_suffix(".d").read_text().replace("\\\n", " ")
+        return [Path(word) for word in shlex.split(rule)[1:]]
+
+    def make(self) -> None:
+        command = [*compiler(), *self.arguments, "-o", str(self.output)]
+        record = self.output.with_suffix(".command")
+        try:
+            began = record.stat().st_mtime_ns
+            same = self.output.exists() and record.read_text() == shlex.join(command)
+            if same and all(path.stat().st_mtime_ns <= began for path in self.inputs()):
+                return
+        except OSError:
+            pass
+        self.output.parent.mkdir(parents=True, exist_ok=True)
+        record.unlink(missing_ok=True)
+        # Dated before the command runs, so that an edit made meanwhile is noticed next time.
+        pending = record.with_suffix(".pending")
+        pending.write_text(shlex.join(command))
+        run(command)
+        pending.replace(record)
+
+
+def compile_steps(folder: Path) -> list[Step]:
+    """In link order. Of an inline function that several objects hold, the linker keeps the first
+    copy, so the instruction sets go from the oldest to the newest."""
+    import pybind11
+
+    steps = []
+    common = FLAGS + (CLANG if "clang" in run([*compiler(), "--version"]) else [])
+
+    def add(source: Path, variant: str, flags: list[str]) -> None:
+        output = folder / variant / source.relative_to(SOURCES).with_suffix(".o")
+        steps.append(Step(output, [*common, *flags, *words("CXXFLAGS"), "-MMD", "-c", str(source)]))
+
+    python = ["-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include"), "-O1"]
+    exact = ["-ffp-contract=off"]  # a game then plays the same on every processor
+    for source in sorted(SOURCES.glob("*.cpp")):
+        add(source, "once", python if source.name == "module.cpp" else exact)
+    for source in sorted(SOURCES.glob("per_game/*.cpp")):
+        for game in sorted(Path("envs").glob("*.h")):
+            names = [f"-DPT_GAME_NAME={game.stem}", f'-DPT_GAME_HEADER="{game.name}"']
+            add(source, f"game_{game.stem}", exact + names)
+    instruction_sets: dict[str, list[str]] = {"baseline": []}
+    if re.match("x86_64|amd64", run([*compiler(), "-dumpmachine"])):
+        instruction_sets |= {"avx2": AVX2, "avx512": AVX512}
+    for name, flags in instruction_sets.items():
+        for source in sorted(SOURCES.glob("kernels/**/*.cpp")):
+            add(source, name, [f"-DPT_ISA={name}", "-ffp-contract=fast", *flags])
+    return steps
+
+
+def build_library(folder: Path) -> Path:
+    if platform.system() == "Windows":
+        raise BuildError("it needs GCC or Clang on Linux or macOS; on Windows, use WSL")
+    steps = compile_steps(folder)
+    with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS") or min(os.cpu_count() or 1, 8))) as pool:
+        list(pool.map(Step.make, steps))
+    mac = platform.system() == "Darwin"
+    kind = ["-bundle", "-undefined", "dynamic_lookup"] if mac else ["-shared", "-ldl"]
+    objects = [str(step.output) for step in steps]
+    link = Step(folder / "native.so", [*objects, "-pthread", *kind, *words("LDFLAGS")])
+    link.make()
+    return link.output
+
+
+class BuildExtension(build_ext):
+    def run(self) -> None:
+        target = Path(self.get_ext_fullpath(self.extensions[0].name))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        failure = target.with_name(FAILURE_FILE)
+        failure.unlink(missing_ok=True)
+        try:
+            library = build_library(Path(self.build_temp))
+        except BuildError as error:
+            target.unlink(missing_ok=True)
+            failure.write_text(str(error))
+            if STRICT:
+                sys.exit(f"error: {error}")
+            print(f"warning: going on without the CPU extension: {error}", file=sys.stderr)
+            return
+        if not target.exists() or target.stat().st_mtime_ns != library.stat().st_mtime_ns:
+            # Replaced, not overwritten: a running process may have the old file mapped.
+            Path(shutil.copy2(library, target.with_suffix(".new.so"))).replace(target)
+
+
+class BuildPackage(build_py):
+    def run(self) -> None:
+        super().run()
+        if self.editable_mode:
+            return
+        bundled = Path(self.build_lib, "puffer_train", "bundled")
+        shutil.rmtree(bundled, ignore_errors=True)
+        for folder in BUNDLED:
+            shutil.copytree(folder, bundled / folder)
+
+
+setup(
+    ext_modules=[Extension("puffer_train._native", sources=[], optional=True)],
+    cmdclass={"build_ext": BuildExtension, "build_py": BuildPackage},
+)
