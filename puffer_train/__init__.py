@@ -1,0 +1,62 @@
+"""Reinforcement learning with a recurrent policy, PPO and fused kernels.
+
+The names below are the public interface. Each is imported when first used, so that the command
+line and `puffer_train.ops` pay only for what they need.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # for editors and type checkers
+    from puffer_train.agent import Agent as Agent
+    from puffer_train.agent import load_agent as load_agent
+    from puffer_train.config import Config as Config
+    from puffer_train.config import load_config as load_config
+    from puffer_train.environments.native_gym import make as make
+    from puffer_train.environments.native_gym import make_vec as make_vec
+    from puffer_train.errors import PufferError as PufferError
+    from puffer_train.errors import RunError as RunError
+    from puffer_train.errors import UsageError as UsageError
+    from puffer_train.evaluation import evaluate as evaluate
+    from puffer_train.onnx_export import export as export
+    from puffer_train.reporting import progress_display as progress_display
+    from puffer_train.reporting.tensorboard import TensorBoardLogger as TensorBoardLogger
+    from puffer_train.reporting.wandb import WandbLogger as WandbLogger
+    from puffer_train.trainer import Summary as Summary
+    from puffer_train.trainer import Trainer as Trainer
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Config": "config",
+    "load_config": "config",
+    "Trainer": "trainer",
+    "Summary": "trainer",
+    "Agent": "agent",
+    "load_agent": "agent",
+    "evaluate": "evaluation",
+    "export": "onnx_export",
+    "make": "environments.native_gym",
+    "make_vec": "environments.native_gym",
+    "progress_display": "reporting",
+    "TensorBoardLogger": "reporting.tensorboard",
+    "WandbLogger": "reporting.wandb",
+    "PufferError": "errors",
+    "RunError": "errors",
+    "UsageError": "errors",
+}
+_MODULES = ("nn", "ops")
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted([*_HOMES, *_MODULES, "__version__"])

@@ -1,0 +1,21 @@
+import emulator
+import pytest
+import torch
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device, and torch sees none"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu, id="cuda")])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture
+def emulated_cuda(monkeypatch):
+    """CUDA kernels run on CPU tensors."""
+    emulator.install(monkeypatch)
