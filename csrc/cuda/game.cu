@@ -1,0 +1,93 @@
+// Steps a game, one thread to a world.
+// Example constants: PT_GAME_HEADER="breakout.h" PT_STAGED=3808
+//
+// A thread that wrote its own rows to global memory would touch a new sector with every store. So
+// a block stages its features in PT_STAGED floats of shared memory, and then copies them out in
+// order. With PT_STAGED=0, for rows that do not fit, they are written directly.
+#include "cuda/device.h"
+#include "game/device_game.h"
+#include "game/interface.h"
+
+namespace pt {
+
+// Of a block. Threads beyond its worlds only help with the copy.
+constexpr int kWorlds = 32, kMaxThreads = 256;
+
+PT_INLINE void check_row(const GameBatch& batch, const float* row, int features, u64 age) {
+  for (int i = 0; i < features; ++i) {
+    if (is_fault(row[i])) record_fault(batch.fault, Fault::kObservation, age, i);
+  }
+}
+
+// Runs `change(runner, world, index)` on each of the block's worlds, and then observes them.
+template <class Change>
+PT_INLINE void update_worlds(const GameBatch& batch, i64 count, const Change& change) {
+  __shared__ float staged[PT_STAGED + 1];
+  const auto runner = device_runner(static_cast<const GameSetup*>(batch.setup), batch.fault);
+  const int agents = runner.agents(), features = runner.features();
+  const int stride = features | 1;  // odd, to spread the threads over the banks
+  const i64 first_world = i64(blockIdx.x) * kWorlds, index = first_world + threadIdx.x;
+  GameWorld* worlds = static_cast<GameWorld*>(batch.worlds);
+
+  if (threadIdx.x < kWorlds && index < count) {
+    GameWorld world = worlds[index];
+    change(runner, world, index);
+    worlds[index] = world;
+    const i64 first = index * agents;
+    const Rows<float> rows = PT_STAGED ? Rows<float>{staged, stride}.from(threadIdx.x * agents)
+                                       : batch.features.from(first);
+    runner.observe(world, rows, batch.masks.from(first));
+    for (int agent = 0; agent < agents; ++agent) {
+      *batch.valid[first + agent] = world.alive >> agent & 1;
+      if (!PT_STAGED) check_row(batch, rows[agent], features, world.age);
+    }
+  }
+  if (!PT_STAGED) return;
+
+  __syncthreads();
+  const int values = int(puffer::min(i64(kWorlds), count - first_world)) * agents * features;
+  const Rows<float> out = batch.features.from(first_world * agents);
+  bool faulty = false;
+#pragma unroll 8
+  for (int i = threadIdx.x; i < values; i += blockDim.x) {
+    const int row = i / features, column = i - row * features;
+    const float value = staged[row * stride + column];
+    out[row][column] = value;
+    faulty |= is_fault(value);
+  }
+  for (int row = 0; faulty && row < values / features; ++row) {
+    check_row(batch, staged + row * stride, features, worlds[first_world].age);
+  }
+}
+
+}  // namespace pt
+
+extern "C" __global__ void __launch_bounds__(pt::kMaxThreads)
+    game_start(pt::GameBatch batch, pt::i64 count) {
+  pt::update_worlds(batch, count, [&](const auto& runner, pt::GameWorld& world, pt::i64 index) {
+    runner.start(world, batch.seed, pt::u64(batch.first_world + index));
+  });
+}
+
+extern "C" __global__ void __launch_bounds__(pt::kMaxThreads)
+    game_observe(pt::GameBatch batch, pt::i64 count) {
+  pt::update_worlds(batch, count, [](const auto&, pt::GameWorld&, pt::i64) {});
+}
+
+extern "C" __global__ void __launch_bounds__(pt::kMaxThreads)
+    game_step(pt::GameBatch batch, pt::i64 count) {
+  pt::update_worlds(batch, count, [&](const auto& runner, pt::GameWorld& world, pt::i64 index) {
+    const pt::i64 first = index * runner.agents();
+    const pt::Rows<float> finals = batch.final_features.from(first);
+    const pt::Endings endings =
+        runner.step(world, batch.actions.from(first), batch.rewards.from(first), finals,
+                    batch.totals.from(first));
+    for (int agent = 0; agent < runner.agents(); ++agent) {
+      const bool truncated = endings.truncated >> agent & 1;
+      *batch.terminated[first + agent] = endings.terminated >> agent & 1;
+      *batch.truncated[first + agent] = truncated;
+      if (truncated && finals.data)
+        pt::check_row(batch, finals[agent], runner.features(), world.age);
+    }
+  });
+}

@@ -1,0 +1,181 @@
+// Fills the C interface for one game, on the CPU.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <utility>
+
+#include "interface.h"
+#include "runner.h"
+
+namespace pt {
+
+// `kSlots` is a value of __COUNTER__ from after the game's header.
+template <class Game, int kSlots>
+class Host {
+ public:
+  static const GameInterface* interface() {
+    static const GameInterface table{step,
+                                     observe,
+                                     start,
+                                     restart,
+                                     step_then_wait,
+                                     declare,
+                                     name_figures,
+                                     draw,
+                                     specify,
+                                     sizeof(World<Game>),
+                                     sizeof(Setup<Game>),
+                                     offsetof(Setup<Game>, parameters),
+                                     World<Game>::kAgents,
+                                     HasMask<Game>::value,
+                                     HasDraw<Game>::value};
+    return &table;
+  }
+
+ private:
+  using Parameters = typename Game::Parameters;
+
+  static const Setup<Game>& setup_at(const void* setup) {
+    return *static_cast<const Setup<Game>*>(setup);
+  }
+
+  static World<Game>& world_at(const GameBatch& batch, i64 index) {
+    return static_cast<World<Game>*>(batch.worlds)[index];
+  }
+
+  static void check_features(const GameBatch& batch, const float* row, int features, u64 age) {
+    u32 any = 0;  // with no early exit, so that the loop is vectorised
+    for (int i = 0; i < features; ++i) any |= is_fault(row[i]) ? ~0u : 0u;
+    for (int i = 0; any && i < features; ++i) {
+      if (is_fault(row[i])) return record_fault(batch.fault, Fault::kObservation, age, i);
+    }
+  }
+
+  // `ended` are agents that see their last observation.
+  static void show(const Runner<Game>& runner, const GameBatch& batch, i64 index, u64 ended = 0) {
+    if (!batch.features.data) return;
+    const World<Game>& world = world_at(batch, index);
+    const i64 first = index * runner.agents();
+    runner.observe_features(world, world.alive | ended, batch.features.from(first));
+    runner.observe_masks(world, world.alive, batch.masks.from(first));
+    for (int agent = 0; agent < runner.agents(); ++agent) {
+      check_features(batch, batch.features[first + agent], runner.features(), world.age);
+      if (batch.valid.data) *batch.valid[first + agent] = world.alive >> agent & 1;
+    }
+  }
+
+  static void write_endings(const GameBatch& batch, i64 first, int agents, Endings endings) {
+    for (int agent = 0; agent < agents; ++agent) {
+      *batch.terminated[first + agent] = endings.terminated >> agent & 1;
+      *batch.truncated[first + agent] = endings.truncated >> agent & 1;
+    }
+  }
+
+  __attribute__((flatten)) static void step(const GameBatch* shared, i64 begin, i64 end) {
+    const GameBatch batch = *shared;  // a copy, which the writes to rows cannot alias
+    const Runner<Game> runner(setup_at(batch.setup), batch.fault);
+    for (i64 index = begin; index < end; ++index) {
+      World<Game>& world = world_at(batch, index);
+      const i64 first = index * runner.agents();
+      const Rows<float> finals = batch.final_features.from(first);
+      const Endings endings =
+          runner.step(world, batch.actions.from(first), batch.rewards.from(first), finals,
+                      batch.totals.from(first));
+      write_endings(batch, first, runner.agents(), endings);
+      for (int agent = 0; finals.data && endings.truncated && agent < runner.agents(); ++agent) {
+        check_features(batch, finals[agent], runner.features(), world.age);
+      }
+      show(runner, batch, index);
+    }
+  }
+
+  static void step_then_wait(const GameBatch* batch, i64 begin, i64 end) {
+    const Runner<Game> runner(setup_at(batch->setup), batch->fault);
+    for (i64 index = begin; index < end; ++index) {
+      World<Game>& world = world_at(*batch, index);
+      const i64 first = index * runner.agents();
+      Endings endings{};
+      if (world.alive) {
+        endings = runner.advance(world, batch->actions.from(first), batch->rewards.from(first),
+                                 batch->totals.from(first));
+      } else {
+        runner.restart(world);
+        for (int agent = 0; agent < runner.agents(); ++agent) *batch->rewards[first + agent] = 0;
+      }
+      write_endings(*batch, first, runner.agents(), endings);
+      show(runner, *batch, index, endings.terminated | endings.truncated);
+    }
+  }
+
+  static void observe(const GameBatch* batch, i64 begin, i64 end) {
+    const Runner<Game> runner(setup_at(batch->setup), batch->fault);
+    for (i64 index = begin; index < end; ++index) show(runner, *batch, index);
+  }
+
+  static void start(const GameBatch* batch, i64 begin, i64 end) {
+    const Runner<Game> runner(setup_at(batch->setup), batch->fault);
+    for (i64 index = begin; index < end; ++index) {
+      runner.start(world_at(*batch, index), batch->seed, u64(batch->first_world + index));
+    }
+    observe(batch, begin, end);
+  }
+
+  static void restart(const GameBatch* batch, i64 begin, i64 end) {
+    const Runner<Game> runner(setup_at(batch->setup), batch->fault);
+    for (i64 index = begin; index < end; ++index) runner.restart(world_at(*batch, index));
+    observe(batch, begin, end);
+  }
+
+  // The overload for a slot that holds one of this game's declarations, and that for any other.
+  template <class Declaring, int kIndex>
+  static auto declared(const Declaring& p, Slot<kIndex> slot, int)
+      -> decltype(p.pt_declaration(slot)) {
+    return p.pt_declaration(slot);
+  }
+  template <class Declaring, int kIndex>
+  static Declaration declared(const Declaring&, Slot<kIndex>, long) {
+    return {};
+  }
+
+  template <int... kIndex>
+  static int list(const Parameters& p, Declaration* out, int capacity,
+                  std::integer_sequence<int, kIndex...>) {
+    int count = 0;
+    for (const Declaration& found : {declared(p, Slot<kIndex>{}, 0)...}) {
+      if (found.name && count++ < capacity) out[count - 1] = found;
+    }
+    return count;
+  }
+
+  static int declare(void* default_setup, Declaration* declarations, int capacity) {
+    const Parameters& p = (new (default_setup) Setup<Game>{})->parameters;
+    return list(p, declarations, capacity, std::make_integer_sequence<int, kSlots + 1>{});
+  }
+
+  static int name_figures([[maybe_unused]] const void* setup, const char** names, int capacity) {
+    double ignored[kMaxFigures] = {};
+    puffer::Report report(ignored, puffer::min(capacity, kMaxFigures), names);
+    if constexpr (HasReport<Game>::value) {
+      const auto world = std::make_unique<World<Game>>();
+      Runner<Game>(setup_at(setup), nullptr).start(*world, 0, 0);
+      world->game.report(setup_at(setup).parameters, 0, report);
+    }
+    return report.count();
+  }
+
+  static int draw([[maybe_unused]] const void* setup, [[maybe_unused]] const void* world,
+                  Shape* shapes, int capacity) {
+    puffer::Canvas canvas(shapes, capacity);
+    if constexpr (HasDraw<Game>::value) {
+      static_cast<const World<Game>*>(world)->game.draw(setup_at(setup).parameters, canvas);
+    }
+    return canvas.count();
+  }
+
+  static void specify(const void* setup, puffer::Spec* spec) {
+    *spec = Game::spec(setup_at(setup).parameters);
+  }
+};
+
+}  // namespace pt

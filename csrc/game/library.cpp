@@ -1,0 +1,10 @@
+// The user's game, compiled on demand with its path as PT_GAME_HEADER. crash_notice.cpp exports it.
+#include "host.h"
+
+#include PT_GAME_HEADER
+
+namespace pt {
+
+const GameInterface* compiled_game() { return Host<::Game, __COUNTER__>::interface(); }
+
+}  // namespace pt

@@ -1,0 +1,238 @@
+// Plays one world of a game: seeding, resets, time limits, totals and faults. The CPU library, the
+// CUDA kernels and the fused engines all step games through it.
+#pragma once
+
+#include "contract.h"
+
+namespace pt {
+
+// What a game may leave out.
+#define PT_DETECT(trait, member)                                        \
+  template <class Game, class = void>                                   \
+  struct trait {                                                        \
+    static constexpr bool value = false;                                \
+  };                                                                    \
+  template <class Game>                                                 \
+  struct trait<Game, decltype(void(sizeof(decltype(&Game::member))))> { \
+    static constexpr bool value = true;                                 \
+  }
+PT_DETECT(HasMask, mask);
+PT_DETECT(HasReport, report);
+PT_DETECT(HasDraw, draw);
+PT_DETECT(HasMaxAgents, max_agents);
+#undef PT_DETECT
+
+template <class Game>
+constexpr int max_agents_of() {
+  if constexpr (HasMaxAgents<Game>::value) {
+    return Game::max_agents;
+  } else {
+    return 1;
+  }
+}
+
+// The columns of an agent's totals, as TOTALS in puffer_train/environments/base.py.
+enum Total { kEpisodes, kReturn, kReturnSquared, kLength, kCutOff, kFirstFigure };
+
+// All that a world is: plain data, in whole 8-byte words. A checkpoint holds these bytes.
+template <class Game>
+struct World {
+  static_assert(Game::version == 1, "this release knows version 1 of the game contract");
+  static_assert(__is_trivially_copyable(Game), "a game must be plain data");
+  static_assert(alignof(Game) <= 8, "a game's members may be aligned to at most 8 bytes");
+  static constexpr int kAgents = max_agents_of<Game>();
+  static_assert(kAgents >= 1 && kAgents <= kMaxAgents, "max_agents must be 1 to 64");
+
+  puffer::Random random;
+  u64 age;       // steps since the start of the run
+  u64 alive;     // a bit for each agent whose episode goes on: its row is valid
+  u32 steps;     // of this episode
+  u32 episodes;  // finished; counted no further than the quota
+  double returns[kAgents];
+  Game game;
+};
+
+// Mirrored in puffer_train/native/game_interface.py. A limit of 0 is off.
+struct Limits {
+  i32 max_episode_steps, episode_quota, figures, unused;
+};
+
+// What all worlds share: data, so that changing it compiles nothing.
+template <class Game>
+struct Setup {
+  Limits limits;
+  typename Game::Parameters parameters;
+};
+
+// A bit for each agent. No agent has both.
+struct Endings {
+  u64 terminated, truncated;
+};
+
+// The earliest fault of a run is one word, lowered from kNoFault, that the host reads when it
+// likes.
+enum class Fault { kReward, kMask, kObservation };
+constexpr u64 kNoFault = ~u64(0) >> 1;
+
+// `index` is that of the feature, or of the head with no legal action.
+PT_INLINE void record_fault(u64* first, Fault fault, u64 age, int index) {
+  const u64 word = age << 22 | u64(fault) << 20 | u64(index);
+#ifdef __CUDACC__
+  atomicMin(first, word);
+#else
+  u64 seen = __atomic_load_n(first, __ATOMIC_RELAXED);
+  while (word < seen && !__atomic_compare_exchange_n(first, &seen, word, true, __ATOMIC_RELAXED,
+                                                     __ATOMIC_RELAXED)) {
+  }
+#endif
+}
+
+PT_INLINE bool is_fault(float x) { return (float_bits(x) & 0x7f800000u) == 0x7f800000u; }
+
+// Every `Rows` starts at the world's first agent, and may point to any kind of memory. The runner
+// records faulty rewards and masks. Features are left to its caller, which can test many at once.
+template <class Game>
+class Runner {
+ public:
+  using Parameters = typename Game::Parameters;
+  static constexpr int kAgents = World<Game>::kAgents;
+
+  PT_INLINE Runner(const Setup<Game>& setup, u64* fault)
+      : limits_(setup.limits), p_(setup.parameters), spec_(Game::spec(p_)), fault_(fault) {}
+
+  PT_INLINE int agents() const { return kAgents == 1 ? 1 : spec_.agents; }
+  PT_INLINE int features() const { return spec_.features; }
+
+  // `index` is the world's among those of all processes. The world's bytes must be zero.
+  PT_INLINE void start(World<Game>& world, u64 seed, u64 index) const {
+    constexpr u64 kWorldStream = 0x776f726c64ull << 24;  // far from any step of the actions' draws
+    const RandomBits bits = philox(seed, index | kWorldStream, kWorldStream);
+    world.random.state = u64(bits.word[0]) << 32 | bits.word[1];
+    restart(world);
+  }
+
+  PT_INLINE void restart(World<Game>& world) const {
+    world.alive = ~u64(0) >> (64 - agents());
+    world.steps = 0;
+    for (int agent = 0; agent < kAgents; ++agent) world.returns[agent] = 0;
+    world.game = Game{};
+    world.game.reset(p_, world.random);
+  }
+
+  // A step that starts the next episode when this one is over. `final_features` is written for
+  // truncated agents alone, and may be null where there is no time limit.
+  PT_INLINE Endings step(World<Game>& world, Rows<const float> actions, Rows<float> rewards,
+                         Rows<float> final_features, Rows<double> totals) const {
+    const Endings endings = advance(world, actions, rewards, totals);
+    if (!world.alive) {
+      if (final_features.data && endings.truncated) {
+        observe_features(world, endings.truncated, final_features);
+      }
+      restart(world);
+    }
+    return endings;
+  }
+
+  // A step that leaves a finished world as it ended. An agent that was gone gets a reward of 0.
+  PT_INLINE Endings advance(World<Game>& world, Rows<const float> actions, Rows<float> rewards,
+                            Rows<double> totals) const {
+    const u64 acting = kAgents == 1 ? 1 : world.alive;
+    float paid[kAgents] = {};
+    puffer::Step step(world.random, spec_, actions, paid, acting);
+    world.game.step(p_, step);
+    ++world.age;
+    ++world.steps;
+
+    const bool timed_out = reached(world.steps, spec_.time_limit);
+    const bool cut_off = !timed_out && reached(world.steps, limits_.max_episode_steps);
+    const Endings endings{acting & ~step.alive_, timed_out || cut_off ? step.alive_ : 0};
+    const bool counted = !reached(world.episodes, limits_.episode_quota);
+    for (int agent = 0; agent < agents(); ++agent) {
+      float reward = acting >> agent & 1 ? paid[agent] : 0.f;
+      if (is_fault(reward)) {
+        record_fault(fault_, Fault::kReward, world.age, 0);
+        reward = 0;
+      }
+      *rewards[agent] = reward;
+      world.returns[agent] += reward;
+      if (counted && (endings.terminated | endings.truncated) >> agent & 1) {
+        count_episode(world, agent, cut_off && endings.truncated >> agent & 1, totals[agent]);
+      }
+    }
+    world.alive = step.alive_ & ~endings.truncated;
+    if (!world.alive && counted) ++world.episodes;
+    return endings;
+  }
+
+  // An agent that is gone sees zeros and may do anything. Games without `mask` ignore `masks`.
+  PT_INLINE void observe(const World<Game>& world, Rows<float> features, Rows<bool> masks) const {
+    const u64 present = kAgents == 1 ? 1 : world.alive;
+    observe_features(world, present, features);
+    observe_masks(world, present, masks);
+  }
+
+  PT_INLINE void observe_features(const World<Game>& world, u64 present, Rows<float> rows) const {
+    for (int agent = 0; agent < agents(); ++agent) {
+      if (present >> agent & 1) {
+        world.game.observe(p_, agent, rows[agent]);
+      } else {
+        for (int i = 0; i < spec_.features; ++i) rows[agent][i] = 0;
+      }
+    }
+  }
+
+  PT_INLINE void observe_masks([[maybe_unused]] const World<Game>& world,
+                               [[maybe_unused]] u64 present,
+                               [[maybe_unused]] Rows<bool> masks) const {
+    if constexpr (HasMask<Game>::value) {
+      int logits = 0;
+      PT_UNROLL
+      for (int head = 0; head < spec_.head_count; ++head) logits += spec_.heads[head];
+      for (int agent = 0; agent < agents(); ++agent) {
+        for (int i = 0; i < logits; ++i) masks[agent][i] = true;
+        if (present >> agent & 1) {
+          world.game.mask(p_, agent, masks[agent]);
+          check_mask(masks[agent], world.age);
+        }
+      }
+    }
+  }
+
+ private:
+  PT_INLINE static bool reached(u32 count, int limit) { return limit > 0 && count >= u32(limit); }
+
+  // An empty head is given its first action, so that sampling stays defined until the host looks.
+  PT_INLINE void check_mask(bool* legal, u64 age) const {
+    PT_UNROLL
+    for (int head = 0; head < spec_.head_count; ++head) {
+      bool any = false;
+      for (int i = 0; i < spec_.heads[head]; ++i) any |= legal[i];
+      if (!any) {
+        record_fault(fault_, Fault::kMask, age, head);
+        legal[0] = true;
+      }
+      legal += spec_.heads[head];
+    }
+  }
+
+  PT_INLINE void count_episode(const World<Game>& world, int agent, bool cut_off,
+                               double* totals) const {
+    const double total = world.returns[agent];
+    add_to_total(totals + kEpisodes, 1);
+    add_to_total(totals + kReturn, total);
+    add_to_total(totals + kReturnSquared, total * total);
+    add_to_total(totals + kLength, world.steps);
+    if (cut_off) add_to_total(totals + kCutOff, 1);
+    if constexpr (HasReport<Game>::value) {
+      puffer::Report report(totals + kFirstFigure, limits_.figures);
+      world.game.report(p_, agent, report);
+    }
+  }
+
+  Limits limits_;
+  Parameters p_;
+  puffer::Spec spec_;
+  u64* fault_;
+};
+
+}  // namespace pt

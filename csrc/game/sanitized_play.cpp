@@ -1,0 +1,89 @@
+// Plays the game in PT_GAME_HEADER at random, as a program of its own that sanitisers can watch.
+// Every buffer that the game is given has exactly its size, so that one element too many is caught.
+//
+// Standard input is blocks, each an i64 length and then its bytes: the setup; the seed and the
+// count of steps; and for each array, its offset in the setup, then its table.
+#include <cstdio>
+#include <cstring>
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include "runner.h"
+
+#include PT_GAME_HEADER
+
+namespace pt {
+
+static std::vector<char> read_block() {
+  i64 length = 0;
+  if (std::fread(&length, sizeof length, 1, stdin) != 1) return {};
+  std::vector<char> block(length);
+  if (length) block.resize(std::fread(block.data(), 1, length, stdin));
+  return block;
+}
+
+static i64 number_in(const std::vector<char>& block) {
+  i64 number;
+  std::memcpy(&number, block.data(), sizeof number);
+  return number;
+}
+
+template <class Played>
+static void play(const Setup<Played>& setup, u64 seed, i64 steps) {
+  u64 fault = kNoFault;
+  const Runner<Played> runner(setup, &fault);
+  const puffer::Spec spec = Played::spec(setup.parameters);
+  const int width = spec.head_count + spec.continuous, agents = runner.agents();
+  int logits = 0;
+  for (int head = 0; head < spec.head_count; ++head) logits += spec.heads[head];
+
+  const auto world = std::make_unique<World<Played>>();
+  const auto legal = std::make_unique<bool[]>(logits);
+  std::vector<float> features(spec.features), actions(agents * width), rewards(agents);
+  std::vector<double> totals(kFirstFigure);
+  puffer::Random random{seed};
+  runner.start(*world, seed, 0);
+  u64 seeing = world->alive;
+  for (i64 step = 0; step < steps; ++step) {
+    for (int agent = 0; agent < agents; ++agent) {
+      if (seeing >> agent & 1) world->game.observe(setup.parameters, agent, features.data());
+      std::memset(legal.get(), 1, logits);
+      if constexpr (HasMask<Played>::value) {
+        if (world->alive >> agent & 1) world->game.mask(setup.parameters, agent, legal.get());
+      }
+      float* action = &actions[agent * width];
+      for (int head = 0, first = 0; head < spec.head_count; first += spec.heads[head++]) {
+        for (int choice = 0, seen = 0; choice < spec.heads[head]; ++choice) {
+          if (legal[first + choice] && !random.below(++seen)) action[head] = float(choice);
+        }
+      }
+      for (int i = spec.head_count; i < width; ++i) action[i] = random.uniform(-1.5f, 1.5f);
+    }
+    if constexpr (HasDraw<Played>::value) {
+      puffer::Canvas canvas(nullptr, 0);
+      if (step % 64 == 0 || !world->alive) world->game.draw(setup.parameters, canvas);
+    }
+    if (world->alive) {
+      seeing = world->alive;
+      runner.advance(*world, {actions.data(), width}, {rewards.data(), 1}, {totals.data(), 0});
+    } else {
+      runner.restart(*world);
+      seeing = world->alive;
+    }
+  }
+}
+
+}  // namespace pt
+
+int main() {
+  std::vector<char> bytes = pt::read_block();
+  const pt::u64 seed = pt::number_in(pt::read_block());
+  const pt::i64 steps = pt::number_in(pt::read_block());
+  std::deque<std::vector<char>> tables;
+  for (auto offset = pt::read_block(); !offset.empty(); offset = pt::read_block()) {
+    const char* table = tables.emplace_back(pt::read_block()).data();
+    std::memcpy(&bytes[pt::number_in(offset)], &table, sizeof table);
+  }
+  pt::play(*reinterpret_cast<const pt::Setup<Game>*>(bytes.data()), seed, steps);
+}

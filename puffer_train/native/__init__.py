@@ -1,0 +1,1 @@
+"""Native code: the CPU extension and the CUDA kernels."""
