@@ -1,0 +1,138 @@
+// A native game's rollout. A tile takes its worlds through every step, and the game writes straight
+// into the rollout.
+#include "act.h"
+#include "game/interface.h"
+
+namespace pt::PT_ISA {
+namespace {
+
+struct Playing {
+  GameRange step;
+  const GameBatch* batch;  // the environment's own rows: they hold the present, before and after
+  i64 agents_per_world;
+  float* state;
+  bool* resets;
+};
+
+template <class T>
+Rows<const T> readable(Rows<T> rows) {
+  return {rows.data, rows.stride};
+}
+
+struct Tile {
+  const Network& network;
+  const Playing& playing;
+  const Rollout& rollout;
+  Workspace& space;
+  i64 first, last;  // agents
+
+  // Every agent's part of a rollout's array at one step.
+  template <class T>
+  Rows<T> column(T* array, i64 step, i64 width = 1) const {
+    return {array + step * width, rollout.horizon * width};
+  }
+
+  Rows<float> state() const { return {playing.state, network.state_size()}; }
+
+  Situation situation(const GameBatch& batch) const {
+    return {readable(batch.features), readable(batch.masks), state(), {playing.resets, 1}};
+  }
+
+  // Where the observation that `step` acts on goes.
+  void point_at(GameBatch& batch, i64 step) const {
+    const bool inside = step < rollout.horizon;
+    const GameBatch& own = *playing.batch;
+    batch.features = inside ? column(rollout.features, step, network.features) : own.features;
+    batch.masks = inside ? column(rollout.masks, step, network.mask_size()) : own.masks;
+    batch.valid = inside ? column(rollout.valid, step) : own.valid;
+  }
+
+  void begin(const GameBatch& batch) const {
+    const GameBatch& own = *playing.batch;
+    const i64 size = network.state_size();
+    std::copy(state()[first], state()[last], rollout.initial_state + first * size);
+    for (i64 agent = first; agent < last; ++agent) {
+      std::copy_n(own.features[agent], network.features, batch.features[agent]);
+      if (network.masked) std::copy_n(own.masks[agent], network.mask_size(), batch.masks[agent]);
+      *batch.valid[agent] = *own.valid[agent];
+    }
+  }
+
+  // Notes who ended, and gives those that were cut off the value of their final observation.
+  void end_step(const GameBatch& batch, i64 step) const {
+    Activations& a = space.activations;
+    i64 cut_off = 0;
+    for (i64 agent = first; agent < last; ++agent) {
+      const i64 at = agent * rollout.horizon + step;
+      rollout.resets[at] = playing.resets[agent];
+      playing.resets[agent] = rollout.ended[at] =
+          *batch.terminated[agent] || *batch.truncated[agent] || !rollout.valid[at];
+      rollout.next_values[at] = 0;
+      if (!*batch.truncated[agent]) continue;
+      a.set_row(network, cut_off, batch.final_features[agent], state()[agent], a.states[cut_off]);
+      ++cut_off;
+    }
+    if (!cut_off) return;
+    forward(network, a, cut_off);
+    for (i64 agent = first, row = 0; agent < last; ++agent) {
+      if (!*batch.truncated[agent]) continue;
+      rollout.next_values[agent * rollout.horizon + step] = a.head[row++][network.head_size()];
+    }
+  }
+
+  // Fills in the next values of the steps that did not end.
+  void finish(const GameBatch& batch) const {
+    look(network, space.activations, situation(batch), first, last, false);
+    for (i64 agent = first; agent < last; ++agent) {
+      float following = space.activations.head[agent - first][network.head_size()];
+      for (i64 at = (agent + 1) * rollout.horizon - 1; at >= agent * rollout.horizon; --at) {
+        if (!rollout.valid[at]) {
+          rollout.values[at] = 0;
+        } else if (!rollout.ended[at]) {
+          rollout.next_values[at] = following;
+        }
+        following = rollout.values[at];
+      }
+    }
+  }
+
+  void play(Draws draws) const {
+    GameBatch batch = *playing.batch;
+    point_at(batch, 0);
+    begin(batch);
+    for (i64 step = 0; step < rollout.horizon; ++step, ++draws.step) {
+      const Decision decision{column(rollout.actions, step, network.action_size()),
+                              column(rollout.logprobs, step), column(rollout.values, step)};
+      const Situation now = situation(batch);
+      point_at(batch, step + 1);
+      for (i64 agent = first; agent < last; ++agent) {
+        space.activations.upcoming[agent - first] = batch.features[agent];
+      }
+      act(network, space, now, draws, decision, first, last);
+      batch.actions = readable(decision.actions);
+      batch.rewards = column(rollout.rewards, step);
+      playing.step(&batch, first / playing.agents_per_world, last / playing.agents_per_world);
+      end_step(batch, step);
+    }
+    finish(batch);
+  }
+};
+
+void collect(Engine* engine, const Playing* playing, const Rollout* rollout, const Draws* draws,
+             i64 first_world, i64 last_world) {
+  const i64 per_world = playing->agents_per_world;
+  const i64 size = groups_per_tile(last_world - first_world, per_world);
+  engine->acting.reserve(engine->network, size * per_world, false);
+  parallel_for(divide_up(last_world - first_world, size), [&](i64 tile, int worker) {
+    const i64 first = first_world + tile * size, last = std::min(first + size, last_world);
+    Tile{engine->network,        *playing,          *rollout,
+         engine->acting[worker], first * per_world, last * per_world}
+        .play(*draws);
+  });
+}
+
+}  // namespace
+
+PT_KERNEL("fused_collect", collect);
+
+}  // namespace pt::PT_ISA

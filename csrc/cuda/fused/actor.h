@@ -1,0 +1,97 @@
+// A team of warps that takes kTiles x 16 agents through the network, a step at a time. A tile's
+// columns are agents, and their memory stays in registers.
+#pragma once
+
+#include "cuda/fused/network.h"
+
+namespace pt {
+
+template <int kTiles>
+struct ActorShared {
+  SharedTile inputs[kTiles][kInputTiles];
+  SharedTile x[2][kTiles][kWarps];  // layers alternate, which saves a barrier each
+};
+
+// kHeld keeps the weights in registers.
+template <int kTiles, bool kHeld>
+class Actor {
+ public:
+  PT_INLINE Actor(const PolicyView& policy, ActorShared<kTiles>& shared)
+      : scaling_(policy), shared_(shared) {
+    encoder_.load(policy.weights, warp());
+    decoder_.load(policy.weights + decoder_matrix().first_tile, 0);
+    PT_UNROLL
+    for (int layer = 0; layer < kLayers; ++layer) {
+      layers_[layer].load(policy.weights + layer_matrix(layer).first_tile, warp());
+    }
+  }
+
+  // Calls visit(agent, index in the agent's state, the number) for all of the lane's memory.
+  template <class Visit>
+  PT_INLINE void for_each_state(const Visit& visit) {
+    PT_UNROLL
+    for (int i = 0; i < (kMinGru ? kLayers * kTiles * kOwn : 0); ++i) {
+      const int layer = i / kOwn / kTiles, tile = i / kOwn % kTiles, e = i % kOwn;
+      visit(tile * kSide + column_of(e), layer * kHidden + warp() * kSide + row_of(e),
+            state_[layer][tile][e]);
+    }
+  }
+
+  // `features(agent)` points to an agent's raw features, and `resets` has a bit for each agent.
+  // A warp outside the team synchronises with it before it reads `board`.
+  template <class Features>
+  PT_INLINE void forward(const Features& features, u32 resets, bool advance, HeadBoard& board) {
+    PT_UNROLL
+    for (int i = 0; i < kTiles * kInputShares; ++i) {
+      const int tile = i / kInputShares, share = i % kInputShares;
+      if (!has_input(share)) continue;
+      const auto row = [&](int e) { return features(tile * kSide + column_of(e)); };
+      const Tile input = scaling_.scaled(share, InputScaling::read(share, row));
+      shared_.inputs[tile][input_tile(share)].store(input);
+    }
+    sync();
+    Tile x[kTiles];
+    encode(encoder_, shared_.inputs, x);
+    PT_UNROLL
+    for (int layer = 0; layer < kLayers; ++layer) {
+      Projection projections[kTiles];
+      project(layers_[layer], publish(x, layer), projections);
+      PT_UNROLL
+      for (int tile = 0; tile < kTiles; ++tile) {
+        Sums sums = widened(x[tile]);
+        PT_UNROLL
+        for (int e = 0; e < kOwn; ++e) {
+          float state = state_[layer][tile][e];
+          const bool reset = resets >> (tile * kSide + column_of(e)) & 1;
+          sums[e] = layer_output(projections[tile], e, sums[e], reset, state);
+          if (advance) state_[layer][tile][e] = state;
+        }
+        x[tile] = rounded(sums);
+      }
+    }
+    const auto& last = publish(x, kLayers);
+    if (warp() < kTiles) {
+      board.decode(decoder_, warp(), [&](int k) { return last[warp()][k].load_transposed(); });
+    }
+    sync();  // without it, racecheck reports a hazard on `board` despite the caller's barrier
+  }
+
+ private:
+  PT_INLINE static void sync() { sync_some(1, kTeam); }
+
+  PT_INLINE const auto& publish(const Tile (&x)[kTiles], int layer) {
+    PT_UNROLL
+    for (int tile = 0; tile < kTiles; ++tile) shared_.x[layer % 2][tile][warp()].store(x[tile]);
+    sync();
+    return shared_.x[layer % 2];
+  }
+
+  InputScaling scaling_;
+  ActorShared<kTiles>& shared_;
+  EncoderStrip<kHeld> encoder_;
+  LayerStrip<kHeld> layers_[kLayers];
+  DecoderStrip<false> decoder_;
+  Sums state_[kLayers][kTiles];
+};
+
+}  // namespace pt

@@ -1,0 +1,119 @@
+// The turning point of the gradient: the decoder, the PPO loss, and the decoder's backward pass.
+#pragma once
+
+#include "cuda/fused/sequences.h"
+
+namespace pt {
+
+struct LossShared {
+  Activations x[kWarps];  // of a chunk for each warp
+  SharedTile head_gradients[kWarps][kTiles][kHeadTiles];
+  HeadBoard boards[kWarps];
+  float numbers[kWarps][kNumbers];
+};
+
+// A warp takes a chunk and a lane one of its tokens, from the last layer's output to the gradient
+// of the head and value. Adds the token's part to `numbers`.
+PT_INLINE void chunk_loss(const Work& work, int chunk, LossShared& shared,
+                          float (&numbers)[kNumbers]) {
+  const MinibatchView& batch = work.batch;
+  const RolloutView& rollout = work.rollout;
+  Activations& x = shared.x[warp()];
+  fetch<kWarp>(x, batch.chunks[chunk].x[kLayers]);
+  close_copy_group();
+  // The inverse of `column_of`.
+  const int token = lane(), member = token % 8 / 2;
+  const int step = Work::first_step(chunk) + token / 8 * 2 + token % 2;
+  const int sequence = Work::sequence(chunk, member);
+  const bool real = step < kHorizon && sequence < batch.sequences;
+  const i64 row = work.agent(chunk, member) * kHorizon + Work::real_step(step);
+  const PpoTargets<float> targets{
+      rollout.logprobs[row],
+      weighted_advantage(batch.advantages[row], real ? batch.weights[sequence] : 0.0f,
+                         batch.advantage_moments[0], batch.advantage_moments[1]),
+      rollout.values[row], batch.returns[row],
+      real & rollout.valid[row] ? reciprocal(*batch.valid_count) : 0.0f};
+  float actions[kActionSize];
+  PT_UNROLL
+  for (int i = 0; i < kActionSize; ++i) actions[i] = rollout.actions[row * kActionSize + i];
+
+  HeadBoard& board = shared.boards[warp()];
+  DecoderStrip<kHeadTiles * kWarps <= 8> decoder;
+  decoder.load(work.weights_of(decoder_matrix()), 0);
+  await_copy_groups<0>();
+  __syncwarp();
+  PT_UNROLL
+  for (int tile = 0; tile < kTiles; ++tile) {
+    board.decode(decoder, tile, [&](int k) { return x[tile][k].load_transposed(); });
+  }
+  __syncwarp();
+
+  float head[kHeadSize];
+  board.read(token, head);
+  const PpoRow<float> result = ppo_row(
+      Actions{}, head, board.value(token), legal_actions(rollout.masks, row * kLogits),
+      work.policy.log_std, actions, targets, batch.settings->loss, head, numbers + kStatistics);
+  PT_UNROLL
+  for (int i = 0; i < kStatistics; ++i) numbers[i] += result.statistics[i];
+  if (batch.ratios && real) batch.ratios[row] = result.ratio;
+  PT_UNROLL
+  for (int i = 0; i < kHeadSize; ++i) board.rows[i][token] = head[i];
+  board.rows[kHeadSize][token] = result.value_gradient;
+  __syncwarp();
+
+  PT_UNROLL
+  for (int i = 0; i < kTiles * kHeadTiles; ++i) {
+    const int tile = i / kHeadTiles, part = i % kHeadTiles;
+    Sums gradient;
+    PT_UNROLL
+    for (int e = 0; e < kOwn; ++e) gradient[e] = board.at(part, tile, e);
+    shared.head_gradients[warp()][tile][part].store(rounded(gradient));
+  }
+}
+
+// Replaces the last layer's output with its gradient.
+PT_INLINE void loss_and_decoder(const Work& work, LossShared& shared) {
+  Strip<1, kHeadTiles, true> backward;
+  backward.load(work.transposed_weights_of(decoder_matrix()), warp());
+  Sums weight_gradient[kHeadTiles];
+  float numbers[kNumbers] = {};
+#pragma unroll 1
+  for (int first = work.begin; first < work.end; first += kWarps) {
+    const int count = min(kWarps, work.end - first);
+    if (warp() < count) chunk_loss(work, first + warp(), shared, numbers);
+    __syncthreads();
+    PT_UNROLL
+    for (int i = 0; i < kWarps * kTiles; ++i) {
+      const int chunk = i / kTiles, tile = i % kTiles;
+      if (chunk >= count) break;
+      Sums x_gradient;
+      PT_UNROLL
+      for (int part = 0; part < kHeadTiles; ++part) {
+        const SharedTile& gradient = shared.head_gradients[chunk][tile][part];
+        multiply_add(x_gradient, backward(0, part), gradient.load_transposed());
+        multiply_add(weight_gradient[part], gradient.load(), shared.x[chunk][tile][warp()].load());
+      }
+      work.batch.chunks[first + chunk].x[kLayers][tile][warp()].store(rounded(x_gradient));
+    }
+    __syncthreads();
+  }
+
+  PT_UNROLL
+  for (int part = 0; part < kHeadTiles; ++part) {
+    work.share_of(decoder_matrix())[part * kWarps + warp()].store(rounded(weight_gradient[part]));
+  }
+  PT_UNROLL
+  for (int i = 0; i < kNumbers; ++i) {
+    const float total = warp_sum(numbers[i]);
+    if (lane() == 0) shared.numbers[warp()][i] = total;
+  }
+  __syncthreads();
+  for (int i = threadIdx.x; i < kNumbers; i += kTeam) {
+    float total = 0;
+    for (int from = 0; from < kWarps; ++from) total += shared.numbers[from][i];
+    work.batch.shares[blockIdx.x].numbers[i] = total;
+  }
+  __syncthreads();
+}
+
+}  // namespace pt

@@ -1,0 +1,250 @@
+// A native game's whole rollout. A block takes its worlds through every step without waiting for
+// any other: a team of warps runs the network, and one more warp samples and plays.
+//   PT_TILES        of 16 agents in a block: 1 or 2
+//   PT_AGENTS       of a world, which must fit in a block
+//   PT_TIME_LIMIT   whether episodes can be cut off
+//   PT_HELD         whether the weights fit in the team's registers
+//   PT_BLOCKS       how many blocks a multiprocessor should hold
+// Example constants: PT_HIDDEN=64 PT_LAYERS=2 PT_FEATURES=118 PT_MINGRU=1
+//   PT_ACTIONS=0,3 PT_MASKED=0 PT_GAME_HEADER="breakout.h" PT_AGENTS=1 PT_TIME_LIMIT=1
+//   PT_TILES=1 PT_HELD=1 PT_BLOCKS=1 PT_SHARED_BYTES=49152
+#include "cuda/fused/actor.h"
+#include "game/device_game.h"
+#include "game/interface.h"
+#include "sampling.h"
+
+namespace pt {
+
+constexpr int kAgents = PT_AGENTS, kTiles = PT_TILES, kSlots = kTiles * kSide;
+constexpr int kWorlds = kSlots / kAgents, kThreads = kTeam + kWarp;
+constexpr bool kTimeLimit = PT_TIME_LIMIT;
+// Four more than a multiple of eight: a game can store 16 bytes at a time, and neither that nor
+// reading a tile meets a bank conflict.
+constexpr int kStride = (kFeatures + 3) / 8 * 8 + 4;
+constexpr int kMaskStride = kLogits + 1;
+
+struct CollectArguments {
+  i64 worlds, horizon;
+  float* state;
+  bool* resets;
+  u32* magnitudes;  // the bits of each feature's largest, which this raises
+  const i64* step;
+  u64 seed;
+  i64 first_agent, greedy;
+};
+
+struct alignas(16) Shared {
+  // The game writes one step's features while the team copies the last step's to the rollout.
+  float features[2][kSlots][kStride];
+  float final_features[kTimeLimit ? kSlots : 1][kStride];
+  ActorShared<kTiles> actor;
+  HeadBoard board, final_board;
+  float actions[kSlots][kActionSize], rewards[kSlots];
+  Endings endings[kWorlds];
+  u64 alive[kWorlds], first_age;
+  u32 resets, truncated;  // a bit for each agent
+  bool masks[kSlots][kMaskStride];
+};
+static_assert(sizeof(Shared) <= PT_SHARED_BYTES);
+
+// What both roles know of the block.
+struct Block {
+  const PolicyView& policy;
+  const GameBatch& game;
+  const RolloutView& rollout;
+  const CollectArguments& a;
+  Shared& shared;
+  i64 first_world, first;  // `first` is an agent
+  int worlds, agents, horizon;
+
+  // The two roles take turns, and meet at these two points of each step.
+  PT_INLINE static void observations_ready() { sync_all(); }
+  PT_INLINE static void heads_ready() { sync_all(); }
+};
+
+// The team's columns of the features: a thread has one in every kTeam.
+class FeatureColumns {
+ public:
+  // Copies the agents' rows to `to`, if that is not null, and records a number that is not finite.
+  PT_INLINE void pass(const Block& block, const float (*rows)[kStride], Rows<float> to, int step,
+                      bool in_rollout) {
+    PT_UNROLL
+    for (int i = 0; i < kColumns; ++i) {
+      const int column = i * kTeam + threadIdx.x;
+      if (column >= kFeatures) break;
+      u32 largest = 0;  // as bits, so that NaN beats everything
+      PT_UNROLL
+      for (int agent = 0; agent < kWorlds * kAgents; ++agent) {
+        const float x = rows[agent][column];
+        if (to.data && agent < block.agents) to[agent][column] = x;
+        largest = max(largest, float_bits(x) & 0x7FFFFFFFu);
+      }
+      if (is_fault(bits_float(largest))) {
+        record_fault(block.game.fault, Fault::kObservation, block.shared.first_age + step, column);
+      }
+      if (in_rollout) largest_[i] = max(largest_[i], largest);
+    }
+  }
+
+  PT_INLINE void report(u32* magnitudes) const {
+    PT_UNROLL
+    for (int i = 0; i < kColumns; ++i) {
+      const int column = i * kTeam + threadIdx.x;
+      if (column < kFeatures) atomicMax(magnitudes + column, largest_[i]);
+    }
+  }
+
+ private:
+  static constexpr int kColumns = (kFeatures + kTeam - 1) / kTeam;
+  u32 largest_[kColumns] = {};
+};
+
+PT_INLINE void run_network(const Block& block) {
+  Shared& shared = block.shared;
+  Actor<kTiles, PT_HELD> actor(block.policy, shared.actor);
+  actor.for_each_state([&](int agent, int i, float& x) {
+    if (agent >= block.agents) return;
+    const i64 place = (block.first + agent) * kStateSize + i;
+    block.rollout.initial_state[place] = x = block.a.state[place];
+  });
+  FeatureColumns columns;
+  for (int step = 0; step <= block.horizon; ++step) {
+    const bool played = step < block.horizon;  // else only its value is wanted
+    const auto features = shared.features[step % 2];
+    Block::observations_ready();
+    if (kTimeLimit && shared.truncated) {
+      const auto finals = shared.final_features;
+      actor.forward([&](int agent) { return finals[agent]; }, 0, false, shared.final_board);
+      columns.pass(block, finals, {}, step, false);
+    }
+    actor.forward([&](int agent) { return features[agent]; }, shared.resets, played, shared.board);
+    Block::heads_ready();
+    const Rows<float> recorded{block.rollout.features + i64(step) * kFeatures,
+                               i64(block.horizon) * kFeatures};
+    columns.pass(block, features, (played ? recorded : block.game.features).from(block.first), step,
+                 played);
+  }
+  columns.report(block.a.magnitudes);
+  actor.for_each_state([&](int agent, int i, float x) {
+    if (agent < block.agents) block.a.state[(block.first + agent) * kStateSize + i] = x;
+  });
+}
+
+// A row's random numbers, drawn while the network is still at work.
+class DrawnUniforms {
+ public:
+  PT_INLINE explicit DrawnUniforms(RowUniforms source) {
+    PT_UNROLL
+    for (float& number : numbers_) number = source.next();
+  }
+  PT_INLINE float next() { return numbers_[used_++]; }
+
+ private:
+  float numbers_[Actions::heads + 2 * kContinuous];
+  int used_ = 0;
+};
+
+// A lane has two jobs: the agent of its number, and the world of its number.
+PT_INLINE void run_games(const Block& block) {
+  Shared& shared = block.shared;
+  const RolloutView& rollout = block.rollout;
+  const int own = lane(), first_slot = own * kAgents;
+  const bool is_agent = own < block.agents, is_world = own < block.worlds;
+  const i64 agent = block.first + own, first_step = *block.a.step;
+  const auto runner =
+      device_runner(static_cast<const GameSetup*>(block.game.setup), block.game.fault);
+  GameWorld* const stored = static_cast<GameWorld*>(block.game.worlds) + block.first_world;
+  GameWorld world = stored[is_world ? own : 0];
+  if (own == 0) shared.first_age = world.age;
+  const auto flag_of = [&](u64 bits) { return bool(bits >> own % kAgents & 1); };
+
+  bool ended = is_agent && block.a.resets[agent], truncated = false;
+  for (int step = 0;; ++step) {
+    if (is_world) {
+      runner.observe(world, {shared.features[step % 2][first_slot], kStride},
+                     {shared.masks[first_slot], kMaskStride});
+      if (kAgents > 1) shared.alive[own] = world.alive;
+    }
+    const u32 resets = __ballot_sync(kWholeWarp, ended), cut = __ballot_sync(kWholeWarp, truncated);
+    if (own == 0) shared.resets = resets, shared.truncated = cut;
+    Block::observations_ready();
+
+    const i64 row = agent * block.horizon + step;
+    const bool played = step < block.horizon;
+    const bool valid = is_agent && (kAgents == 1 || flag_of(shared.alive[own / kAgents]));
+    const DrawnUniforms uniforms(
+        RowUniforms(block.a.seed, block.a.first_agent + agent, first_step + step));
+    if (is_agent) {
+      bool* const masks = played ? rollout.masks + row * kLogits : block.game.masks[agent];
+      for (int i = 0; kMasked && i < kLogits; ++i) masks[i] = shared.masks[own][i];
+      *(played ? rollout.resets + row : block.a.resets + agent) = ended;
+      *(played ? rollout.valid + row : block.game.valid[agent]) = valid;
+    }
+    Block::heads_ready();
+
+    const float value = valid ? shared.board.value(own) : 0.0f;
+    if (is_agent && step > 0) {
+      rollout.next_values[row - 1] = truncated ? shared.final_board.value(own)
+                                     : ended   ? 0.0f
+                                               : value;
+    }
+    if (!played) break;
+    if (is_agent) {
+      float head[kHeadSize], actions[kActionSize];
+      shared.board.read(own, head);
+      rollout.logprobs[row] = sample_row(Actions{}, head, legal_actions(shared.masks[own], 0),
+                                         block.policy.log_std, uniforms, block.a.greedy, actions);
+      rollout.values[row] = value;
+      PT_UNROLL
+      for (int i = 0; i < kActionSize; ++i) {
+        rollout.actions[row * kActionSize + i] = shared.actions[own][i] = actions[i];
+      }
+    }
+    __syncwarp();
+    if (is_world) {
+      const Rows<float> finals{kTimeLimit ? shared.final_features[first_slot] : nullptr, kStride};
+      shared.endings[own] = runner.step(world, {shared.actions[first_slot], kActionSize},
+                                        {shared.rewards + first_slot, 1}, finals,
+                                        block.game.totals.from(block.first + first_slot));
+    }
+    __syncwarp();
+    if (is_agent) {
+      const Endings endings = shared.endings[own / kAgents];
+      truncated = kTimeLimit && flag_of(endings.truncated);
+      rollout.ended[row] = ended = truncated || flag_of(endings.terminated) || !valid;
+      rollout.rewards[row] = shared.rewards[own];
+    }
+  }
+  if (is_world) stored[own] = world;
+}
+
+}  // namespace pt
+
+extern "C" __global__ void __launch_bounds__(pt::kThreads, PT_BLOCKS)
+    fused_collect(pt::PolicyView policy, pt::GameBatch game, pt::RolloutView rollout,
+                  pt::CollectArguments a) {
+  using namespace pt;
+  Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
+  // The slots that no agent fills are computed like the others, so they must hold numbers.
+  u32* const words = reinterpret_cast<u32*>(&shared);
+  for (int i = threadIdx.x; i < int(sizeof(Shared) / 4); i += kThreads) words[i] = 0;
+  __syncthreads();
+
+  const i64 first_world = i64(blockIdx.x) * kWorlds;
+  const int worlds = int(min(i64(kWorlds), a.worlds - first_world));
+  const Block block{policy,
+                    game,
+                    rollout,
+                    a,
+                    shared,
+                    first_world,
+                    first_world * kAgents,
+                    worlds,
+                    worlds * kAgents,
+                    int(a.horizon)};
+  if (warp() < kWarps) {
+    run_network(block);
+  } else {
+    run_games(block);
+  }
+}

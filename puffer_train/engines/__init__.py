@@ -1,0 +1,1 @@
+"""The engines: interchangeable suppliers of the heavy parts of training."""

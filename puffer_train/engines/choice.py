@@ -1,0 +1,75 @@
+"""Picks an engine by a fixed rule, and says why when it is not the fastest."""
+
+from types import ModuleType
+
+import torch
+
+from puffer_train import ops
+from puffer_train.engines import fused_cpu, fused_cuda_shape
+from puffer_train.engines.base import Engine
+from puffer_train.engines.fused_cuda import FusedCudaEngine
+from puffer_train.engines.torch_engine import TorchEngine
+from puffer_train.environments.base import Environment
+from puffer_train.errors import UsageError
+from puffer_train.native import cpu, cuda
+from puffer_train.notes import note
+from puffer_train.ops import reference
+from puffer_train.optimizer import Optimizer
+from puffer_train.policy import Policy
+
+FASTEST_FIRST = ("fused", "ops", "reference")
+
+
+def make_engine(
+    choice: str,
+    policy: Policy,
+    environment: Environment,
+    *,
+    precision: str = "bfloat16",
+    optimizer: Optimizer | None = None,
+) -> Engine:
+    """An engine on the policy's device. Without an optimizer it only acts."""
+    device = policy.scaler.scale.device
+    if choice == "auto":
+        choice = _fastest(policy, precision, device)
+    elif reason := _obstacle(choice, policy, precision, device):
+        raise UsageError(f"the {choice} engine cannot run this: {reason}. Use --engine auto.")
+    if choice == "fused" and device.type == "cuda":
+        return FusedCudaEngine(policy, optimizer)
+    if choice == "fused":
+        return fused_cpu.FusedCpuEngine(policy, environment, optimizer)
+    dtype = torch.bfloat16 if device.type == "cuda" and precision == "bfloat16" else None
+    return TorchEngine(choice, ops if choice == "ops" else reference, policy, optimizer, dtype)
+
+
+def operators_of(engine: Engine) -> ModuleType:
+    return reference if engine.name == "reference" else ops
+
+
+def _fastest(policy: Policy, precision: str, device: torch.device) -> str:
+    last_reason = None
+    for name in FASTEST_FIRST:
+        reason = _obstacle(name, policy, precision, device)
+        if reason is None:
+            break
+        last_reason = reason
+    if last_reason:
+        note(f"Using the {name} engine, which is slower, as {last_reason}.")
+    return name
+
+
+def _obstacle(name: str, policy: Policy, precision: str, device: torch.device) -> str | None:
+    if name == "reference":
+        return None
+    if device.type == "cpu":
+        if reason := cpu.unavailable():
+            return reason.rstrip(".")
+    elif device.type != "cuda":
+        return f"there are no kernels for {device.type}"
+    elif cuda.card(device).architecture < cuda.OLDEST_ARCHITECTURE:
+        return "the kernels need a GPU of compute capability 8.0 or newer"
+    if name == "fused":
+        if device.type == "cuda":
+            return fused_cuda_shape.unsupported(policy, precision, cuda.card(device))
+        return fused_cpu.unsupported(policy)
+    return None

@@ -1,0 +1,172 @@
+"""Which policies the fused GPU kernels cover, and the sizes that they are compiled with.
+
+The byte counts mirror structs of csrc/cuda/fused, which assert them.
+"""
+
+from dataclasses import dataclass
+
+from puffer_train.native.cuda import Card
+from puffer_train.policy import Policy
+from puffer_train.spaces.layout import Layout
+
+WIDTHS = (32, 64, 128)
+MOST_LAYERS, MOST_FEATURES, MOST_OUTPUTS = 4, 511, 63
+MOST_AGENTS = 32  # of a world, for `collect`
+SIDE, TILE_BYTES = 16, 512
+BUNDLE, CHUNK_STEPS = 4, 8  # sequences and steps
+
+
+def tiles_for(size: int) -> int:
+    return -(-size // SIDE)
+
+
+def unsupported(policy: Policy, precision: str, card: Card) -> str | None:
+    config, layout = policy.config, policy.layout
+    if not policy.is_plain:
+        return "the fused engine takes only the built-in policy on flat features"
+    if config.cell not in ("mingru", "mlp"):
+        return f"the fused engine has no {config.cell} cell"
+    if precision != "bfloat16":
+        return "on a GPU the fused engine needs train.precision = bfloat16"
+    if config.hidden_size not in WIDTHS:
+        return "on a GPU the fused engine needs a policy.hidden_size of 32, 64 or 128"
+    if config.num_layers > MOST_LAYERS:
+        return f"on a GPU the fused engine takes at most {MOST_LAYERS} layers"
+    if layout.features > MOST_FEATURES:
+        return f"on a GPU the fused engine takes at most {MOST_FEATURES} features"
+    if layout.head_size > MOST_OUTPUTS:
+        return f"on a GPU the fused engine takes at most {MOST_OUTPUTS} logits and means"
+    shape = Shape.of(policy)
+    needed = max(shape.step_shared_bytes + 1024, shape.gradient_shared_bytes)
+    if needed > card.shared_bytes:
+        return (
+            f"the fused engine needs {needed // 1024} KB of shared memory for this policy, and "
+            f"this GPU has {card.shared_bytes // 1024} KB"
+        )
+    return None
+
+
+@dataclass(frozen=True)
+class Collecting:
+    """How fused_collect.cu is laid over a card."""
+
+    tiles: int  # of agents in a block
+    held: bool  # a warp keeps its tiles of the weights in registers
+    blocks: int  # that a multiprocessor should have room for
+
+
+@dataclass(frozen=True)
+class Shape:
+    layout: Layout
+    hidden: int
+    layers: int
+    gates: int
+
+    @classmethod
+    def of(cls, policy: Policy) -> "Shape":
+        config = policy.config
+        gates = 3 if config.cell == "mingru" else 1
+        return cls(policy.layout, config.hidden_size, config.num_layers, gates)
+
+    @property
+    def constants(self) -> dict[str, object]:
+        return {
+            "PT_HIDDEN": self.hidden,
+            "PT_LAYERS": self.layers,
+            "PT_FEATURES": self.layout.features,
+            "PT_MINGRU": self.gates == 3,
+            "PT_ACTIONS": ",".join(map(str, (self.layout.continuous, *self.layout.heads))),
+            "PT_MASKED": self.layout.masked and self.layout.logits > 0,
+        }
+
+    @property
+    def warps(self) -> int:
+        return self.hidden // SIDE
+
+    @property
+    def team(self) -> int:
+        return 32 * self.warps
+
+    @property
+    def input_tiles(self) -> int:
+        return tiles_for(self.layout.features + 1)
+
+    @property
+    def head_tiles(self) -> int:
+        return tiles_for(self.layout.head_size + 1)
+
+    @property
+    def weight_tiles(self) -> int:
+        return self.warps * (self._strip_tiles + self.head_tiles)
+
+    def collecting(self, worlds: int, agents: int, card: Card) -> "Collecting":
+        """For so many worlds of so many agents each."""
+        tiles = tiles_for(agents)
+        crowded = -(-worlds // (tiles * SIDE // agents)) > card.multiprocessors
+        registers = 4 * self._strip_tiles + 6 * -(-self.input_tiles // self.warps)
+        registers += 8 * self.layers * tiles
+        blocks = 2 if crowded and self.hidden == 64 else 1
+        room = 170 if blocks == 1 and self.hidden < 128 else 100
+        return Collecting(tiles, registers <= room, blocks)
+
+    @property
+    def chunk_bytes(self) -> int:
+        tiles = 2 * (self.input_tiles + (self.layers + 1) * self.warps)
+        tiles += 2 * self.gates * self.warps if self._has_weight_pass else 1
+        return tiles * TILE_BYTES + self.team * 16 * self.layers + 128
+
+    @property
+    def share_bytes(self) -> int:
+        return self.weight_tiles * TILE_BYTES + -(-self._numbers // 32) * 128
+
+    @property
+    def stages(self) -> int:
+        """Of the gradient's pipelines."""
+        return 3 if self.layout.features < 2 * self.hidden else 2
+
+    @property
+    def gradient_shared_bytes(self) -> int:
+        """A little more than the largest of its passes needs."""
+        inputs, x = (2 * tiles * TILE_BYTES for tiles in (self.input_tiles, self.warps))
+        encoder = self.stages * 4 * BUNDLE * (CHUNK_STEPS * self.layout.features + 32) + inputs
+        loss = x + 2 * self.head_tiles * TILE_BYTES + self._board_bytes + 4 * self._numbers
+        backward = 3 * (2 * x + 16 * self.team + 16) + (self.gates + 1) * x
+        weights = self.stages * max(x + inputs, (self.gates + 1) * x * self._has_weight_pass)
+        return max(encoder, self.warps * loss + 16, backward, weights)
+
+    @property
+    def step_shared_bytes(self) -> int:
+        def padded(rows: int, columns: int) -> int:
+            return rows * (columns * TILE_BYTES + 256)
+
+        warps = self.warps
+        matrices = (
+            (warps, self.input_tiles),
+            (self.gates * warps, warps),
+            (self.head_tiles, warps),
+        )
+        return max(padded(*tiles) + 2 * min(tiles) ** 2 * TILE_BYTES for tiles in matrices)
+
+    def collect_shared_bytes(self, tiles: int, time_limit: bool) -> int:
+        """A little more than is needed."""
+        layout = self.layout
+        row = 4 * (layout.features + 8)
+        slot = row * (2 + time_limit) + 4 * layout.action_size + layout.logits + 32
+        actor = tiles * (self.input_tiles + 2 * self.warps) * TILE_BYTES
+        return tiles * SIDE * slot + row + actor + 2 * self._board_bytes + 64
+
+    @property
+    def _has_weight_pass(self) -> bool:
+        return self.gates * self.hidden > 192
+
+    @property
+    def _strip_tiles(self) -> int:
+        return self.input_tiles + self.layers * self.gates * self.warps
+
+    @property
+    def _board_bytes(self) -> int:
+        return self.head_tiles * SIDE * 40 * 4
+
+    @property
+    def _numbers(self) -> int:
+        return 6 + self.layout.continuous

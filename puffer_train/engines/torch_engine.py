@@ -1,0 +1,116 @@
+"""The `reference` and `ops` engines: the same PyTorch code on two sets of operators."""
+
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from puffer_train.engines.base import Draws, Memory, Minibatch
+from puffer_train.engines.stepwise import collect_stepwise
+from puffer_train.optimizer import Optimizer
+from puffer_train.policy import Policy
+from puffer_train.policy.arithmetic import Arithmetic
+from puffer_train.rollout import Decision, Observed, Rollout
+
+if TYPE_CHECKING:
+    from puffer_train.environments.native import NativeEnvironment
+
+
+class TorchEngine:
+    def __init__(
+        self,
+        name: str,
+        ops: ModuleType,
+        policy: Policy,
+        optimizer: Optimizer | None,
+        dtype: torch.dtype | None,
+    ) -> None:
+        self.name, self.ops, self.policy, self.optimizer = name, ops, policy, optimizer
+        self.arithmetic = Arithmetic(ops, dtype)
+        # The user's modules may wait for the host, or do more than a graph would repeat.
+        self.capturable = name == "ops" and not policy.own_code
+
+    def refresh(self) -> None:
+        for weight, place in self._strays():
+            place.copy_(weight)
+
+    @torch.no_grad()
+    def act(self, observed: Observed, memory: Memory, draws: Draws, out: Decision) -> None:
+        head, value = self._one_step(observed, memory, memory.state)
+        self.ops.sample_actions(
+            head,
+            value,
+            out.actions,
+            out.logprobs,
+            out.values,
+            draws.seed,
+            draws.step,
+            heads=self.policy.layout.heads,
+            log_std=self.policy.log_std,
+            masks=observed.masks,
+            first_row=draws.first_agent,
+            greedy=draws.greedy,
+        )
+
+    @torch.no_grad()
+    def value(self, observed: Observed, memory: Memory, out: Tensor) -> None:
+        out.copy_(self._one_step(observed, memory, None)[1])
+
+    def collect(
+        self, environment: "NativeEnvironment", memory: Memory, draws: Draws, rollout: Rollout
+    ) -> None:
+        with self.arithmetic.holding_weights():
+            collect_stepwise(self, environment, memory, draws, rollout)
+
+    @torch.enable_grad()
+    def gradient(self, rollout: Rollout, minibatch: Minibatch) -> Tensor:
+        def chosen(x: Tensor) -> Tensor:
+            return x.index_select(0, minibatch.rows)
+
+        seen = rollout.observed
+        observed = Observed(chosen(seen.features), chosen(seen.pixels), chosen(seen.masks))
+        state, resets = chosen(rollout.initial_state), chosen(rollout.resets)
+        head, value, _ = self.policy(observed, state, resets, self.arithmetic)
+        loss, statistics, ratios = self.ops.ppo_loss(
+            head,
+            value,
+            chosen(rollout.actions),
+            chosen(rollout.logprobs),
+            chosen(minibatch.advantages),
+            minibatch.weights,
+            chosen(rollout.values),
+            chosen(minibatch.returns),
+            minibatch.advantage_moments,
+            self._optimizer.settings.loss_coefficients,
+            heads=self.policy.layout.heads,
+            log_std=self.policy.log_std,
+            masks=observed.masks,
+            valid=chosen(rollout.valid),
+            valid_count=minibatch.valid_count,
+        )
+        minibatch.statistics.copy_(statistics)
+        if minibatch.ratios is not None:
+            minibatch.ratios.index_copy_(0, minibatch.rows, ratios.to(minibatch.ratios.dtype))
+        parts = torch.autograd.grad(loss, self._optimizer.trained, materialize_grads=True)
+        return torch.cat([part.flatten() for part in parts])
+
+    def step(self, gradient: Tensor) -> None:
+        self._optimizer.step(gradient, self.arithmetic.dtype)
+        for weight, place in self._strays():
+            weight.copy_(place)
+
+    def _strays(self) -> list[tuple[Tensor, Tensor]]:
+        return self.optimizer.strays() if self.optimizer and self.policy.own_code else []
+
+    @property
+    def _optimizer(self) -> Optimizer:
+        assert self.optimizer is not None, "this engine was made to act only"
+        return self.optimizer
+
+    def _one_step(
+        self, observed: Observed, memory: Memory, state_out: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        inputs = (observed[:, None], memory.state, memory.resets[:, None])
+        head, value, _ = self.policy(*inputs, self.arithmetic, state_out)
+        return head[:, 0], value[:, 0]

@@ -1,0 +1,75 @@
+"""Runs the shipped CUDA kernels on CPU tensors, so that they are tested without a GPU.
+
+It shows that indices, barriers and arithmetic are right. Speed, inline PTX and races between
+blocks are left to the tests marked `gpu`.
+"""
+
+import ctypes
+import functools
+import hashlib
+import os
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+from puffer_train.native import cuda, nvrtc
+from puffer_train.native.kernel_cache import cached
+
+HERE = Path(__file__).parent
+# An H100 with few multiprocessors, so that small inputs take a block round its loop.
+CARD = cuda.Card(architecture=90, multiprocessors=3, shared_bytes=227 * 1024)
+FLAGS = ["-std=c++17", "-O1", "-fPIC", "-shared", "-w", "-fno-strict-aliasing", "-fno-gnu-unique"]
+FLAGS += ["-ffp-contract=off", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
+FAILURES = {1: "its threads wait for each other for ever", 2: "it wrote past its shared memory"}
+
+
+def compiler(*arguments, text):
+    folders = [f"-I{folder}" for folder in (HERE, *nvrtc.include_folders())]
+    command = [os.environ.get("CXX", "c++"), *FLAGS, *folders, *arguments, "-xc++", "-"]
+    done = subprocess.run(command, input=text.encode(), capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()[:6000]
+    return done.stdout.decode()
+
+
+def load(text, mode=ctypes.RTLD_LOCAL):
+    expanded = compiler("-E", "-P", text=text)
+    names = re.findall(r'extern "C" +void\s+(\w+)\s*\([^;{]*\{', expanded)
+    for name in names:
+        expanded += f'extern "C" void run_{name}(void** v) {{ emulator::call({name}, v); }}\n'
+    key = hashlib.sha256(f"{FLAGS}{expanded}".encode()).hexdigest()
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, f"{key}.so")
+
+        def build():
+            compiler("-o", str(path), text=expanded)
+            return path.read_bytes()
+
+        path.write_bytes(cached(f"emulated-{key}", build))
+        return ctypes.CDLL(str(path), mode)
+
+
+@functools.cache
+def runtime():
+    return load('#include "runtime.cpp"\n', ctypes.RTLD_GLOBAL)
+
+
+@functools.cache
+def library(source):
+    runtime()
+    return load(f'#include "runtime.h"\n{source.text}')
+
+
+def launch(module, name, device, sizes, shared_bytes, arguments):
+    assert device.type == "cpu"
+    assert shared_bytes <= cuda.card(device).shared_bytes
+    assert sizes[3] * sizes[4] * sizes[5] <= 1024 and max(sizes[1:3]) < 65536
+    entry = getattr(library(module.source), f"run_{name}")
+    sizes = (ctypes.c_uint * 6)(*sizes)
+    status = runtime().emulate(entry, sizes, shared_bytes, ctypes.c_void_p(arguments))
+    assert status == 0, f"{name}: {FAILURES[status]}"
+
+
+def install(monkeypatch, card=CARD):
+    monkeypatch.setattr(cuda.Module, "_launch", launch)
+    monkeypatch.setattr(cuda, "card", lambda device: card)

@@ -1,0 +1,105 @@
+// csrc/cuda/ptx.h for the emulator.
+#pragma once
+
+#include "portable.h"
+
+namespace pt {
+
+inline u8* dynamic_shared() { return emulator::dynamic_bytes(); }
+
+inline u32 round_to_bf16(float x) {
+  const u32 bits = float_bits(x);
+  return x != x ? 0x7FFFu : (bits + 0x7FFFu + (bits >> 16 & 1)) >> 16;
+}
+
+inline u32 pack_bf16(float low, float high) {
+  return round_to_bf16(low) | round_to_bf16(high) << 16;
+}
+
+inline u32 pack_f16(float low, float high) {
+  return __builtin_bit_cast(u16, _Float16(low)) | u32(__builtin_bit_cast(u16, _Float16(high)))
+                                                      << 16;
+}
+
+inline float widen_f16(u16 bits) { return float(__builtin_bit_cast(_Float16, bits)); }
+
+inline float half_of(u32 pair, int half) {
+  return bits_float(half ? pair >> 16 << 16 : pair << 16);
+}
+
+inline u32 square_bf16_pair(u32 pair) {
+  return pack_bf16(half_of(pair, 0) * half_of(pair, 0), half_of(pair, 1) * half_of(pair, 1));
+}
+
+inline void sync_all() { __syncthreads(); }
+inline void sync_some(int number, int threads) { emulator::block_barrier(number, threads); }
+inline void prefetch_to_l1(const void*) {}
+
+// A copy spoils its target at once, and arrives only when it is waited for.
+struct PendingCopies {
+  struct Copy {
+    void* to;
+    const void* from;
+    int bytes, group;
+  } ring[1024];
+  int started, done, groups;
+};
+
+inline PendingCopies& own_copies() {
+  static PendingCopies all[256];
+  return all[threadIdx.x];
+}
+
+template <int kBytes>
+inline void start_copy(void* to, const void* from) {
+  if (u64(to) % kBytes || u64(from) % kBytes) __builtin_trap();
+  PendingCopies& own = own_copies();
+  __builtin_memset(to, 0xFF, kBytes);
+  own.ring[own.started++ % 1024] = {to, from, kBytes, own.groups};
+}
+
+inline void close_copy_group() { ++own_copies().groups; }
+
+template <int kPending>
+inline void await_copy_groups() {
+  for (PendingCopies& own = own_copies(); own.done < own.started; ++own.done) {
+    const auto& copy = own.ring[own.done % 1024];
+    if (copy.group >= own.groups - kPending) break;
+    __builtin_memcpy(copy.to, copy.from, copy.bytes);
+  }
+}
+
+inline uint4 load_through_l1(const uint4* address) { return *address; }
+
+inline void mma_16x8x16(float* sums, uint4 a, u32 b_left, u32 b_right) {
+  const u32 own[6] = {a.x, a.y, a.z, a.w, b_left, b_right};
+  const auto lanes = reinterpret_cast<const u32(*)[16]>(emulator::exchange(~0u, own, sizeof own));
+  const int row = emulator::lane() / 4, first_column = emulator::lane() % 4 * 2;
+  for (int i = 0; i < 4; ++i) {
+    for (int k = 0; k < 8; ++k) {
+      const u32 left = lanes[row * 4 + k % 4][i / 2 + k / 4 * 2];
+      const u32 right = lanes[(first_column + i % 2) * 4 + k % 4][4 + k / 4];
+      sums[i] += half_of(left, 0) * half_of(right, 0) + half_of(left, 1) * half_of(right, 1);
+    }
+  }
+}
+
+inline u32 transpose_8x8(u32 pair) {
+  const auto lanes = reinterpret_cast<const u16(*)[32]>(emulator::exchange(~0u, &pair, 4));
+  const int row = emulator::lane() / 4, column = emulator::lane() % 4 * 2;
+  return lanes[column * 4 + row / 2][row % 2] | u32(lanes[column * 4 + 4 + row / 2][row % 2]) << 16;
+}
+
+template <bool kTransposed>
+inline uint4 load_8x8s(const void* named) {
+  const auto rows = reinterpret_cast<const u16(*)[32]>(emulator::exchange(~0u, named, 16));
+  const int row = emulator::lane() / 4, column = emulator::lane() % 4 * 2;
+  const auto at = [&](int matrix, int half) -> u32 {
+    return kTransposed ? rows[matrix * 8 + column + half][row]
+                       : rows[matrix * 8 + row][column + half];
+  };
+  const auto pair = [&](int matrix) { return at(matrix, 0) | at(matrix, 1) << 16; };
+  return {pair(0), pair(1), pair(2), pair(3)};
+}
+
+}  // namespace pt
