@@ -1,0 +1,114 @@
+// The instructions that C++ cannot say. tests/emulator/cuda/ptx.h does the same on a CPU.
+#pragma once
+
+#include "portable.h"
+
+namespace pt {
+
+// The block's dynamic shared memory.
+PT_INLINE u8* dynamic_shared() {
+  extern __shared__ __align__(128) u8 dynamic_bytes[];
+  return dynamic_bytes;
+}
+
+// Two floats rounded to nearest, the first in the low half.
+PT_INLINE u32 pack_bf16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+PT_INLINE u32 pack_f16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+PT_INLINE float widen_f16(u16 bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+
+PT_INLINE u32 square_bf16_pair(u32 pair) {
+  asm("fma.rn.bf16x2 %0, %0, %0, %1;" : "+r"(pair) : "r"(0x80008000u));
+  return pair;
+}
+
+// `__syncthreads` for warps that reach it in different branches.
+PT_INLINE void sync_all() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
+// Barrier `number` (1 to 15), for that many of the block's threads.
+PT_INLINE void sync_some(int number, int threads) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
+PT_INLINE void prefetch_to_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
+// Starts a copy of 4 or 16 bytes from global to shared memory. It holds no register meanwhile.
+template <int kBytes>
+PT_INLINE void start_copy(void* to, const void* from) {
+  const u32 address = u32(__cvta_generic_to_shared(to));
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from) : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(address), "l"(from) : "memory");
+  }
+}
+
+PT_INLINE void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but the newest kPending of this thread's groups.
+template <int kPending>
+PT_INLINE void await_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Of memory that the kernel does not write. Volatile, so that the load stays inside its loop
+// instead of holding registers throughout.
+PT_INLINE uint4 load_through_l1(const uint4* address) {
+  uint4 x;
+  asm volatile("ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+               : "l"(address));
+  return x;
+}
+
+// The warp's matrix instructions. Of an 8 x 8 bfloat16 matrix, lane i holds row i / 4, columns
+// 2 (i % 4) and the next.
+
+// sums (16 x 8) += a (16 x 16) times the transpose of b (8 x 16).
+PT_INLINE void mma_16x8x16(float* sums, uint4 a, u32 b_left, u32 b_right) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b_left), "r"(b_right));
+}
+
+PT_INLINE u32 transpose_8x8(u32 pair) {
+  asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+// Four matrices from shared memory. Lane i names row i % 8 of matrix i / 8.
+template <bool kTransposed>
+PT_INLINE uint4 load_8x8s(const void* row) {
+  const u32 address = u32(__cvta_generic_to_shared(row));
+  uint4 x;
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+                 : "r"(address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+                 : "r"(address)
+                 : "memory");
+  }
+  return x;
+}
+
+}  // namespace pt

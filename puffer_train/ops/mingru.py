@@ -1,0 +1,150 @@
+"""MinGRU: one step, and a scan over many."""
+
+from typing import Any
+
+from torch import Tensor
+
+from puffer_train.errors import UsageError
+from puffer_train.ops.checks import FLAGS, FLOAT32, FLOATS, expect, leading
+from puffer_train.ops.library import define, with_gradient
+from puffer_train.ops.scans import new_saved, run_scan
+
+_CELL = "MinGruCell"
+
+
+def mingru_gate(
+    state: Tensor, combined: Tensor, reset: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """One step. Gives `out` (B, H) and the next state.
+
+    `state` is (B, H) float32, and `combined` (B, 3H): hidden, gate and proj. `reset` (B,) zeroes
+    the state before the step.
+    """
+    out, state = _gate(state, combined, reset)
+    return out, state
+
+
+def mingru_scan(
+    combined: Tensor, state: Tensor, reset: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """T steps of `mingru_gate`: `combined` is (B, T, 3H) and `reset` (B, T).
+
+    Gives `out` (B, T, H) and the last state. No gradient crosses a reset.
+    """
+    out, state, _ = _scan(combined, state, reset)
+    return out, state
+
+
+def _results(
+    combined: Tensor, state: Tensor, reset: Tensor | None, shape: str
+) -> tuple[Tensor, Tensor]:
+    *rows, tripled = leading("combined", combined, shape, FLOATS)
+    if tripled % 3:
+        raise UsageError(f"combined must end in three equal parts, but its last size is {tripled}")
+    width, device = tripled // 3, combined.device
+    expect("state", state, (rows[0], width), FLOAT32, device)
+    expect("reset", reset, tuple(rows), FLAGS, device)
+    return combined.new_empty((*rows, width)), state.new_empty((rows[0], width))
+
+
+def _gate_results(state: Tensor, combined: Tensor, reset: Tensor | None) -> tuple[Tensor, Tensor]:
+    return _results(combined, state, reset, "B, 3H")
+
+
+def _run_gate(state: Tensor, combined: Tensor, reset: Tensor | None) -> tuple[Tensor, Tensor]:
+    out, final = _gate_results(state, combined, reset)
+    batch, width = out.shape
+    shape = (batch, 1, width)
+    run_scan(
+        _CELL, shape, (combined, None), (out, None), state=state, reset=reset, final_state=final
+    )
+    return out, final
+
+
+def _scan_results(combined: Tensor, state: Tensor, reset: Tensor | None) -> tuple[Tensor, ...]:
+    out, final = _results(combined, state, reset, "B, T, 3H")
+    return out, final, new_saved(out, out.shape)
+
+
+def _run_scan(combined: Tensor, state: Tensor, reset: Tensor | None) -> tuple[Tensor, ...]:
+    out, final, saved = _scan_results(combined, state, reset)
+    run_scan(
+        _CELL,
+        out.shape,
+        (combined, None),
+        (out, None),
+        state=state,
+        reset=reset,
+        final_state=final,
+        saved=saved,
+    )
+    return out, final, saved
+
+
+def _gradients(combined: Tensor, state: Tensor, *_: Tensor | None) -> tuple[Tensor, Tensor]:
+    return combined.new_empty(combined.shape), state.new_empty(state.shape)
+
+
+def _run_backward(
+    combined: Tensor,
+    state: Tensor,
+    reset: Tensor | None,
+    saved: Tensor | None,
+    out_gradient: Tensor | None,
+    final_gradient: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    combined_gradient, state_gradient = _gradients(combined, state)
+    batch, width = state.shape
+    if out_gradient is None:
+        out_gradient = combined.new_zeros((*combined.shape[:-1], width))
+    run_scan(
+        _CELL,
+        (batch, combined.shape[1] if combined.dim() == 3 else 1, width),
+        (combined, None),
+        (out_gradient, None),
+        state=state,
+        reset=reset,
+        final_state=final_gradient,
+        saved=saved,
+        gradients=(combined_gradient, None, state_gradient),
+    )
+    return combined_gradient, state_gradient
+
+
+def _keep_gate(ctx: Any, inputs: Any, output: Any) -> None:
+    state, combined, reset = inputs
+    ctx.save_for_backward(combined, state, reset, None)
+
+
+def _gate_backward(ctx: Any, out: Tensor | None, final: Tensor | None) -> tuple[Any, ...]:
+    combined, state = _backward(*ctx.saved_tensors, out, final)
+    return state, combined, None
+
+
+def _keep_scan(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.mark_non_differentiable(output[2])
+    ctx.save_for_backward(*inputs, output[2])
+
+
+def _scan_backward(ctx: Any, out: Tensor | None, final: Tensor | None, _: None) -> tuple[Any, ...]:
+    return *_backward(*ctx.saved_tensors, out, final), None
+
+
+_gate = define(
+    "mingru_gate(Tensor state, Tensor combined, Tensor? reset) -> (Tensor, Tensor)",
+    _run_gate,
+    _gate_results,
+)
+_scan = define(
+    "mingru_scan(Tensor combined, Tensor state, Tensor? reset) -> (Tensor, Tensor, Tensor)",
+    _run_scan,
+    _scan_results,
+)
+_backward = define(
+    "_mingru_backward(Tensor combined, Tensor state, Tensor? reset, Tensor? saved,"
+    " Tensor? out_gradient, Tensor? final_gradient) -> (Tensor, Tensor)",
+    _run_backward,
+    _gradients,
+)
+with_gradient(_gate, _keep_gate, _gate_backward)
+with_gradient(_scan, _keep_scan, _scan_backward)

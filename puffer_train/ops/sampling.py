@@ -1,0 +1,138 @@
+"""Drawing actions."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from puffer_train.errors import UsageError
+from puffer_train.ops import kernels
+from puffer_train.ops.checks import LOGITS, expect, expect_scalar, expect_writable, leading
+from puffer_train.ops.heads import check_heads, describe_heads, present
+from puffer_train.ops.kernels import WARP, Call, dense_rows, parts_of
+from puffer_train.ops.library import define, without_gradient
+
+THREADS = 128
+
+# The GPU's last block advances the offset, and learns that it is the last from a counter. Each
+# offset has its own, so that samplers on different streams do not meet.
+_TICKETS = 16384  # kTickets in csrc/cuda/sampling.cu
+_tickets: dict[int, int] = {}
+
+
+def sample_logits(
+    logits: Tensor,
+    value: Tensor,
+    actions: Tensor,
+    logprobs: Tensor,
+    value_out: Tensor,
+    seed: int,
+    offset: Tensor,
+    *,
+    first_row: int = 0,
+) -> None:
+    """Draw an action from each row of `logits` (B, A), into `actions` (B,).
+
+    Also writes its log-probability and a copy of `value`, and adds 1 to the int64 `offset`. A draw
+    depends on `seed`, `first_row` + the row, and `offset` alone.
+    """
+    heads = [leading("logits", logits, "B, A", LOGITS)[1]]
+    outputs = (actions, logprobs, value_out)
+    _sample(logits, value, *outputs, _signed(seed), offset, heads, None, None, first_row, False)
+
+
+def sample_actions(
+    head: Tensor,
+    value: Tensor,
+    actions: Tensor,
+    logprobs: Tensor,
+    value_out: Tensor,
+    seed: int,
+    offset: Tensor,
+    *,
+    heads: Sequence[int],
+    log_std: Tensor | None = None,
+    masks: Tensor | None = None,
+    first_row: int = 0,
+    greedy: bool = False,
+) -> None:
+    """`sample_logits` for several heads, masks and Gaussian values.
+
+    A row of `head` is the logits of heads of the sizes `heads`, then C means. A row of `actions` is
+    an index for each head, then C values. `masks` is true for each legal logit.
+    """
+    outputs, layout = (actions, logprobs, value_out), (heads, log_std, present(masks))
+    _sample(head, value, *outputs, _signed(seed), offset, *layout, first_row, greedy)
+
+
+def _signed(seed: int) -> int:
+    return seed - 2**64 if seed >= 2**63 else seed
+
+
+def _check(
+    head: Tensor,
+    value: Tensor,
+    actions: Tensor,
+    logprobs: Tensor,
+    value_out: Tensor,
+    seed: int,
+    offset: Tensor,
+    heads: Sequence[int],
+    log_std: Tensor | None,
+    masks: Tensor | None,
+    first_row: int,
+    greedy: bool,
+) -> None:
+    rows, device = leading("head", head, "B, A", LOGITS)[0], head.device
+    check_heads(head, actions, heads, log_std, masks)
+    for name, column in (("value", value), ("logprobs", logprobs), ("value_out", value_out)):
+        expect(name, column, (rows, 1) if column.dim() == 2 else (rows,), LOGITS, device)
+    expect_writable("actions", actions)
+    expect_writable("logprobs", logprobs)
+    expect_writable("value_out", value_out)
+    expect_scalar("offset", offset, (torch.int64,), device)
+    if first_row < 0:
+        raise UsageError(f"first_row must be 0 or more, not {first_row}")
+
+
+def _run(
+    head: Tensor,
+    value: Tensor,
+    actions: Tensor,
+    logprobs: Tensor,
+    value_out: Tensor,
+    seed: int,
+    offset: Tensor,
+    heads: Sequence[int],
+    log_std: Tensor | None,
+    masks: Tensor | None,
+    first_row: int,
+    greedy: bool,
+) -> None:
+    outputs = (actions, logprobs, value_out)
+    _check(head, value, *outputs, seed, offset, heads, log_std, masks, first_row, greedy)
+    rows, size = head.shape
+    layout, on_gpu = describe_heads(tuple(heads), size), kernels.uses_cuda(head)
+    if layout.wide:
+        head, masks = dense_rows(head), None if masks is None else dense_rows(masks)
+    ticket = _tickets.setdefault(offset.data_ptr(), len(_tickets)) % _TICKETS if on_gpu else 0
+    call = Call(
+        (head, value, log_std, masks, *outputs, offset),
+        (*layout.counts, rows, seed, first_row, greedy, ticket),
+    )
+    if on_gpu:
+        blocks = max(1, parts_of(rows * WARP if layout.wide else rows, THREADS))
+        call.on_cuda("sampling", blocks, THREADS, PT_TYPES=call.types, **layout.constants)
+    else:
+        call.on_cpu("sample_wide" if layout.wide else "sample_narrow")
+    torch.autograd.graph.increment_version((*outputs, offset))
+
+
+_sample = define(
+    "sample_actions(Tensor head, Tensor value, Tensor(a!) actions, Tensor(b!) logprobs,"
+    " Tensor(c!) value_out, SymInt seed, Tensor(d!) offset, SymInt[] heads, Tensor? log_std,"
+    " Tensor? masks, SymInt first_row, bool greedy) -> ()",
+    _run,
+    _check,
+)
+without_gradient(_sample)
