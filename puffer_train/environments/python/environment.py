@@ -1,0 +1,122 @@
+"""A Python environment that steps on the host, as training and evaluation see it."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from puffer_train.engines.base import Draws, Engine
+from puffer_train.environments.base import TOTALS, Collector, Opening
+from puffer_train.environments.python.buffers import TRUNCATED_UNSEEN
+from puffer_train.environments.python.collector import LockstepCollector, TurnCollector
+from puffer_train.environments.python.host import Description
+from puffer_train.environments.python.pool import Pool
+from puffer_train.environments.python.shard import FAULT_FIGURE, Episode
+from puffer_train.environments.python.tally import Tally
+from puffer_train.notes import note
+
+
+class HostedEnvironment(Tally):
+    """What all Python environments share, tensor simulators included."""
+
+    on_device = False
+
+    def __init__(
+        self, pool: Pool, description: Description, agents: int, opening: Opening, on: torch.device
+    ) -> None:
+        super().__init__(agents, on, opening.episode_quota)
+        self.pool, self.name, self.spaces = pool, pool.name, description.spaces
+        self.kind = description.kind
+        self.num_agents, self.agents_per_instance = agents, description.agents
+        self.frames_per_second, self.renders = description.frames_per_second, opening.render
+        self.survives_faults = opening.on_fault == "reset"
+        may_sit_out = self.survives_faults and description.batched
+        self.all_rows_valid = description.always_acting and not may_sit_out
+        self._said: set[str] = set()
+        if self.survives_faults:
+            self.column_of(FAULT_FIGURE)
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        """A method's result, or an attribute's value, from each environment in order."""
+        return self.pool.call(name, args, kwargs)
+
+    def set_parameter(self, key: str, value: Any) -> None:
+        self.pool.set_parameter(key, value)
+
+    def frame(self) -> np.ndarray:
+        return self.pool.frame()
+
+    def raise_fault(self) -> None:
+        """`collect` raises what there is to raise."""
+
+    def close(self) -> None:
+        self.pool.close()
+
+    def note_missing_final_observation(self) -> None:
+        self._note_once(
+            "unseen",
+            f"{self.name} gives no final observation at a time limit, so the value of the "
+            "observation before it stands in.",
+        )
+
+    def note_fault(self, fault: str) -> None:
+        self._note_once(
+            "fault",
+            f"{fault}\nThat episode was ended, as vec.on_fault = reset. The figure {FAULT_FIGURE} "
+            "is the share of episodes that end so.",
+        )
+
+    def _note_once(self, topic: str, message: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            note(message)
+
+
+class PythonEnvironment(HostedEnvironment):
+    def __init__(self, pool: Pool, description: Description, opening: Opening) -> None:
+        agents = len(pool.buffers.rewards)
+        super().__init__(pool, description, agents, opening, torch.device("cpu"))
+        self._description = description
+        self._finished = [0] * agents  # each agent's episodes
+        self._episodes: list[Episode] = []
+        self._collecting = False
+
+    def collector(self, engine: Engine, draws: Draws, state: Tensor, horizon: int) -> Collector:
+        kind = TurnCollector if self._description.turn_based else LockstepCollector
+        return kind(self, engine, draws, state, horizon)
+
+    def begin_collecting(self) -> bool:
+        """Whether the last rollout was broken off, and all episodes have had to start anew."""
+        broken_off, self._collecting = self._collecting, True
+        if broken_off:
+            self._episodes.clear()
+            self.pool.restart()
+        return broken_off
+
+    def finish_step(self, group: int) -> None:
+        outcomes = self.pool.finish_step(group)
+        for outcome in outcomes:
+            self._episodes += outcome.episodes
+            for fault in outcome.faults:
+                self.note_fault(fault)
+        if outcomes and self._description.batched and not any(o.faults for o in outcomes):
+            endings = self.pool.buffers.endings[self.pool.groups[group]]
+            if TRUNCATED_UNSEEN in endings.tobytes():
+                self.note_missing_final_observation()
+
+    def end_collecting(self) -> None:
+        totals, quota = self.totals.numpy(), self.episode_quota
+        for row, reward, length, cut_off, figures in self._episodes:
+            self._finished[row] += 1
+            if quota is not None and self._finished[row] > quota:
+                continue
+            totals[row, : len(TOTALS)] += (1, reward, reward * reward, length, cut_off)
+            for name, value in figures.items():
+                column = self.column_of(name)
+                if column >= totals.shape[1]:
+                    totals = self.totals.numpy()
+                totals[row, column] += value
+                totals[row, column + 1] += 1
+        self._episodes.clear()
+        self._collecting = False
