@@ -1,0 +1,1 @@
+"""A search for better settings: many short runs, whose values Optuna chooses."""

@@ -1,0 +1,120 @@
+"""A sweep's progress: a live table in a terminal, and a line for each run anywhere else."""
+
+import sys
+import time
+from collections.abc import Mapping, Sequence
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from puffer_train.reporting import frame
+from puffer_train.reporting.dashboard import Dashboard
+from puffer_train.reporting.text import count, duration, figure, printable
+from puffer_train.sweep.goal import Goal
+from puffer_train.sweep.leaders import Standings
+from puffer_train.sweep.records import History, Options, Run
+
+_BEST_ROWS, _LATEST_ROWS = 8, 4
+
+
+def labels(names: Sequence[str]) -> list[str]:
+    """Keys without their sections, where that leaves them distinct."""
+    short = [name.partition(".")[2] for name in names]
+    return [key if short.count(key) == 1 else name for key, name in zip(short, names, strict=True)]
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [printable("  ".join(map(str.rjust, row, widths))) for row in rows]
+
+
+def settings(values: Mapping[str, float]) -> str:
+    pairs = zip(labels(list(values)), values.values(), strict=True)
+    return " ".join(f"{key}={value}" for key, value in pairs)
+
+
+class PlainRuns:
+    def __init__(self, goal: Goal, earlier: History) -> None:
+        self._goal = goal
+        self._shown = {r.name for r in earlier.trials + earlier.reruns if r.state != "running"}
+
+    def show(self, history: History) -> None:
+        for run in history.trials + history.reruns:
+            if run.state != "running" and run.name not in self._shown:
+                self._shown.add(run.name)
+                print(printable(self._line(run)), file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        pass
+
+    def _line(self, run: Run) -> str:
+        outcome = f"{run.state}: {_first_line(run.reason)}"
+        if run.state == "scored":
+            outcome = f"{self._goal.metric} {figure(run.score)} in {run.seconds:.3g}s"
+            outcome += f" ({run.engine}, {run.device})"
+        return f"{run.name} {outcome}" + (f" | {settings(run.values)}" if run.rerun is None else "")
+
+
+class LiveTable(Dashboard):
+    """The dashboard's hold on the terminal, with another picture."""
+
+    def __init__(self, title: str, goal: Goal, options: Options) -> None:
+        super().__init__()
+        self._title, self._goal, self._options = title, goal, options
+        self._history, self._began = History([], []), time.monotonic()
+
+    def show(self, history: History) -> None:
+        self._history = history
+
+    def _picture(self, size: tuple[int, int], hint: str) -> RenderableType:
+        lines = self.lines(self._history)[: max(1, size[1] - 1)]
+        for line in lines:
+            line.truncate(size[0] - 1, overflow="ellipsis")
+        return Group(*lines)
+
+    def lines(self, history: History) -> list[Text]:
+        goal, options = self._goal, self._options
+        done = len(history.trials) - history.count("running")
+        status = [
+            f"{done} of {max(options.trials, done)} trials",
+            f"{history.count('pruned')} pruned",
+            f"{history.count('failed')} failed",
+            f"{sum(run.state != 'running' for run in history.reruns)} reruns",
+            duration(time.monotonic() - self._began),
+            *sorted({f"{run.engine} on {run.device}" for run in history.scored}),
+        ]
+        lines = [
+            Text(printable(f"{self._title}: {goal}"), frame.TITLE),
+            Text(printable(" · ".join(status)), frame.LABEL),
+        ]
+        if not history.trials:
+            return lines
+        standings = Standings(history, goal, options)
+        best = standings.ranked()[:_BEST_ROWS]
+        latest = history.trials[-_LATEST_ROWS:]
+        front = {run.trial for run in goal.front(history.scored)}
+        fresh = {x.trial.trial: x.score for x in standings.leaders()}
+        keys = list(history.trials[0].values)
+        rows = [["trial", goal.metric, "reruns", "seconds", "steps", *labels(keys)]]
+        for run in best + latest:
+            rows.append(
+                [
+                    f"{'* ' * (run.trial in front)}{run.trial}",
+                    figure(run.score) if run.state == "scored" else run.state,
+                    figure(fresh.get(run.trial)),
+                    figure(run.seconds or None),
+                    count(run.steps or None),
+                    *(figure(run.values.get(key)) for key in keys),
+                ]
+            )
+        header, *body = aligned(rows)
+        lines += [Text(), Text(header, frame.LABEL)]
+        lines += [
+            Text(row, frame.VALUE if i == 0 else "") for i, row in enumerate(body[: len(best)])
+        ]
+        lines += [Text("latest", frame.LABEL), *map(Text, body[len(best) :])]
+        return [*lines, Text("* no faster trial is as good · Ctrl-C stops", frame.FAINT)]
+
+
+def _first_line(text: str | None) -> str:
+    return (text or "").partition("\n")[0]

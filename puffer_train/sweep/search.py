@@ -1,0 +1,154 @@
+"""A sitting of a sweep, from its config to best.ini."""
+
+import contextlib
+import dataclasses
+import importlib.util
+import os
+import signal
+import time
+from typing import Any
+
+import torch
+
+from puffer_train.config import Config
+from puffer_train.devices import choose_device
+from puffer_train.errors import RunError, UsageError
+from puffer_train.notes import note
+from puffer_train.reporting.dashboard import terminal_can_show_it
+from puffer_train.reporting.text import figure, printable, short_name, short_path
+from puffer_train.sweep import folder as files
+from puffer_train.sweep.display import LiveTable, PlainRuns
+from puffer_train.sweep.folder import Question, SweepFolder
+from puffer_train.sweep.jobs import devices_for, sigterm_as_exit, work_in_jobs
+from puffer_train.sweep.leaders import Leader, Standings
+from puffer_train.sweep.records import History, Options, Run
+from puffer_train.sweep.space import with_ranges
+from puffer_train.sweep.study import Study, open_study
+from puffer_train.sweep.worker import work
+
+
+def search(
+    config: Config,
+    options: Options,
+    *,
+    jobs: int = 1,
+    max_seconds: float | None = None,
+    episodes: int | None = None,
+    greedy: bool = False,
+    plain: bool = False,
+) -> dict[str, Any]:
+    """The fields of `sweep --json`."""
+    began = time.perf_counter()
+    if "LOCAL_RANK" in os.environ and "MASTER_ADDR" in os.environ:
+        raise UsageError("A sweep does not run under torchrun. Use --jobs for several devices.")
+    device = choose_device(config.base.device)
+    question = Question(with_ranges(config.for_device(device)), device.type, episodes, greedy)
+    folder = SweepFolder.of(question)
+    if max_seconds is not None:
+        options = dataclasses.replace(options, deadline=time.time() + max_seconds)
+    if options.wandb and not options.wandb["group"]:
+        options = dataclasses.replace(options, wandb=options.wandb | {"group": folder.path.name})
+    with open_study(folder, question) as study:
+        stopped_by = _run_trials(study, options, jobs, device, plain)
+        result = _conclude(Study(folder, question) if stopped_by else study, options, stopped_by)
+    return result | {"wall_seconds": time.perf_counter() - began}
+
+
+def _run_trials(
+    study: Study, options: Options, jobs: int, device: torch.device, plain: bool
+) -> str | None:
+    """The name of the signal that stopped them, if one did."""
+    base, earlier = study.question.config.base, study.history()
+    _introduce(study, earlier)
+    display: LiveTable | PlainRuns = PlainRuns(study.goal, earlier)
+    if terminal_can_show_it() and not plain:
+        display = LiveTable(short_name(base.env_name or ""), study.goal, options)
+        display.open()
+    try:
+        with contextlib.closing(display), sigterm_as_exit():
+            if jobs == 1:
+                work(study, options, device, display.show)
+            else:
+                devices = devices_for(jobs, base.device, device, torch.cuda.device_count())
+                work_in_jobs(study, options, devices, display.show)
+    except KeyboardInterrupt:
+        return "SIGINT"
+    except SystemExit as stop:
+        if stop.code != 128 + signal.SIGTERM:
+            raise
+        return "SIGTERM"
+    return None
+
+
+def _introduce(study: Study, earlier: History) -> None:
+    place, sweep = short_path(study.folder.path), study.question.config.sweep
+    if earlier.trials:
+        note(f"Going on with the {len(earlier.trials)} trials in {place}.")
+    else:
+        note(f"Seeking {study.goal}, in {place}. Its config.ini has the ranges.")
+    if sweep.target is not None and "train.total_timesteps" not in sweep.ranges:
+        note("All trials take the same steps. Add [sweep.train.total_timesteps] to seek fewer.")
+
+
+def _conclude(study: Study, options: Options, stopped_by: str | None) -> dict[str, Any]:
+    history, goal, config = study.history(), study.goal, study.question.config
+    leaders = [] if stopped_by else Standings(history, goal, options).leaders()
+    runs = history.trials + history.reruns
+    if not (leaders or stopped_by):
+        failed = [run for run in runs if run.state == "failed"]
+        raise RunError(
+            f"No trial worked{' on every fresh seed' if history.scored else ''}. "
+            + (f"{failed[-1].name} failed: {failed[-1].reason}\n" if failed else "")
+            + "Narrow the ranges, or raise --trials."
+        )
+    return {
+        "run_dir": str(study.folder.path),
+        "metric": goal.metric,
+        "goal": config.sweep.goal,
+        "target": goal.target,
+        "stopped_by": stopped_by,
+        "best_config": _write_best(study, leaders[0]) if leaders else None,
+        "plot": _write_plot(study, history, leaders[0]) if leaders else None,
+        "best": _leader(leaders[0], study) if leaders else None,
+        "leaders": [_leader(leader, study) for leader in leaders],
+        "front": [_run(run) for run in goal.front(history.scored)],
+        "trials": [_run(run) for run in history.trials],
+        "reruns": [_run(run) for run in history.reruns],
+        "training_seconds": sum(run.seconds for run in runs),
+        "scoring_seconds": sum(run.scoring_seconds for run in runs),
+    }
+
+
+def _run(run: Run) -> dict[str, Any]:
+    return {name: value for name, value in vars(run).items() if name != "worker"}
+
+
+def _leader(leader: Leader, study: Study) -> dict[str, Any]:
+    return {
+        "trial": leader.trial.trial,
+        "score": leader.score,
+        "scores": leader.scores,
+        "seconds": leader.seconds,
+        "reached_target": None if study.goal.target is None else leader.reached,
+        "values": leader.trial.values,
+    }
+
+
+def _write_best(study: Study, best: Leader) -> str:
+    heading = (
+        f"# Trial {best.trial.trial} of a sweep for {study.goal}. On fresh seeds it scored "
+        f"{', '.join(map(figure, best.scores))}, in {best.seconds:.3g} s on {best.trial.device}."
+    )
+    config = study.question.config.replace(best.trial.values)
+    text = f"{printable(heading)}\n\n{config.to_ini(without=['base.run_dir'])}"
+    return str(study.folder.write(files.BEST, text.encode()))
+
+
+def _write_plot(study: Study, history: History, best: Leader) -> str | None:
+    if importlib.util.find_spec("matplotlib") is None:
+        note('There is no plot without matplotlib. In a clone, run: pip install ".[sweep]"')
+        return None
+    from puffer_train.sweep import plot
+
+    picture = plot.draw(study.question.config, study.goal, history.scored, best)
+    return str(study.folder.write(files.PLOT, picture))
