@@ -1,0 +1,196 @@
+"""The native games alone: steps a second, the scores of scripts, and Breakout's calibration."""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from puffer_train.bench import players
+from puffer_train.environments.base import Opening
+from puffer_train.environments.names import bundled_names
+from puffer_train.environments.native import NativeEnvironment
+from puffer_train.errors import UsageError
+from puffer_train.native import cpu, graphs
+from puffer_train.reporting.text import count, figure
+
+# (player, frameskip, score, frames): the means of PufferLib 4.0's own Breakout.
+CALIBRATION = (
+    ("stay", 4, 0, 462),
+    ("stay", 3, 0, 462),
+    ("random", 4, 0.80, 557),
+    ("random", 3, 0.59, 528),
+    ("tracker 0.3", 4, 111, 3630),
+    ("tracker 0.3", 3, 228, 5230),
+    ("tracker 0.1", 4, 423, 8960),
+    ("tracker 0.02", 4, 736, 15090),
+)
+_AGENTS = {"cpu": 4096, "cuda": 65_536}
+_SEEDS, _STEPS = 5, 32
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("games", nargs="*", metavar="GAME", help="default: all bundled games")
+    parser.add_argument(
+        "--device", choices=("cpu", "cuda"), help="default: one CPU core, and a GPU if there is one"
+    )
+    parser.add_argument(
+        "--scores", action="store_true", help="instead of speeds, what scripted players score"
+    )
+    parser.add_argument(
+        "--calibrate",
+        type=int,
+        nargs="?",
+        const=20_000,
+        metavar="GAMES",
+        help="instead of speeds, Breakout's means over so many games (20,000) beside PufferLib's",
+    )
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    if args.device == "cuda" and not torch.cuda.is_available():
+        raise UsageError("torch sees no CUDA device. Leave out --device, or write --device cpu.")
+    if args.calibrate is not None and args.calibrate < 1:
+        raise UsageError(f"--calibrate takes a number of games, 1 or more, not {args.calibrate}.")
+    present = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+    devices = [torch.device(name) for name in ([args.device] if args.device else present)]
+    games = args.games or bundled_names()
+    if args.calibrate:
+        rows = [calibrate(row, args.calibrate, d) for d in devices for row in CALIBRATION]
+        return {"calibration": rows}
+    if args.scores:
+        return {"scores": [row for game in games for row in _scores(game, devices[-1])]}
+    threads = torch.get_num_threads()
+    cpu.set_threads(1)
+    try:
+        speeds = {game: {d.type: _speed(game, d) for d in devices} for game in games}
+        if "cartpole" in speeds and devices[0].type == "cpu":
+            speeds["gym:CartPole-v1"] = {"cpu": _gymnasium_speed()}
+    finally:
+        cpu.set_threads(threads)
+    return {"sps": speeds, "agents": {d.type: _AGENTS[d.type] for d in devices}}
+
+
+def show(result: dict[str, Any]) -> None:
+    for row in result.get("calibration", []):
+        means = (
+            f"{key} {figure(row[key]):>6} (PufferLib {row['pufferlib'][key]:>5})"
+            for key in ("score", "frames")
+        )
+        title = f"{row['device']:5}{row['player']:13}frameskip {row['frameskip']}"
+        noise = row["score_standard_error"] / (row["score"] or 1)
+        print(title, *means, f"off by {row['error']:.1%} (standard error {noise:.1%})", sep="  ")
+    for row in result.get("scores", []):
+        means = (f"{key} {figure(value)}" for key, value in row["means"].items())
+        print(f"{row['game']:10}{row['player']:19}", ", ".join(means))
+    for game, speeds in result.get("sps", {}).items():
+        cells = (
+            f"{device} {count(s['median']):>6} steps/s ({count(s['min'])} to {count(s['max'])})"
+            for device, s in speeds.items()
+        )
+        print(f"{game:17}" + "".join(f"{cell:40}" for cell in cells).rstrip())
+    if "gym:CartPole-v1" in (speeds := result.get("sps", {})):
+        ours, theirs = (speeds[key]["cpu"]["median"] for key in ("cartpole", "gym:CartPole-v1"))
+        print(f"On one core, cartpole is {ours / theirs:.0f} times as fast as Gymnasium's.")
+
+
+def calibrate(row: tuple[str, int, float, float], games: int, device: torch.device) -> Any:
+    """One row of CALIBRATION, played."""
+    name, frameskip, score, frames = row
+    player = {"stay": players.idle_player, "random": players.random_player}.get(name)
+    means = players.first_episodes(
+        "breakout",
+        player or players.breakout_tracker(float(name.split()[1])),
+        games,
+        device,
+        {"frameskip": frameskip},
+    )
+    expected = {"score": score, "frames": frames}
+    errors = [abs(means[key] - value) / (value or 1) for key, value in expected.items()]
+    played = {"device": device.type, "player": name, "frameskip": frameskip, "games": games}
+    found = {key: means[key] for key in expected}
+    variance = max(means["episode_return_squared"] - means["episode_return"] ** 2, 0)
+    found["score_standard_error"] = (variance / games) ** 0.5
+    return played | found | {"pufferlib": expected, "error": max(errors)}
+
+
+def _scores(game: str, device: torch.device) -> list[dict[str, Any]]:
+    scripts: dict[str, players.Player] = {"random": players.random_player}
+    if game == "forage":
+        for energy in (1, 0.75, 0.5, 0.25):
+            name = "greedy, walking" if energy == 1 else f"greedy, run > {energy}"
+            scripts[name] = players.greedy_forager(energy)
+    rows = []
+    for name, player in scripts.items():
+        means = players.first_episodes(game, player, 4096, device, max_steps=20_000)
+        hidden = ("episodes", "episode_return_squared", "cut_off")
+        shown = {key: value for key, value in means.items() if key not in hidden}
+        rows.append({"game": game, "player": name, "means": shown})
+    return rows
+
+
+def _speed(game: str, device: torch.device) -> dict[str, float]:
+    """Agents' steps a second under random actions, with observations, masks and resets."""
+    rates = []
+    for seed in range(_SEEDS):
+        environment = NativeEnvironment(game, Opening(_AGENTS[device.type], seed, device, {}))
+        random = torch.Generator(device).manual_seed(seed)
+        for _ in range(4 * _STEPS):  # into the thick of the episodes
+            environment.step(players.random_player(environment, random))
+        rates.append(_replay_rate(environment, random))
+    return _spread(rates)
+
+
+def _replay_rate(environment: NativeEnvironment, random: torch.Generator) -> float:
+    """The actions are recorded first, so that they are legal and choosing them is not timed."""
+    start, actions = environment.worlds.clone(), []
+    for _ in range(_STEPS):
+        actions.append(players.random_player(environment, random))
+        environment.step(actions[-1])
+
+    def replay() -> None:
+        environment.worlds.copy_(start)
+        for rows in actions:
+            environment.step(rows)
+
+    on_gpu = environment.device.type == "cuda"
+    play = graphs.capture(replay) if on_gpu else replay
+
+    def play_and_wait() -> None:
+        play()
+        environment.raise_fault()
+
+    return _STEPS * environment.num_agents * _calls_per_second(play_and_wait)
+
+
+def _gymnasium_speed() -> dict[str, float]:
+    import gymnasium
+
+    environment, rates = gymnasium.make("CartPole-v1"), []
+    environment.action_space.seed(0)
+    actions = [int(environment.action_space.sample()) for _ in range(1000)]
+
+    def play() -> None:
+        for action in actions:
+            if any(environment.step(action)[2:4]):
+                environment.reset()
+
+    for seed in range(_SEEDS):
+        environment.reset(seed=seed)
+        rates.append(len(actions) * _calls_per_second(play))
+    return _spread(rates)
+
+
+def _calls_per_second(function: Callable[[], None]) -> float:
+    function()
+    began, calls = time.perf_counter(), 0
+    while (seconds := time.perf_counter() - began) < 0.05:
+        function()
+        calls += 1
+    return calls / seconds
+
+
+def _spread(rates: list[float]) -> dict[str, float]:
+    return {"median": statistics.median(rates), "min": min(rates), "max": max(rates)}

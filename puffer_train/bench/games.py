@@ -1,0 +1,62 @@
+"""Trains each bundled game on its own config, and sets the score beside its target."""
+
+import argparse
+import statistics
+from typing import Any
+
+from puffer_train.cli import flags
+from puffer_train.config import Config, load_config
+from puffer_train.environments.names import bundled_names
+from puffer_train.errors import UsageError
+from puffer_train.evaluation import evaluate
+from puffer_train.reporting.text import count, duration, figure
+from puffer_train.trainer import Trainer
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("games", nargs="*", metavar="GAME", help="default: all bundled games")
+    parser.add_argument("--seeds", type=int, default=3, help="runs of each game (default: 3)")
+    parser.add_argument("--first-seed", type=int, default=100, metavar="N", help="default: 100")
+    parser.add_argument("--episodes", type=int, default=4096, help="to score a run on (4,096)")
+    parser.add_argument("--device", metavar="auto|cpu|cuda[:N]", help="short for --base.device")
+    flags.accept_keys(parser)
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    if min(args.seeds, args.episodes) < 1:
+        raise UsageError("--seeds and --episodes must be at least 1.")
+    games, entries = args.games or bundled_names(), flags.flag_entries(args)
+    configs = {game: load_config(game, entries) for game in games}
+    seeds = range(args.first_seed, args.first_seed + args.seeds)
+    return {
+        game: {
+            "metric": config.sweep.metric,
+            "target": config.sweep.target,
+            "runs": [_train(config.replace({"base.seed": seed}), args.episodes) for seed in seeds],
+        }
+        for game, config in configs.items()
+    }
+
+
+def show(result: dict[str, Any]) -> None:
+    for game, entry in result.items():
+        runs, target = entry["runs"], entry["target"]
+        scores = " ".join(figure(run["score"]) for run in runs)
+        reached = sum(target is not None and run["score"] >= target for run in runs)
+        verdict = "" if target is None else f" ({reached} of {len(runs)} reach {figure(target)})"
+        seconds, sps = (statistics.median(run[key] for run in runs) for key in ("seconds", "sps"))
+        print(
+            f"{game:10}{entry['metric']} {scores}{verdict}; {count(runs[0]['steps'])} steps in "
+            f"{duration(seconds)}, {count(sps)}/s, {runs[0]['engine']} on {runs[0]['device']}"
+        )
+
+
+def _train(config: Config, episodes: int) -> dict[str, Any]:
+    """The score is the mean of `[sweep] metric` over fresh episodes, with sampled actions."""
+    with Trainer(config, reporters=[], run_folder=False) as trainer:
+        summary = trainer.run()
+        scores = evaluate(trainer.agent(), episodes=episodes, device=trainer.device)
+    if not hasattr(scores, config.sweep.metric):
+        raise UsageError(f"{config.base.env_name} reports no figure '{config.sweep.metric}'.")
+    fields = {key: getattr(summary, key) for key in ("steps", "seconds", "sps", "engine", "device")}
+    return {"seed": config.base.seed, "score": getattr(scores, config.sweep.metric), **fields}

@@ -1,0 +1,59 @@
+"""The time of each part of an iteration on a GPU, and the card's limits on it."""
+
+from collections.abc import Callable
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from puffer_train.config import Config
+from puffer_train.environments.base import Opening
+from puffer_train.environments.native import NativeEnvironment
+from puffer_train.learning.training import Training
+from puffer_train.policy import build_policy
+
+KERNELS = ("fused_collect", "fused_gradient", "sum_shares", "fused_step")
+_ITERATIONS = 20
+
+
+def kernel_times(config: Config, device: torch.device) -> dict[str, float]:
+    """Microseconds, over the last iterations of a run, whose games are a good player's."""
+    opening = Opening(config.vec.total_agents, config.base.seed, device, config.env)
+    environment = NativeEnvironment(str(config.base.env_name), opening)
+    policy = build_policy(environment.spaces, config.policy, config.base.seed).to(device)
+    with torch.cuda.device(device):
+        training = Training(config, environment, policy, device)
+        training.warm_up()
+        for _ in range(training.total_iterations - 2 * _ITERATIONS):
+            training.iterate()
+        whole = _microseconds(training.iterate, _ITERATIONS)
+        with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
+            _microseconds(training.iterate, _ITERATIONS)
+        events = {event.key: event for event in profiler.key_averages() if event.key in KERNELS}
+        found = {f"{name}, µs a call": events[name].device_time for name in KERNELS}
+        in_kernels = sum(event.device_time_total for event in events.values()) / _ITERATIONS
+        found |= {"an iteration, µs": whole, "of that outside these, µs": whole - in_kernels}
+        return found | _limits(device)
+
+
+def _limits(device: torch.device) -> dict[str, float]:
+    side = 8192
+    a, b, out = torch.randn(3, side, side, device=device, dtype=torch.bfloat16)
+    source, target = torch.rand(2, 2**28, device=device)
+    rates = {}
+    for name, work, amount in (
+        ("torch.mm, TFLOP/s", lambda: torch.mm(a, b, out=out), 2 * side**3),
+        ("a copy, TB/s", lambda: target.copy_(source), 2 * source.nbytes),
+    ):
+        work()
+        rates[name] = amount / _microseconds(work, 10) / 1e6
+    return rates
+
+
+def _microseconds(work: Callable[[], object], repeats: int) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    for _ in range(repeats):
+        work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 1e3 / repeats

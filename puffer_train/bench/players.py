@@ -1,0 +1,117 @@
+"""Scripted players of native games, and the means of their first episodes."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from puffer_train.environments.base import TOTALS, Opening
+from puffer_train.environments.native import NativeEnvironment
+from puffer_train.native import graphs
+
+# Gives the (num_agents, action_size) rows of one step.
+Player = Callable[[NativeEnvironment, torch.Generator], Tensor]
+
+
+def random_player(environment: NativeEnvironment, random: torch.Generator) -> Tensor:
+    layout = environment.game.layout
+    shape = environment.num_agents, layout.head_size
+    draws = torch.rand(shape, generator=random, device=environment.device)
+    if layout.masked:
+        draws[:, : layout.logits] += environment.observed.masks
+    *heads, values = draws.split([*layout.heads, layout.continuous], 1)
+    return torch.cat([*(head.argmax(1, keepdim=True) for head in heads), 2 * values - 1], 1)
+
+
+def idle_player(environment: NativeEnvironment, _: torch.Generator) -> Tensor:
+    shape = environment.num_agents, environment.game.layout.action_size
+    return torch.zeros(shape, device=environment.device)
+
+
+def breakout_tracker(epsilon: float) -> Player:
+    """Moves toward a ball that is over half a step's travel away, or by chance acts at random."""
+
+    def play(environment: NativeEnvironment, random: torch.Generator) -> Tensor:
+        p, seen = environment.game.values, environment.observed.features
+        gap = (seen[:, 2] - seen[:, 0]) * p["width"]
+        gap += (p["ball_width"] - seen[:, 9] * p["paddle_width"]) / 2
+        slack = p["frameskip"] * p["paddle_speed"] / 120
+        draws = torch.rand(len(gap), generator=random, device=gap.device)
+        tracking = (gap < -slack) + 2.0 * (gap > slack)
+        return torch.where(draws < epsilon, (draws * (3 / epsilon)).floor(), tracking)[:, None]
+
+    return play
+
+
+def greedy_forager(running_energy: float) -> Player:
+    """Heads for the nearest food in view, and otherwise keeps its way, turning now and then.
+
+    With more than `running_energy` (0 to 1) it runs, unless that would take it past the food.
+    """
+
+    def play(environment: NativeEnvironment, random: torch.Generator) -> Tensor:
+        seen, window = environment.observed.features, environment.game.values["window"]
+        cells = torch.arange(window**2, device=seen.device)
+        dx, dy = cells % window - window // 2, cells // window - window // 2
+        nearness, nearest = (seen[:, : window**2] * (window - dx.abs() - dy.abs())).max(1)
+        dx, dy = dx[nearest], dy[nearest]
+        toward = torch.where(dx.abs() > dy.abs(), 2 + 2 * (dx < 0), 1 + 2 * (dy > 0))
+        last = seen[:, -6:-1].argmax(1)
+        turning = torch.rand(len(seen), generator=random, device=seen.device) < 0.05
+        onward = torch.where(turning | (last == 0), last % 4 + 1, last)
+        far = (nearness == 0) | (torch.maximum(dx.abs(), dy.abs()) > 1)
+        runs = far & (seen[:, -1] > running_energy)
+        return torch.stack([torch.where(nearness > 0, toward, onward), runs], 1).float()
+
+    return play
+
+
+def first_episodes(
+    game: str,
+    player: Player,
+    agents: int,
+    device: torch.device,
+    parameters: Mapping[str, Any] | None = None,
+    max_steps: int = 200_000,
+) -> dict[str, float]:
+    """Means over each agent's first episode, so that short episodes are not favoured."""
+
+    def open_worlds(count: int) -> NativeEnvironment:
+        opening = Opening(count, 0, device, parameters or {}, 0, max_steps, episode_quota=1)
+        return NativeEnvironment(game, opening)
+
+    environment = open_worlds(agents)
+    # A CUDA graph can draw only from the device's own generator.
+    on_gpu = device.type == "cuda"
+    random = (
+        torch.cuda.default_generators[environment.worlds.get_device()]
+        if on_gpu
+        else torch.Generator()
+    )
+    random.manual_seed(0)
+
+    def stretch() -> None:
+        for _ in range(50):
+            environment.step(player(environment, random))
+
+    sums = torch.zeros_like(environment.totals[0])
+    play = graphs.capture(stretch, []) if on_gpu else stretch
+    while True:
+        play()
+        environment.raise_fault()
+        playing = (environment.totals[:, 0] == 0).view(environment.num_worlds, -1).any(1)
+        count = int(playing.sum())
+        if count > environment.num_worlds // 2:
+            continue
+        sums += environment.totals.view(len(playing), -1, len(sums))[~playing].sum((0, 1))
+        if not count:
+            break
+        # The few long games go on alone.
+        rest = open_worlds(count * environment.agents_per_world)
+        rest.worlds.copy_(environment.worlds[playing])
+        rest.totals.copy_(environment.totals[playing.repeat_interleave(rest.agents_per_world)])
+        rest.observe()
+        environment = rest
+        play = graphs.capture(stretch, []) if on_gpu else stretch
+    return dict(zip(TOTALS + environment.figure_names, (sums / sums[0]).tolist(), strict=True))

@@ -1,0 +1,148 @@
+"""The time to a target return on Gymnasium's tasks, beside Stable-Baselines3's PPO."""
+
+import argparse
+import math
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+from puffer_train.bench.gym_tasks import (
+    TASKS,
+    add_task_arguments,
+    chosen_tasks,
+    cpu_seconds,
+    seeds_of,
+    spread,
+)
+from puffer_train.cli import flags
+from puffer_train.extras import require
+from puffer_train.notes import note
+
+EPISODES = 20
+FIRST_LOOK = 4096
+LOOK_GROWTH = 1.15
+
+# RL Baselines3 Zoo's settings: environments, steps, whether it normalises, and PPO's arguments.
+ZOO: dict[str, tuple[int, int, bool, dict[str, Any]]] = {
+    "cartpole": (8, 100_000, False, {
+        "n_steps": 32, "batch_size": 256, "n_epochs": 20, "gamma": 0.98, "gae_lambda": 0.8,
+        "learning_rate": lambda left: 1e-3 * left, "clip_range": lambda left: 0.2 * left,
+    }),
+    "acrobot": (16, 1_000_000, True, {"n_steps": 256, "n_epochs": 4, "gae_lambda": 0.94}),
+    "pendulum": (4, 100_000, False, {
+        "n_steps": 1024, "gamma": 0.9, "learning_rate": 1e-3, "use_sde": True, "sde_sample_freq": 4,
+    }),
+    "lunar_lander": (16, 1_000_000, False, {
+        "n_steps": 1024, "n_epochs": 4, "gamma": 0.999, "gae_lambda": 0.98, "ent_coef": 0.01,
+    }),
+}  # fmt: skip
+
+
+class Race:
+    """Scores a run each time that it has grown by 15%, with the clocks stopped."""
+
+    def __init__(self, target: float) -> None:
+        self.target, self.next_look = target, float(FIRST_LOOK)
+        self.result = {"steps": 0, "seconds": 0.0, "cpu_seconds": 0.0, "reached": False}
+        self._since = time.perf_counter(), cpu_seconds()
+
+    def is_won(self, steps: int, score: Callable[[], float], last: bool = False) -> bool:
+        if steps >= self.next_look or last:
+            self.result["seconds"] += time.perf_counter() - self._since[0]
+            self.result["cpu_seconds"] += cpu_seconds() - self._since[1]
+            self.result |= {"steps": steps, "reached": bool(score() >= self.target)}
+            self.next_look = steps * LOOK_GROWTH
+            self._since = time.perf_counter(), cpu_seconds()
+        return bool(self.result["reached"])
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_task_arguments(parser, list(ZOO))
+    parser.add_argument("--only", choices=list(_RACERS), help="run one of the two")
+    flags.accept_keys(parser)
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    keys, results = flags.overrides_from(args), {}
+    for name in chosen_tasks(args, list(ZOO)):
+        runs: dict[str, list[Any]] = {who: [] for who in _RACERS if args.only in (None, who)}
+        for seed in seeds_of(args):
+            for who, own in runs.items():
+                own.append(_RACERS[who](name, seed, keys).result)
+                note(f"{name}, seed {seed}, {who}: {own[-1]}")
+        results[name] = runs
+    return results
+
+
+def show(result: dict[str, Any]) -> None:
+    for name, runs in result.items():
+        print(f"{name}, to {TASKS[name].with_defaults}")
+        medians = {}
+        for who, own in runs.items():
+            times = {key: [run[key] for run in own] for key in ("seconds", "cpu_seconds")}
+            reached = sum(run["reached"] for run in own)
+            print(
+                f"  {who:13}{spread(times['seconds'])} s, {spread(times['cpu_seconds'])} CPU s, "
+                f"reached by {reached} of {len(own)}"
+            )
+            medians[who] = statistics.median(
+                run["seconds"] if run["reached"] else math.inf for run in own
+            )
+        if len(medians) == 2:
+            print(f"  {'ratio':13}{medians['puffer-train'] / medians['sb3']:.3f}")
+
+
+def _race_ours(name: str, seed: int, keys: dict[str, Any]) -> Race:
+    import puffer_train as pt
+
+    task = TASKS[name]
+    config = pt.load_config(f"gym/{name}.ini", {"base.seed": seed, "base.device": "cpu"} | keys)
+
+    def score() -> float:
+        return pt.evaluate(
+            trainer.agent(), episodes=EPISODES, greedy=True, device="cpu"
+        ).episode_return
+
+    with pt.Trainer(config, reporters=[], run_folder=False) as trainer:
+        race = Race(task.with_defaults or 0)
+        if not any(race.is_won(trainer.step, score) for _ in trainer):
+            race.is_won(trainer.step, score, last=True)
+    return race
+
+
+def _race_sb3(name: str, seed: int, keys: dict[str, Any]) -> Race:
+    sb3 = require("stable_baselines3", extra="benchmarks", purpose="This benchmark")
+    from stable_baselines3.common import callbacks, env_util, evaluation, vec_env
+
+    from puffer_train.native import cpu
+
+    cpu.set_threads(int(keys.get("vec.num_threads", 0)) or None)
+    task, (count, steps, normalises, arguments) = TASKS[name], ZOO[name]
+    identifier = task.env.removeprefix("gym:")
+    envs = env_util.make_vec_env(identifier, count, seed=1000 * seed)
+    tests = env_util.make_vec_env(identifier, EPISODES)
+    if normalises:
+        envs, tests = vec_env.VecNormalize(envs), vec_env.VecNormalize(tests, training=False)
+    model = sb3.PPO("MlpPolicy", envs, seed=seed, device="cpu", **arguments)
+
+    def score() -> float:
+        vec_env.sync_envs_normalization(envs, tests)
+        tests.seed(10**6)
+        return evaluation.evaluate_policy(model, tests, EPISODES, deterministic=True)[0]
+
+    class Referee(callbacks.BaseCallback):
+        def _on_rollout_start(self) -> None:
+            race.is_won(model.num_timesteps, score)
+
+        def _on_step(self) -> bool:
+            return not race.result["reached"]
+
+    race = Race(task.with_defaults or 0)
+    model.learn(steps, callback=Referee())
+    if not race.result["reached"]:
+        race.is_won(model.num_timesteps, score, last=True)
+    return race
+
+
+_RACERS = {"puffer-train": _race_ours, "sb3": _race_sb3}
