@@ -1,0 +1,121 @@
+"""A trained policy on its own: raw observations in, the environment's own actions out."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from puffer_train.checkpoint import DamagedCheckpointError
+from puffer_train.config import Config
+from puffer_train.errors import UsageError
+from puffer_train.ops import reference
+from puffer_train.policy import Policy
+from puffer_train.rollout import Observed
+from puffer_train.run import restoring
+from puffer_train.run.assembly import make_policy, with_code
+from puffer_train.run.saved_run import Code, RunPath, SavedRun, open_run
+from puffer_train.spaces import SpaceError, Spaces
+
+
+class Agent:
+    """Acts in plain PyTorch on the CPU. `seed` keys its sampled actions."""
+
+    def __init__(self, policy: Policy, spaces: Spaces, config: Config, seed: int = 0) -> None:
+        self.policy = policy.eval()
+        self.spaces, self.config = spaces, config
+        self._seed, self._step = seed, torch.zeros(1, dtype=torch.int64)
+
+    @property
+    def observation_space(self) -> Any:
+        return self.spaces.observation_space
+
+    @property
+    def action_space(self) -> Any:
+        return self.spaces.action_space
+
+    @torch.no_grad()
+    def act(
+        self, observation: Any, state: Any = None, *, greedy: bool = False, mask: Any = None
+    ) -> tuple[Any, Tensor]:
+        """One agent's action and its next state. `state` is None when an episode begins."""
+        observed = self._encode(observation, mask)
+        head, state = policy_step(self.policy, observed, self._checked(state))
+        layout = self.spaces.layout
+        row, unused = torch.empty(1, layout.action_size), torch.empty(2, 1)
+        reference.sample_actions(
+            head,
+            torch.zeros(1),
+            row,
+            unused[0],
+            unused[1],
+            self._seed,
+            self._step,
+            heads=layout.heads,
+            log_std=self.policy.log_std,
+            masks=observed.masks,
+            greedy=greedy,
+        )
+        return self.spaces.decode(row[0].numpy()), state
+
+    def _encode(self, observation: Any, mask: Any) -> Observed:
+        try:
+            rows = self.spaces.encode(observation, mask)
+        except SpaceError as error:
+            raise UsageError(f"The agent cannot act: {error}") from error
+        if not np.isfinite(rows.features).all():
+            raise UsageError("The agent cannot act: the observation is not finite.")
+        ends = np.cumsum(self.spaces.layout.heads)[:-1]
+        if rows.masks.size and not all(part.any() for part in np.split(rows.masks, ends)):
+            raise UsageError("The agent cannot act: the mask leaves no legal action.")
+        return Observed(*(torch.from_numpy(row)[None] for row in rows))
+
+    def _checked(self, state: Any) -> Tensor:
+        initial = self.policy.initial_state(1)
+        if state is None:
+            return initial
+        given = torch.as_tensor(state, dtype=initial.dtype)
+        if given.numel() != initial.numel():
+            raise UsageError(
+                f"The state has {given.numel()} numbers, not {initial.numel()}. Pass the one that "
+                "`act` returned, or None when an episode begins."
+            )
+        return given.reshape(initial.shape).clone()
+
+
+def policy_step(policy: Policy, observed: Observed, state: Tensor) -> tuple[Tensor, Tensor]:
+    """The policy's head and the next state, for rows under one batch dimension."""
+    resets = torch.zeros(state.shape[0], 1, dtype=torch.bool)
+    head, _, state = policy(observed[:, None], state, resets)
+    return head[:, 0], state
+
+
+def load_agent(run: RunPath, *, encoder: Code = None, policy: Code = None, seed: int = 0) -> Agent:
+    """From a run folder or a checkpoint file. It needs no environment, compiler or GPU."""
+    return agent_from(open_run(run), encoder, policy, seed)
+
+
+def agent_from(saved: SavedRun, encoder: Code, factory: Code, seed: int = 0) -> Agent:
+    config = with_code(saved.config, None, encoder, factory)
+    saved.check_policy_code(config, encoder, factory)
+    _check_size(saved)
+    policy = make_policy(saved.spaces, config, encoder, factory)
+    restoring.load_weights(policy, saved)
+    return Agent(policy, saved.spaces, config, seed)
+
+
+def _check_size(saved: SavedRun) -> None:
+    """A policy far larger than the file's tensors must not be built just to find that out."""
+    own, spaces, shape = saved.checkpoint.own_code, saved.spaces, saved.config.policy
+    rows = 0 if "factory" in own else shape.hidden_size * shape.num_layers + spaces.layout.head_size
+    if not own and not spaces.needs_encoder:
+        rows += spaces.layout.features
+    claimed = max(rows * shape.hidden_size, spaces.layout.features)
+    for part in () if own else spaces.observation_parts:
+        if part.leaf.use == "index":
+            claimed = max(claimed, int(part.leaf.counts.max()))
+    held = sum(tensor.numel() for tensor in saved.checkpoint.section("policy").values())
+    if claimed > max(held, 2**20):
+        raise DamagedCheckpointError(
+            saved.path, f"it describes a policy of {claimed:,} weights or more, and holds {held:,}"
+        )

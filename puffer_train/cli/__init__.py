@@ -1,0 +1,1 @@
+"""The `puffer` command. Each module with `add_arguments` and `run` is one of its commands."""

@@ -1,0 +1,61 @@
+"""Test an environment against the contract."""
+
+import argparse
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from puffer_train.cli import flags
+from puffer_train.config import load_config
+from puffer_train.errors import UsageError
+from puffer_train.reporting.text import figure, printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "env", nargs="?", metavar="ENV", help="a bundled game, GAME.h, gym:ID or FILE.py:callable"
+    )
+    parser.add_argument("--config", metavar="FILE", help="take the environment and [env] from it")
+    parser.add_argument("--seed", metavar="N", help="decides the episodes and the random actions")
+    parser.add_argument(
+        "--steps", type=int, default=2000, metavar="N", help="steps of each agent (2000)"
+    )
+    flags.accept_keys(parser, "env")
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    from puffer_train.environments.names import is_native_name
+
+    config = load_config(args.config, flags.flag_entries(args)).for_device("cpu")
+    name = config.base.env_name
+    if name is None:
+        raise UsageError("which environment? Name one, as in `puffer check my_env.py:make`.")
+    if args.steps < 1:
+        raise UsageError(f"--steps must be at least 1, not {args.steps}.")
+    if is_native_name(name):
+        from puffer_train.environments.native_check import check_native
+
+        report = check_native(name, config.env, args.steps, config.base.seed)
+    else:
+        from puffer_train.environments.python.check import check_python
+
+        report = check_python(name, config.env, args.steps, config.base.seed)
+    ok = not any(finding.level == "error" for finding in report.findings)
+    if not ok:
+        args.exit_status = 1
+    return dataclasses.asdict(report) | {"ok": ok}
+
+
+def show(result: Mapping[str, Any]) -> None:
+    lines = [result["environment"]]
+    width = max(map(len, result["facts"]), default=0)
+    for name, value in result["facts"].items():
+        shown = figure(value) if isinstance(value, float) else value
+        lines.append(f"  {name:<{width}}  {shown}")
+    for finding in result["findings"]:
+        lines += ["", f"{finding['level']} ({finding['topic']}): {finding['problem']}"]
+        lines.append(f"  fix: {finding['fix']}")
+    levels = [finding["level"] for finding in result["findings"]]
+    counts = f"Errors: {levels.count('error')}. Warnings: {levels.count('warning')}."
+    lines += ["", counts if levels else "No faults found."]
+    print("\n".join(printable(line) for line in "\n".join(lines).split("\n")))

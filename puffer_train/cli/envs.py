@@ -1,0 +1,86 @@
+"""List the bundled environments, or the parameters of one."""
+
+import argparse
+from typing import TYPE_CHECKING, Any
+
+from puffer_train import paths
+from puffer_train.config import load_config
+from puffer_train.reporting.text import printable
+
+if TYPE_CHECKING:
+    from puffer_train.native.game import Game
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", nargs="?", metavar="GAME", help="a bundled game, or GAME.h")
+
+
+def run(args: argparse.Namespace) -> Any:
+    from puffer_train.environments.names import bundled_names
+    from puffer_train.native.game import Game
+
+    if args.name:
+        return _describe(Game(args.name, {}))
+    games = [_describe(Game(name, {})) for name in bundled_names()]
+    configs = sorted(paths.CONFIGS.glob("gym/*.ini"))
+    return games + [
+        {"name": load_config(path).base.env_name, "native": False, "config": f"gym/{path.name}"}
+        for path in configs
+    ]
+
+
+def show(result: Any) -> None:
+    if isinstance(result, dict):
+        _show_parameters(result)
+        return
+    print(f"{'game':10}{'features':>8}  {'actions':14}summary")
+    for game in (entry for entry in result if entry["native"]):
+        print(f"{game['name']:10}{game['features']:8}  {_actions(game):14}{game['summary']}")
+    if others := [entry["name"] for entry in result if not entry["native"]]:
+        print("\nPython environments with a tuned config:", *others, sep="\n  ")
+    print("\n`puffer train NAME` trains one, and `puffer envs GAME` lists a game's parameters.")
+
+
+def _describe(game: "Game") -> dict[str, Any]:
+    first_line = game.library.header.read_text(errors="replace").partition("\n")[0]
+    summary = first_line[2:].strip() if first_line.startswith("//") else ""
+    config = f"ocean/{game.name}.ini"
+    bundled = game.library.header.parent == paths.GAMES and (paths.CONFIGS / config).exists()
+    return {
+        "name": game.name,
+        "native": True,
+        "config": config if bundled else None,
+        "summary": summary.partition(". ")[0].removesuffix("."),
+        "features": game.layout.features,
+        "heads": list(game.layout.heads),
+        "continuous": game.layout.continuous,
+        "masked": game.layout.masked,
+        "agents": game.agents,
+        "time_limit": game.spec.time_limit or None,
+        "figures": list(game.figure_names),
+        "parameters": {
+            key: {"default": p.default, "allowed": p.allowed, "fixed": p.fixed, "help": p.help}
+            for key, p in game.parameters.items()
+        },
+    }
+
+
+def _actions(game: dict[str, Any]) -> str:
+    parts = [" x ".join(map(str, game["heads"])) + " masked" * game["masked"]]
+    parts += [f"{game['continuous']} continuous" if game["continuous"] else ""]
+    return ", ".join(filter(None, parts))
+
+
+def _show_parameters(game: dict[str, Any]) -> None:
+    lines = [
+        game["summary"] or game["name"],
+        f"features: {game['features']}   actions: {_actions(game)}   agents: {game['agents']}   "
+        f"time limit: {game['time_limit'] or 'none'}",
+        f"figures: {', '.join(game['figures']) or 'none'}",
+    ]
+    for key, parameter in game["parameters"].items():
+        fixed = ", fixed for a run" if parameter["fixed"] else ""
+        default = str(parameter["default"]).removesuffix(".0").replace("None", "none")
+        lines += ["", f"--env.{key} {default}"]
+        lines += [f"    {parameter['help']} ({parameter['allowed']}{fixed})"]
+    print(printable("\n".join(lines), keep_lines=True))

@@ -1,0 +1,85 @@
+"""Score a trained agent, and watch or record it."""
+
+import argparse
+from typing import Any
+
+from puffer_train.cli import flags
+from puffer_train.reporting.text import figure, printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_run_arguments(parser)
+    add = parser.add_argument
+    add("--env", metavar="ENV", help="play in this environment, which must have the same spaces")
+    add("--episodes", type=int, metavar="N", help="default: 1,024 of a native game, else 100")
+    add("--max-steps", type=int, default=20_000, metavar="N", help="cut episodes off (20,000)")
+    add("--greedy", action="store_true", help="take the likeliest action instead of sampling")
+    add("--render", choices=("window", "terminal"), help="watch the first episode")
+    add("--video", metavar="FILE", help="record the first episode, as .mp4 or .gif")
+    add("--seed", type=int, default=0, metavar="N", help="decides the episodes and the actions")
+    add("--device", default="auto", metavar="auto|cpu|cuda[:N]")
+    add("--engine", default="auto", choices=("auto", "fused", "ops", "reference"))
+    flags.accept_keys(parser, "env", "policy")
+    parser.epilog = "--env.KEY VALUE changes one of the environment's parameters."
+
+
+def add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "run",
+        metavar="RUN",
+        help="a run folder, or a checkpoint file (with --policy.encoder or --policy.factory if it "
+        "was trained with your own)",
+    )
+
+
+def policy_code_from(args: argparse.Namespace) -> tuple[str | None, str | None]:
+    """--policy.encoder and --policy.factory. The checkpoint decides the other [policy] keys."""
+    given = {}
+    for entry in args.keys:
+        name = entry.name.lower()
+        if name in ("policy.encoder", "policy.factory"):
+            given[name] = str(entry.value)
+        elif name.startswith("policy."):
+            raise entry.error("of [policy], only encoder and factory can be given here.")
+    return given.get("policy.encoder"), given.get("policy.factory")
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    from puffer_train.agent import agent_from
+    from puffer_train.config import Config
+    from puffer_train.evaluation import evaluate
+    from puffer_train.native import cpu
+    from puffer_train.run.saved_run import open_run
+
+    saved = open_run(args.run)
+    env = saved.environment(args.env)
+    cpu.set_threads(None)
+    # The environment's name decides how its keys are spelt.
+    parameters = Config().replace({"base.env_name": env} | flags.overrides_from(args)).env
+    result = evaluate(
+        agent_from(saved, *policy_code_from(args)),
+        env,
+        episodes=args.episodes,
+        max_steps=args.max_steps,
+        greedy=args.greedy,
+        seed=args.seed,
+        device=args.device,
+        engine=args.engine,
+        parameters=parameters,
+        video=args.video,
+        render=args.render,
+    )
+    return result.to_dict() | {"checkpoint": str(saved.path.absolute())}
+
+
+def show(result: dict[str, Any]) -> None:
+    rest = dict(result)
+    interval = rest.pop("episode_return_ci95")
+    texts = {name: figure(v) if isinstance(v, float) else str(v) for name, v in rest.items()}
+    if interval:
+        texts["episode_return"] += (
+            f"  (95% interval {figure(interval[0])} to {figure(interval[1])})"
+        )
+    width = max(map(len, texts))
+    for name, text in texts.items():
+        print(printable(f"{name:{width}}  {text}"))

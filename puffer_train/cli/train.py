@@ -1,0 +1,129 @@
+"""Train a policy on an environment, or go on with a run."""
+
+import argparse
+import contextlib
+import os
+import shlex
+import signal
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import puffer_train
+from puffer_train.cli import flags
+from puffer_train.errors import UsageError
+from puffer_train.notes import note
+from puffer_train.reporting import Reporter, progress_display
+from puffer_train.reporting.lines import PlainLines
+from puffer_train.reporting.tensorboard import TensorBoardLogger
+from puffer_train.reporting.text import count, duration, figure, printable, short_path
+from puffer_train.reporting.wandb import WandbLogger
+
+if TYPE_CHECKING:
+    from puffer_train.config import Config
+    from puffer_train.trainer import Trainer
+
+_VIDEO_STEPS = 1000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_config_arguments(parser)
+    parser.add_argument("--env", dest="env_flag", metavar="ENV", help="the same as ENV")
+    parser.add_argument("--resume", metavar="RUN", help="go on with a run where it stopped")
+    parser.add_argument("--init", metavar="RUN", help="start a new run from a run's weights")
+    parser.add_argument("--plain", action="store_true", help="print lines, not the dashboard")
+    parser.add_argument("--tensorboard", action="store_true", help="log to RUN/tensorboard")
+    flags.add_wandb_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> dict[str, Any]:
+    config = _config(args)
+    is_first_rank = os.environ.get("RANK", "0") == "0"
+    loggers = _loggers(args) if is_first_rank else []
+    display = progress_display() if is_first_rank and not args.plain else PlainLines()
+    with contextlib.closing(display):
+        if hasattr(display, "open"):
+            display.open()
+        # The display comes last, so it is still there to pass on what a closing logger prints.
+        with _trainer(args, config, [*loggers, display]) as trainer:
+            summary = trainer.run(reraise=False)
+            for logger in loggers:
+                if isinstance(logger, WandbLogger) and not summary.stopped_by:
+                    _add_video(logger, trainer)
+    if summary.stopped_by:
+        args.exit_status = 128 + signal.Signals[summary.stopped_by]
+    return summary.to_dict()
+
+
+def show(result: Mapping[str, Any]) -> None:
+    if os.environ.get("RANK", "0") != "0":
+        return
+    outcome = "Stopped after" if result["stopped_by"] else "Trained"
+    line = f"{outcome} {count(result['steps'])} steps in {duration(result['seconds'])}"
+    line += f" at {count(result['sps'])} steps/s"
+    if result["episode_return"] is not None:
+        line += f"; episode_return {figure(result['episode_return'])}"
+    print(line + ".")
+    folder = printable(shlex.quote(short_path(Path(result["run_dir"]))))
+    if result["stopped_by"]:
+        print(f"Go on:    {program()} train --resume {folder}")
+    else:
+        print(f"Score it: {program()} eval {folder}")
+        print(f"Watch it: {program()} eval {folder} --render terminal")
+
+
+def _config(args: argparse.Namespace) -> "Config | None":
+    """None for a resumed run, which has its own. Mistakes are found here, before torch loads."""
+    if args.env and args.env_flag:
+        raise UsageError("name the environment once, as ENV or with --env.")
+    args.env = args.env or args.env_flag
+    if args.resume:
+        for flag in ("config", "init", "preset"):
+            if getattr(args, flag, None):
+                raise UsageError(f"--resume keeps a run's own config and weights: drop --{flag}.")
+        return None
+    config = flags.config_from(args)
+    if config.base.env_name is None:
+        raise UsageError(
+            "which environment? Name one, as in `puffer train breakout` or `puffer train "
+            "gym:CartPole-v1`, or set env_name in a config's [base]. `puffer envs` lists the games."
+        )
+    return config
+
+
+def _trainer(
+    args: argparse.Namespace, config: "Config | None", reporters: list[Reporter]
+) -> "Trainer":
+    from puffer_train.trainer import Trainer
+
+    if config is not None:
+        return Trainer(config, reporters=reporters, init=args.init)
+    overrides = {entry.name: entry.value for entry in flags.flag_entries(args)}
+    env = overrides.pop("base.env_name", None)
+    return Trainer.resume(args.resume, overrides=overrides, env=env, reporters=reporters)
+
+
+def _loggers(args: argparse.Namespace) -> list[Reporter]:
+    loggers: list[Reporter] = [TensorBoardLogger()] if args.tensorboard else []
+    if (options := flags.wandb_options_from(args)) is not None:
+        loggers.append(WandbLogger(**options))
+    return loggers
+
+
+def _add_video(logger: WandbLogger, trainer: "Trainer") -> None:
+    video = (trainer.run_dir or Path()) / "video.mp4"
+    try:
+        puffer_train.evaluate(trainer.agent(), episodes=1, max_steps=_VIDEO_STEPS, video=video)
+    except Exception as error:  # the run itself has succeeded
+        note(f"wandb gets no video: {error}")
+    else:
+        logger.add_video(video)
+
+
+def program() -> str:
+    """The command as the user started it."""
+    if script := os.environ.get("PUFFER_COMMAND"):
+        return shlex.quote(script)
+    name = Path(sys.argv[0]).name
+    return "python -m puffer_train" if name == "__main__.py" else name

@@ -1,0 +1,1 @@
+"""From rollouts to updates: the loop, PPO, its schedule and its metrics."""

@@ -1,0 +1,99 @@
+"""The built-in encoder for observations that one matrix does not suit: images and large choices."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from puffer_train.rollout import Observed
+from puffer_train.spaces import Spaces
+from puffer_train.spaces.observations import ObservationPart, image_shape
+
+LARGEST_MAP_SIDE = 8  # convolutions halve a picture until it is no larger
+MOST_CHANNELS = 64
+
+
+def _weight(*shape: int, fan_in: int) -> nn.Parameter:
+    bound = math.sqrt(2 / fan_in)
+    return nn.Parameter(torch.empty(shape).uniform_(-bound, bound))
+
+
+class ImageEncoder(nn.Module):
+    """(n, pixels) bytes to (n, hidden_size)."""
+
+    def __init__(self, part: ObservationPart, hidden_size: int) -> None:
+        super().__init__()
+        shape = image_shape(part.leaf)
+        assert shape is not None
+        self.shape, self.columns = shape, part.columns
+        self.brightest = max(float(part.leaf.high.max()), 1.0)
+        planes, height, width, colours = shape
+        channels, wanted = planes * colours, 16
+        self.convolutions = nn.ModuleList()
+        while max(height, width) > LARGEST_MAP_SIDE and min(height, width) > 1:
+            stride = 4 if not self.convolutions and min(height, width) >= 64 else 2
+            convolution = nn.Conv2d(channels, wanted, 2 * stride, stride, padding=stride // 2)
+            nn.init.kaiming_uniform_(convolution.weight, nonlinearity="relu")
+            assert convolution.bias is not None
+            nn.init.zeros_(convolution.bias)
+            self.convolutions.append(convolution)
+            height, width = height // stride, width // stride
+            channels, wanted = wanted, min(2 * wanted, MOST_CHANNELS)
+        size = channels * height * width
+        self.weight = _weight(hidden_size, size, fan_in=size)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        planes, height, width, colours = self.shape
+        pictures = pixels[:, self.columns].reshape(-1, planes, height, width, colours)
+        x = pictures.permute(0, 1, 4, 2, 3).flatten(1, 2).float() / self.brightest
+        for convolution in self.convolutions:
+            x = functional.relu(convolution(x))
+        # A dim or nearly empty picture gives as strong a signal as a busy one.
+        x = x.flatten(1)
+        return functional.linear(functional.layer_norm(x, x.shape[1:]), self.weight)
+
+
+class BuiltinEncoder(nn.Module):
+    """The sum of a matrix on the features, the embeddings of the indices, and each image's code."""
+
+    plain_columns: Tensor
+    index_columns: Tensor
+    index_starts: Tensor  # where each index's values begin in `embeddings`
+
+    def __init__(self, spaces: Spaces, hidden_size: int) -> None:
+        super().__init__()
+        parts = spaces.observation_parts
+        indexed = [part for part in parts if part.leaf.use == "index"]
+        is_index = np.zeros(spaces.layout.features, bool)
+        for part in indexed:
+            is_index[part.columns] = True
+        counts = np.concatenate([np.zeros(0, np.int64), *(part.counts for part in indexed)])
+        constants = {
+            "plain_columns": np.flatnonzero(~is_index),
+            "index_columns": np.flatnonzero(is_index),
+            "index_starts": np.cumsum(counts) - counts,
+        }
+        for name, array in constants.items():
+            self.register_buffer(name, torch.as_tensor(array), persistent=False)
+
+        inputs = len(self.plain_columns) + 1  # the bias is the last column
+        self.weight = _weight(hidden_size, inputs, fan_in=inputs + len(counts))
+        # A column for each value: the matrix that one-hot features would have had.
+        self.embeddings = None
+        if indexed:
+            self.embeddings = _weight(hidden_size, int(counts.sum()), fan_in=inputs + len(counts))
+        self.images = nn.ModuleList(
+            ImageEncoder(part, hidden_size) for part in parts if part.leaf.use == "image"
+        )
+
+    def forward(self, scaled: Tensor, observed: Observed) -> Tensor:
+        plain = scaled if self.embeddings is None else scaled.index_select(-1, self.plain_columns)
+        x = functional.linear(functional.pad(plain, (0, 1), value=1.0), self.weight).float()
+        if self.embeddings is not None:
+            indices = observed.features.index_select(-1, self.index_columns).long()
+            x = x + functional.embedding(indices + self.index_starts, self.embeddings.T).sum(-2)
+        for image in self.images:
+            x = x + image(observed.pixels.flatten(0, -2)).reshape(x.shape)
+        return x

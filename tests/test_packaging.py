@@ -1,0 +1,28 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.slow
+def test_an_install_from_git_trains_breakout_from_another_folder(tmp_path):
+    """pip builds a wheel of the last commit, so this covers wheels too."""
+    site = tmp_path / "site"
+    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation"]
+    subprocess.run([*install, "--target", site, f"git+{ROOT.as_uri()}"], check=True)
+    train = ["train", "--config", "ocean/breakout.ini", "--train.total_timesteps=50000", "--json"]
+    result = subprocess.run(
+        [site / "bin" / "puffer", *train, "--device=cpu"],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(site)},
+        stdout=subprocess.PIPE,
+        check=True,
+    )
+    assert json.loads(result.stdout)["engine"] == "fused"
+    for carried in ("envs/breakout.h", "csrc/cuda/game.cu", "configs/default.ini"):
+        assert (site / "puffer_train" / "bundled" / carried).is_file()
