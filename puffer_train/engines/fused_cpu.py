@@ -3,6 +3,7 @@
 import ctypes
 import operator
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -84,6 +85,12 @@ class FusedCpuEngine:
         self._kernel("refresh")(self._handle)
 
     def act(self, observed: Observed, memory: Memory, draws: Draws, out: Decision) -> None:
+        self.prepared_act(observed, memory, draws, out)()
+
+    def prepared_act(
+        self, observed: Observed, memory: Memory, draws: Draws, out: Decision
+    ) -> Callable[[], None]:
+        """`act` on tensors that the caller keeps. For a few agents, checking them is most of it."""
         agents = len(memory.resets)
         decision = native.Decision(
             rows(out.actions, agents, self.policy.layout.action_size),
@@ -91,7 +98,11 @@ class FusedCpuEngine:
             rows(out.values, agents),
         )
         situation = self._situation(observed, memory)
-        self._kernel("act")(self._handle, agents, situation, _advance(draws, 1), decision)
+
+        def act() -> None:
+            self._kernel("act")(self._handle, agents, situation, _advance(draws, 1), decision)
+
+        return act
 
     def value(self, observed: Observed, memory: Memory, out: Tensor) -> None:
         agents, situation = len(memory.resets), self._situation(observed, memory)
@@ -194,8 +205,9 @@ class FusedCpuEngine:
 
 def _advance(draws: Draws, steps: int) -> native.Draws:
     """The key of the next draw. `draws` moves on past `steps` of them."""
-    step = int(draws.step)
-    draws.step.fill_(step + steps)
+    counter = draws.step.numpy()
+    step = counter.item()
+    counter[0] = step + steps
     return native.Draws(draws.seed, step, draws.first_agent, draws.greedy)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -55,6 +56,9 @@ class Actor:
         self.actions, self.logprobs, self.values = results[:, :-2], results[:, -2], results[:, -1]
         self._values = torch.zeros(agents, device=self.device)
         self._host_values = self._on_host(self._values)
+        arguments = self._observed, self._memory, self.draws, self._decision
+        prepare = getattr(engine, "prepared_act", None)
+        self._act = prepare(*arguments) if prepare else partial(engine.act, *arguments)
         self._run_step: Callable[[], None] = self._step
         if self.device.type == "cuda" and getattr(engine, "capturable", False):
             from puffer_train.native.graphs import capture
@@ -83,7 +87,7 @@ class Actor:
         _upload(self._inputs[: self._step_inputs])
         state = self._memory.state
         before = state.clone() if self.take_turns else state
-        self.engine.act(self._observed, self._memory, self.draws, self._decision)
+        self._act()
         if self._acting is not None:
             state.copy_(torch.where(self._acting[:, None], state, before))
         if self._staged:
