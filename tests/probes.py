@@ -36,10 +36,8 @@ class EighthActionPays(Probe):
 
 
 class Annuity(Probe):
-    length = 5
-
-    def __init__(self, truncates):
-        self.truncates = truncates
+    def __init__(self, truncates, length=5):
+        self.truncates, self.length = truncates, length
 
     def pay(self, action):
         return 1.0

@@ -50,7 +50,7 @@ def test_help_lists_every_key_with_its_default_and_meaning(words, capfd):
     text = " ".join(capfd.readouterr().out.split())
     for name, key in KEYS.items():
         assert re.search(rf"--{name} \S+ (\(c.*?\) )*{re.escape(key.meaning)}", text), name
-    assert f"--train.gamma {load_config().train.gamma} " in text
+    assert f"--train.gae_lambda {load_config().train.gae_lambda} " in text
 
 
 def test_every_command_has_a_summary_and_a_help(capfd):

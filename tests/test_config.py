@@ -58,7 +58,7 @@ def test_a_device_section_wins_within_its_file_but_not_over_a_later_layer(tmp_pa
         ("[train]\nlearning_rte = 1", r":2: unknown key 'learning_rte' .* mean 'learning_rate'\?"),
         ("[train]\nhidden_size = 1", r":2: .*belongs in \[policy\]"),
         ("[trian]\ngamma = 1", r":2: unknown section 'trian'. Did you mean 'train'\?"),
-        ("[train]\n\ngamma = 9.9", ":3: train.gamma must be a number from 0 to 1, not '9.9'"),
+        ("[train]\n\ngamma = 9", ":3: train.gamma must be a number from 0 to 1, or auto, not '9'"),
         ("[train]\nhorizon = 0", ":2: train.horizon must be a whole number from 1"),
         ("[train]\nhorizon = 2.5", ":2: train.horizon must be a whole number"),
         ("[train]\nhorizon = none", ":2: train.horizon must be"),

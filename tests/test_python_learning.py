@@ -202,7 +202,8 @@ def test_a_figure_is_averaged_over_the_episodes_that_give_it():
 
 
 def test_a_torch_simulator_is_learned(any_lab):
-    any_lab.train(Clocks, 3000)
+    # Members that end and members that are cut off look alike, so a long view is mostly noise.
+    any_lab.train(Clocks, 3000, train__gamma=0.5)
     assert (
         any_lab.reports[0]["reward_per_step"]
         < 3.9

@@ -21,6 +21,9 @@ from puffer_train.config.kinds import (
     Text,
 )
 
+# What `auto` is in [train], unless the environment calls for another value.
+USUAL = {"gamma": 0.99, "ent_coef": 0.01}
+
 _DEFAULT = object()
 _FRACTION = Real(0, 1)
 _POSITIVE = Real(0, open_low=True)
@@ -161,7 +164,10 @@ class TrainConfig(Section):
     min_lr_ratio: float = key(_FRACTION, "The last rate as a share of the first.")
     momentum: float = key(Real(0, 1, open_high=True), "Muon's momentum, and Adam's beta1.")
     max_grad_norm: float | None = key(OrNone(_POSITIVE), "Limits the whole gradient's norm.")
-    gamma: float = key(_FRACTION, "The discount per step.")
+    gamma: float | None = key(
+        OrNone(_FRACTION, "auto"),
+        f"The discount per step; auto is {USUAL['gamma']}, or less under a short time limit.",
+    )
     gae_lambda: float = key(_FRACTION, "Advantages look one step ahead at 0, all the way at 1.")
     clip_coef: float | None = key(
         OrNone(_POSITIVE), "PPO's limit on how far a probability ratio strays from 1."
@@ -170,7 +176,10 @@ class TrainConfig(Section):
     vf_clip_coef: float | None = key(
         OrNone(_POSITIVE), "PPO's limit on how far a value strays from the stored one."
     )
-    ent_coef: float = key(_NOT_NEGATIVE, "The entropy bonus's weight.")
+    ent_coef: float | None = key(
+        OrNone(_NOT_NEGATIVE, "auto"),
+        f"The entropy bonus's weight; auto is {USUAL['ent_coef']}, or more in a board game.",
+    )
     normalize_advantages: bool = key(Flag(), "Gives advantages mean 0 and deviation 1.")
     normalize_rewards: bool = key(
         Flag(), "Divides rewards by the running deviation of discounted returns."

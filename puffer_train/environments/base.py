@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -36,6 +36,13 @@ class Opening:
     on_fault: str = "stop"  # or "reset": a Python environment's fault ends only its episode
 
 
+class Traits(NamedTuple):
+    """What the `auto` keys of [train] depend on."""
+
+    time_limit: int | None = None  # the steps after which episodes are cut off
+    board_game: bool = False  # several players take turns, and choose among legal moves
+
+
 class Collector(Protocol):
     """Plays an environment with a policy, and carries the agents' memory between rollouts."""
 
@@ -57,6 +64,10 @@ class Environment(Protocol):
     figure_names: tuple[str, ...]  # a Python environment's may grow as it runs
     # (num_agents or 1, columns) float64: TOTALS, then see `figure_sums`. Its reader may zero it.
     totals: Tensor
+
+    @property
+    def traits(self) -> Traits:
+        """As far as they are known by now."""
 
     def collector(self, engine: "Engine", draws: "Draws", state: Tensor, horizon: int) -> Collector:
         """`state` is the (num_agents, state_size) memory to start from."""

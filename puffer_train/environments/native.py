@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from puffer_train.environments.base import TOTALS, Collector, Opening
+from puffer_train.environments.base import TOTALS, Collector, Opening, Traits
 from puffer_train.errors import UsageError
 from puffer_train.native import cuda
 from puffer_train.native.game import Game, point_array
@@ -32,7 +32,8 @@ class NativeEnvironment:
         check_first_observation(game)
         game.set_limits(opening.max_episode_steps, opening.episode_quota)
         self.name, self.spaces, self.figure_names = game.name, game.spaces, game.figure_names
-        self.has_time_limit = bool(game.spec.time_limit or opening.max_episode_steps)
+        self._max_episode_steps = opening.max_episode_steps
+        self.has_time_limit = self.traits.time_limit is not None
         self.layout_hash, self.kernel_constants = game.layout_hash, game.kernel_constants
         self.agents_per_world = game.agents
         self.all_rows_valid = game.agents == 1
@@ -88,6 +89,11 @@ class NativeEnvironment:
     @property
     def frames_per_second(self) -> float:
         return float(self.game.spec.steps_per_second)
+
+    @property
+    def traits(self) -> Traits:
+        limits = (self.game.spec.time_limit, self._max_episode_steps)
+        return Traits(time_limit=min(filter(None, limits), default=None))
 
     def step(
         self, actions: Tensor, rewards: Tensor | None = None, observed: Observed | None = None

@@ -12,6 +12,7 @@ from puffer_train.engines.base import Draws
 from puffer_train.engines.choice import make_engine
 from puffer_train.environments.base import Environment
 from puffer_train.group import Group
+from puffer_train.learning.automatic import AutomaticSettings
 from puffer_train.learning.learner import Learner
 from puffer_train.learning.metrics import RING_SIZE, Metrics, MetricsRing, merge_metrics
 from puffer_train.learning.phases import PhaseTimer
@@ -60,6 +61,9 @@ class Training:
         self.draws = Draws(config.base.seed, step, first_agent=self.group.rank * agents)
         state = policy.initial_state(agents)
         self.collector = environment.collector(self.engine, self.draws, state, train.horizon)
+        self._train, self._traits = train, environment.traits
+        self._automatic = AutomaticSettings()
+        train = self._automatic.fill(train, self._traits)
         self.learner = Learner(
             train, self.plan, policy, self.engine, settings, self.group, environment.all_rows_valid
         )
@@ -89,6 +93,8 @@ class Training:
         self.engine.refresh()
 
     def iterate(self) -> None:
+        if self.environment.traits != self._traits:
+            self._configure(self._train)
         self._timer.run({"rollout": self._collect, "update": self._update} | self._graphs)
         self._metrics.record_on_host(self.iteration)
         self.iteration += 1
@@ -133,12 +139,16 @@ class Training:
         """Take up [train] settings that leave the sizes as they are."""
         if _structure(config.train) != _structure(self.learner.train):
             self._graphs.pop("update", None)
-        self.learner.configure(config.train)
+        self._configure(config.train)
         self.total_iterations = self.plan.iterations(config.train.total_timesteps)
 
     def close(self) -> None:
         """Free the graphs. NCCL cannot shut down while one that captured it is alive."""
         self._graphs.clear()
+
+    def _configure(self, train: TrainConfig) -> None:
+        self._train, self._traits = train, self.environment.traits
+        self.learner.configure(self._automatic.fill(train, self._traits))
 
     def _check_replay(self, error: float) -> None:
         if error > _REPLAY_LIMIT and not self._noted_replay:

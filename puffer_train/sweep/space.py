@@ -9,6 +9,7 @@ from optuna.distributions import BaseDistribution, FloatDistribution, IntDistrib
 from puffer_train.config import Config, SweepRange
 from puffer_train.config.config import kind_of
 from puffer_train.config.kinds import Flag, Integer
+from puffer_train.config.sections import USUAL
 from puffer_train.errors import UsageError
 
 _DIGITS = 4  # finer than any sweep can tell apart, and short enough to read in best.ini
@@ -33,6 +34,12 @@ def with_ranges(config: Config) -> Config:
     return config
 
 
+def _own_values(config: Config) -> dict[str, Any]:
+    """A key that is searched is a number, so `auto` stands for its usual value."""
+    automatic = [key for key in USUAL if getattr(config.train, key) is None]
+    return config.to_flat() | {f"train.{key}": USUAL[key] for key in automatic}
+
+
 def _default_ranges(config: Config) -> dict[str, SweepRange]:
     train, replay = config.train, config.train.replay_ratio
     rates = (2e-3, 0.15) if train.optimizer == "muon" else (1e-4, 0.02)
@@ -54,7 +61,7 @@ def _default_ranges(config: Config) -> dict[str, SweepRange]:
             ranges[name] = ("uniform_pow2", max(1, config[name] // 4), config[name] * 4)
     widened = {}
     for name, (distribution, low, high) in ranges.items():
-        own = config[name]
+        own = _own_values(config)[name]
         if own > 0 and not (distribution == "logit_normal" and own == 1):
             low, high = min(low, own), max(high, own)
         widened[name] = SweepRange(distribution, low, high)
@@ -124,7 +131,7 @@ def _distribution(bounds: SweepRange) -> FloatDistribution | IntDistribution:
 class Space:
     def __init__(self, config: Config) -> None:
         self._axes = {name: Axis(name, bounds) for name, bounds in config.sweep.ranges.items()}
-        self._own = config.to_flat()
+        self._own = _own_values(config)
 
     def distributions(self) -> dict[str, BaseDistribution]:
         return {name: axis.distribution for name, axis in self._axes.items()}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from puffer_train.engines.base import Draws, Engine
-from puffer_train.environments.base import TOTALS, Collector, Opening
+from puffer_train.environments.base import TOTALS, Collector, Opening, Traits
 from puffer_train.environments.python.buffers import TRUNCATED_UNSEEN
 from puffer_train.environments.python.collector import LockstepCollector, TurnCollector
 from puffer_train.environments.python.host import Description
@@ -81,6 +81,17 @@ class PythonEnvironment(HostedEnvironment):
         self._finished = [0] * agents  # each agent's episodes
         self._episodes: list[Episode] = []
         self._collecting = False
+        self._truncated_lengths: set[int] = set()
+
+    @property
+    def traits(self) -> Traits:
+        # Episodes that are truncated at several lengths are so for another reason than time.
+        lengths, layout = self._truncated_lengths, self.spaces.layout
+        take_turns = self._description.turn_based and self.agents_per_instance > 1
+        return Traits(
+            time_limit=min(lengths) if len(lengths) == 1 else None,
+            board_game=take_turns and layout.masked and not layout.continuous,
+        )
 
     def collector(self, engine: Engine, draws: Draws, state: Tensor, horizon: int) -> Collector:
         kind = TurnCollector if self._description.turn_based else LockstepCollector
@@ -107,7 +118,9 @@ class PythonEnvironment(HostedEnvironment):
 
     def end_collecting(self) -> None:
         totals, quota = self.totals.numpy(), self.episode_quota
-        for row, reward, length, cut_off, figures in self._episodes:
+        for row, reward, length, truncated, cut_off, figures in self._episodes:
+            if truncated and length and len(self._truncated_lengths) < 2:
+                self._truncated_lengths.add(length)
             self._finished[row] += 1
             if quota is not None and self._finished[row] > quota:
                 continue

@@ -8,7 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from puffer_train.environments.python.adapter import Adapter, figures_in
-from puffer_train.environments.python.buffers import TRUNCATED, TRUNCATED_UNSEEN, Buffers
+from puffer_train.environments.python.buffers import (
+    TERMINATED,
+    TRUNCATED,
+    TRUNCATED_UNSEEN,
+    Buffers,
+)
 from puffer_train.errors import RunError
 from puffer_train.spaces import SpaceError, Spaces
 from puffer_train.spaces.description import spell
@@ -31,7 +36,8 @@ class Episode(NamedTuple):
     row: int
     total_reward: float
     length: int
-    cut_off: bool
+    truncated: bool  # by a time limit, not by a fault
+    cut_off: bool  # by `max_episode_steps`
     figures: dict[str, float]
 
 
@@ -199,10 +205,9 @@ class Shard:
             total, length = self.returns[row].item(), self.lengths[row].item()
             self.returns[row] = self.lengths[row] = 0
             if length or total:
-                was_cut = row in cut_off
-                episodes.append(
-                    Episode(self.first * self.width + row, total, length, was_cut, figures)
-                )
+                truncated = self.out.endings[row].item() != TERMINATED and row not in faults
+                agent = self.first * self.width + row
+                episodes.append(Episode(agent, total, length, truncated, row in cut_off, figures))
         return episodes
 
     def _describe(self, row: int, fault: str | BaseException) -> str:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from puffer_train.engines.base import Draws, Engine, Memory
-from puffer_train.environments.base import TOTALS, Collector, Opening
+from puffer_train.environments.base import TOTALS, Collector, Opening, Traits
 from puffer_train.environments.python.adapter import MASK_METHOD, checked_step, figures_in, mask_in
 from puffer_train.environments.python.environment import HostedEnvironment
 from puffer_train.environments.python.gym_adapters import (
@@ -51,6 +51,11 @@ class Simulator(HostedEnvironment):
         self._mask_method = find_attribute(self.env, MASK_METHOD)
         self._first: Any = adapter.first  # type: ignore[attr-defined]
         self._own_device = pick(self._first[0], self.spaces.observation_parts[0].path).device
+
+    @property
+    def traits(self) -> Traits:
+        """Its own time limit is not looked for, as its episodes' lengths stay on the device."""
+        return Traits(time_limit=self.limit)
 
     def collector(self, engine: Engine, draws: Draws, state: Tensor, horizon: int) -> Collector:
         return SimulatorCollector(self, engine, draws, state, horizon)
