@@ -1,0 +1,83 @@
+"""What the benchmarks on Python environments run, count and show."""
+
+import json
+
+import pytest
+
+from puffer_train.bench import gym, sb3
+from puffer_train.bench.gym_tasks import TASKS
+from puffer_train.cli.main import main
+from puffer_train.config import load_config
+
+
+def bench(capfd, words):
+    assert main(["bench", *words.split(), "--vec.num_workers", "0", "--json"]) == 0
+    return json.loads(capfd.readouterr().out)
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_naming_a_tasks_environment_takes_its_bundled_config(name):
+    assert load_config(TASKS[name].env) == load_config(f"gym/{name}.ini")
+
+
+def test_the_defaults_are_measured_without_the_bundled_config(monkeypatch, capfd):
+    def describe(task, config):
+        return [config.base.seed, config.policy.cell]
+
+    monkeypatch.setattr(gym, "train_and_score", describe)
+    assert bench(capfd, "gym cartpole --seeds 2") == {
+        "cartpole": {
+            "defaults": [[1, "mingru"], [2, "mingru"]],
+            "bundled": [[1, "mlp"], [2, "mlp"]],
+        }
+    }
+
+
+def test_wins_are_counted_for_the_agents_side():
+    class FirstFreeCell:
+        def act(self, observation, state, greedy):
+            return observation["action_mask"].argmax(), None
+
+    # Over the whole game tree it wins 78.1% moving first and 44.0% moving second, and loses 35%.
+    wins = gym._wins(FirstFreeCell(), TASKS["tictactoe"])
+    assert wins == pytest.approx(0.611, abs=0.07)  # three standard errors
+
+
+def test_a_race_does_not_count_the_time_of_scoring(monkeypatch):
+    now, looks = [0.0], []
+    monkeypatch.setattr(sb3.time, "perf_counter", lambda: now[0])
+    race = sb3.Race(target=6000)
+
+    def score():
+        now[0] += 100
+        looks.append(steps)
+        return steps
+
+    for steps in range(500, 10_000, 500):
+        now[0] += 1
+        if race.is_won(steps, score):
+            break
+    assert looks == [4500, 5500, 6500]
+    assert (race.result["steps"], race.result["seconds"]) == (6500, 13)
+
+
+def test_a_run_that_never_reaches_the_target_counts_as_endless(capsys):
+    def runs(*reached):
+        return [{"seconds": 2.0, "cpu_seconds": 2.0, "reached": each} for each in reached]
+
+    sb3.show({"cartpole": {"puffer-train": runs(True, False, False), "sb3": runs(True)}})
+    shown = capsys.readouterr().out
+    assert "reached by 1 of 3" in shown and shown.split()[-2:] == ["ratio", "inf"]
+
+
+def test_a_race_that_is_too_short_is_lost(capfd):
+    words = "sb3 acrobot --only puffer-train --seeds 1 --train.total_timesteps 512"
+    (run,) = bench(capfd, f"{words} --train.learning_rate 1e-9")["acrobot"]["puffer-train"]
+    assert (run["steps"], run["reached"]) == (512, False)
+
+
+def test_training_is_compared_with_random_stepping(monkeypatch, capfd):
+    monkeypatch.setattr("puffer_train.bench.workers.RANDOM_SECONDS", 0.05)
+    result = bench(capfd, "workers gym:CartPole-v1 --seeds 1 --train.total_timesteps 2048")
+    assert result["share"] == [result["training_sps"][0] / result["random_sps"][0]]
+    assert result["training_sps"][0] * result["seconds"][0] == pytest.approx(2048)
