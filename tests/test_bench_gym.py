@@ -55,25 +55,31 @@ def test_a_race_does_not_count_the_time_of_scoring(monkeypatch):
 
     for steps in range(500, 10_000, 500):
         now[0] += 1
-        if race.is_won(steps, score):
+        if race.look(steps, score):
             break
     assert looks == [4500, 5500, 6500]
     assert (race.result["steps"], race.result["seconds"]) == (6500, 13)
 
 
-def test_a_run_that_never_reaches_the_target_counts_as_endless(capsys):
-    def runs(*reached):
-        return [{"seconds": 2.0, "cpu_seconds": 2.0, "reached": each} for each in reached]
+@pytest.mark.parametrize(
+    ("ours", "theirs", "ratio"),
+    [(True, True, "0.250"), (False, True, "inf"), (True, False, "at most 0.250")],
+)
+def test_a_missed_target_never_flatters_the_ratio(ours, theirs, ratio, capsys):
+    def runs(seconds, reached):
+        return [{"seconds": seconds, "cpu_seconds": seconds, "reached": reached}]
 
-    sb3.show({"cartpole": {"puffer-train": runs(True, False, False), "sb3": runs(True)}})
-    shown = capsys.readouterr().out
-    assert "reached by 1 of 3" in shown and shown.split()[-2:] == ["ratio", "inf"]
+    sb3.show({"cartpole": {"puffer-train": runs(2.0, ours), "sb3": runs(8.0, theirs)}})
+    assert capsys.readouterr().out.split("ratio")[1].strip() == ratio
 
 
-def test_a_race_that_is_too_short_is_lost(capfd):
-    words = "sb3 acrobot --only puffer-train --seeds 1 --train.total_timesteps 512"
-    (run,) = bench(capfd, f"{words} --train.learning_rate 1e-9")["acrobot"]["puffer-train"]
-    assert (run["steps"], run["reached"]) == (512, False)
+@pytest.mark.parametrize(
+    ("flag", "steps"), [("--train.total_timesteps 1600", 1600), ("--limit 0.000001", 4800)]
+)
+def test_a_race_is_lost_when_the_steps_or_the_time_run_out(flag, steps, capfd):
+    words = f"sb3 pendulum --only puffer-train --seeds 1 --train.learning_rate 1e-9 {flag}"
+    (run,) = bench(capfd, words)["pendulum"]["puffer-train"]
+    assert (run["steps"], run["reached"]) == (steps, False)
 
 
 def test_training_is_compared_with_random_stepping(monkeypatch, capfd):

@@ -42,24 +42,36 @@ ZOO: dict[str, tuple[int, int, bool, dict[str, Any]]] = {
 class Race:
     """Scores a run each time that it has grown by 15%, with the clocks stopped."""
 
-    def __init__(self, target: float) -> None:
-        self.target, self.next_look = target, float(FIRST_LOOK)
+    def __init__(self, target: float, limit: float = math.inf) -> None:
+        self.target, self.limit, self.next_look = target, limit, float(FIRST_LOOK)
         self.result = {"steps": 0, "seconds": 0.0, "cpu_seconds": 0.0, "reached": False}
         self._since = time.perf_counter(), cpu_seconds()
 
-    def is_won(self, steps: int, score: Callable[[], float], last: bool = False) -> bool:
+    @property
+    def is_over(self) -> bool:
+        return bool(self.result["reached"]) or self.result["seconds"] >= self.limit
+
+    def look(self, steps: int, score: Callable[[], float], last: bool = False) -> bool:
+        """Whether the race is over."""
         if steps >= self.next_look or last:
             self.result["seconds"] += time.perf_counter() - self._since[0]
             self.result["cpu_seconds"] += cpu_seconds() - self._since[1]
             self.result |= {"steps": steps, "reached": bool(score() >= self.target)}
             self.next_look = steps * LOOK_GROWTH
             self._since = time.perf_counter(), cpu_seconds()
-        return bool(self.result["reached"])
+        return self.is_over
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_task_arguments(parser, list(ZOO))
     parser.add_argument("--only", choices=list(_RACERS), help="run one of the two")
+    parser.add_argument(
+        "--limit",
+        type=float,
+        default=math.inf,
+        metavar="SECONDS",
+        help="give a run up at its first scoring after this much training",
+    )
     flags.accept_keys(parser)
 
 
@@ -69,7 +81,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         runs: dict[str, list[Any]] = {who: [] for who in _RACERS if args.only in (None, who)}
         for seed in seeds_of(args):
             for who, own in runs.items():
-                own.append(_RACERS[who](name, seed, keys).result)
+                own.append(_RACERS[who](name, seed, keys, args.limit).result)
                 note(f"{name}, seed {seed}, {who}: {own[-1]}")
         results[name] = runs
     return results
@@ -86,14 +98,16 @@ def show(result: dict[str, Any]) -> None:
                 f"  {who:13}{spread(times['seconds'])} s, {spread(times['cpu_seconds'])} CPU s, "
                 f"reached by {reached} of {len(own)}"
             )
+            # A miss counts against us: ours as endless, and the baseline's as the time it had.
             medians[who] = statistics.median(
-                run["seconds"] if run["reached"] else math.inf for run in own
+                run["seconds"] if run["reached"] or who == "sb3" else math.inf for run in own
             )
         if len(medians) == 2:
-            print(f"  {'ratio':13}{medians['puffer-train'] / medians['sb3']:.3f}")
+            bound = "" if all(run["reached"] for run in runs["sb3"]) else "at most "
+            print(f"  {'ratio':13}{bound}{medians['puffer-train'] / medians['sb3']:.3f}")
 
 
-def _race_ours(name: str, seed: int, keys: dict[str, Any]) -> Race:
+def _race_ours(name: str, seed: int, keys: dict[str, Any], limit: float) -> Race:
     import puffer_train as pt
 
     task = TASKS[name]
@@ -105,13 +119,13 @@ def _race_ours(name: str, seed: int, keys: dict[str, Any]) -> Race:
         ).episode_return
 
     with pt.Trainer(config, reporters=[], run_folder=False) as trainer:
-        race = Race(task.with_defaults or 0)
-        if not any(race.is_won(trainer.step, score) for _ in trainer):
-            race.is_won(trainer.step, score, last=True)
+        race = Race(task.with_defaults or 0, limit)
+        if not any(race.look(trainer.step, score) for _ in trainer):
+            race.look(trainer.step, score, last=True)
     return race
 
 
-def _race_sb3(name: str, seed: int, keys: dict[str, Any]) -> Race:
+def _race_sb3(name: str, seed: int, keys: dict[str, Any], limit: float) -> Race:
     sb3 = require("stable_baselines3", extra="benchmarks", purpose="This benchmark")
     from stable_baselines3.common import callbacks, env_util, evaluation, vec_env
 
@@ -133,15 +147,15 @@ def _race_sb3(name: str, seed: int, keys: dict[str, Any]) -> Race:
 
     class Referee(callbacks.BaseCallback):
         def _on_rollout_start(self) -> None:
-            race.is_won(model.num_timesteps, score)
+            race.look(model.num_timesteps, score)
 
         def _on_step(self) -> bool:
-            return not race.result["reached"]
+            return not race.is_over
 
-    race = Race(task.with_defaults or 0)
+    race = Race(task.with_defaults or 0, limit)
     model.learn(steps, callback=Referee())
-    if not race.result["reached"]:
-        race.is_won(model.num_timesteps, score, last=True)
+    if not race.is_over:
+        race.look(model.num_timesteps, score, last=True)
     return race
 
 
