@@ -59,9 +59,9 @@ def _default_ranges(config: Config) -> dict[str, SweepRange]:
         ranges["train.total_timesteps"] = ("log_normal", max(1, steps // 5), steps * 2)
         for name in ("vec.total_agents", "train.minibatch_size"):
             ranges[name] = ("uniform_pow2", max(1, config[name] // 4), config[name] * 4)
-    widened = {}
+    own_values, widened = _own_values(config), {}
     for name, (distribution, low, high) in ranges.items():
-        own = _own_values(config)[name]
+        own = own_values[name]
         if own > 0 and not (distribution == "logit_normal" and own == 1):
             low, high = min(low, own), max(high, own)
         widened[name] = SweepRange(distribution, low, high)
