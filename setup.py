@@ -29,7 +29,7 @@ from setuptools.command.build_py import build_py
 STRICT = os.environ.get("PUFFER_WERROR") == "1"
 SOURCES = Path("csrc/cpu")
 BUNDLED = ("csrc", "envs", "configs")
-FAILURE_FILE = "_native_failure.txt"  # read by puffer_train/native/cpu.py
+FAILURE_FILE = "_native_failure.txt"  # read by puffer_train/backend/cpu.py
 
 FLAGS = ["-std=c++17", "-O3", "-fPIC", "-pthread", "-fvisibility=hidden", "-fno-math-errno"]
 FLAGS += ["-Wall", "-Wextra", *(["-Werror"] if STRICT else []), "-Icsrc", "-Ienvs"]

@@ -1,7 +1,7 @@
 // The distribution that a policy's head describes: categorical heads, then Gaussian values.
 //
 // T is float for one row, or a CPU vector with a row in each lane. A row's parts are anything that
-// can be indexed, in the order of puffer_train/spaces/layout.py:
+// can be indexed, in the order of puffer_train/core/schema.py:
 //   head[i]     T: every head's logits, then the means
 //   legal[i]    a condition for each logit (bool, a byte or a vector comparison), or `AllLegal`
 //   actions[i]  T: each head's index, then the continuous values

@@ -1,4 +1,4 @@
-// The scalar formulas of puffer_train/optimizer.py.
+// The scalar formulas of puffer_train/engines/optimizer.py.
 #pragma once
 
 #include "elementary.h"

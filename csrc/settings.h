@@ -1,4 +1,4 @@
-// The continuous settings in force, in the order of puffer_train/settings.py.
+// The continuous settings in force, in the order of puffer_train/backend/settings.py.
 #pragma once
 
 namespace pt {

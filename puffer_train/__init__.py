@@ -12,16 +12,16 @@ if TYPE_CHECKING:  # for editors and type checkers
     from puffer_train.agent import load_agent as load_agent
     from puffer_train.config import Config as Config
     from puffer_train.config import load_config as load_config
-    from puffer_train.environments.native_gym import make as make
-    from puffer_train.environments.native_gym import make_vec as make_vec
-    from puffer_train.errors import PufferError as PufferError
-    from puffer_train.errors import RunError as RunError
-    from puffer_train.errors import UsageError as UsageError
-    from puffer_train.evaluation import evaluate as evaluate
-    from puffer_train.onnx_export import export as export
-    from puffer_train.reporting import progress_display as progress_display
-    from puffer_train.reporting.tensorboard import TensorBoardLogger as TensorBoardLogger
-    from puffer_train.reporting.wandb import WandbLogger as WandbLogger
+    from puffer_train.core.errors import PufferError as PufferError
+    from puffer_train.core.errors import RunError as RunError
+    from puffer_train.core.errors import UsageError as UsageError
+    from puffer_train.evaluation.onnx import export as export
+    from puffer_train.evaluation.scoring import evaluate as evaluate
+    from puffer_train.games.gym import make as make
+    from puffer_train.games.gym import make_vec as make_vec
+    from puffer_train.report import progress_display as progress_display
+    from puffer_train.report.tensorboard import TensorBoardLogger as TensorBoardLogger
+    from puffer_train.report.wandb import WandbLogger as WandbLogger
     from puffer_train.trainer import Summary as Summary
     from puffer_train.trainer import Trainer as Trainer
 
@@ -34,16 +34,16 @@ _HOMES = {
     "Summary": "trainer",
     "Agent": "agent",
     "load_agent": "agent",
-    "evaluate": "evaluation",
-    "export": "onnx_export",
-    "make": "environments.native_gym",
-    "make_vec": "environments.native_gym",
-    "progress_display": "reporting",
-    "TensorBoardLogger": "reporting.tensorboard",
-    "WandbLogger": "reporting.wandb",
-    "PufferError": "errors",
-    "RunError": "errors",
-    "UsageError": "errors",
+    "evaluate": "evaluation.scoring",
+    "export": "evaluation.onnx",
+    "make": "games.gym",
+    "make_vec": "games.gym",
+    "progress_display": "report",
+    "TensorBoardLogger": "report.tensorboard",
+    "WandbLogger": "report.wandb",
+    "PufferError": "core.errors",
+    "RunError": "core.errors",
+    "UsageError": "core.errors",
 }
 _MODULES = ("nn", "ops")
 

@@ -6,16 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from puffer_train.checkpoint import DamagedCheckpointError
+from puffer_train.backend.buffers import Observed
 from puffer_train.config import Config
-from puffer_train.errors import UsageError
+from puffer_train.core.errors import UsageError
+from puffer_train.core.spaces import SpaceError, Spaces
 from puffer_train.ops import reference
 from puffer_train.policy import Policy
-from puffer_train.rollout import Observed
-from puffer_train.run import restoring
-from puffer_train.run.assembly import make_policy, with_code
-from puffer_train.run.saved_run import Code, RunPath, SavedRun, open_run
-from puffer_train.spaces import SpaceError, Spaces
+from puffer_train.runs import restoring
+from puffer_train.runs.assembly import make_policy, with_code
+from puffer_train.runs.checkpoint import DamagedCheckpointError
+from puffer_train.runs.saved import Code, RunPath, SavedRun, open_run
 
 
 class Agent:

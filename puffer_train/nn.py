@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from puffer_train import ops
-from puffer_train.errors import UsageError
+from puffer_train.core.errors import UsageError
 
 __all__ = ["MinGRU"]
 

@@ -11,25 +11,24 @@ from pathlib import Path
 from typing import Any, Self
 
 from puffer_train.agent import Agent
-from puffer_train.checkpoint import Checkpoint
+from puffer_train.backend import cpu, memory
+from puffer_train.backend.clock import Clock, startup_origin
+from puffer_train.backend.devices import choose_device, selected
 from puffer_train.config import Config
-from puffer_train.devices import choose_device, selected
-from puffer_train.errors import PufferError, RunError, UsageError
-from puffer_train.native import cpu
-from puffer_train.notes import note
-from puffer_train.reporting import Reporter, RunInfo, default_reporters
-from puffer_train.results import Summary
-from puffer_train.run import memory
-from puffer_train.run.assembly import assemble, is_native, with_code
-from puffer_train.run.clock import Clock, startup_origin
-from puffer_train.run.mid_run import checked_change, storable
-from puffer_train.run.pacing import Pacer, Report
-from puffer_train.run.ranks import Ranks
-from puffer_train.run.recorder import Recorder
-from puffer_train.run.restoring import with_policy_shape
-from puffer_train.run.resuming import Resumption, plan_resume
-from puffer_train.run.saved_run import Code, RunPath, open_run
-from puffer_train.run.signals import pass_on
+from puffer_train.core.errors import PufferError, RunError, UsageError
+from puffer_train.core.notes import note
+from puffer_train.core.results import Summary
+from puffer_train.report import Reporter, RunInfo, default_reporters
+from puffer_train.runs.assembly import assemble, is_native, with_code
+from puffer_train.runs.checkpoint import Checkpoint
+from puffer_train.runs.mid_run import checked_change, storable
+from puffer_train.runs.pacing import Pacer, Report
+from puffer_train.runs.ranks import Ranks
+from puffer_train.runs.recorder import Recorder
+from puffer_train.runs.restoring import with_policy_shape
+from puffer_train.runs.resuming import Resumption, plan_resume
+from puffer_train.runs.saved import Code, RunPath, open_run
+from puffer_train.runs.signals import pass_on
 
 
 class Trainer:
@@ -299,7 +298,7 @@ class Trainer:
             agents=self._environment.num_agents * self._ranks.size,
             run_dir=self.run_dir,
             config=storable(self.config.to_flat()),
-            figure_names=self._environment.figure_names,
+            figure_names=self._environment.metric_names,
         )
 
     def _progress(self) -> tuple[int, str]:

@@ -6,16 +6,16 @@ from dataclasses import dataclass, fields
 
 import torch
 
+from puffer_train.backend.buffers import Observed, Rollout
+from puffer_train.backend.settings import Settings
 from puffer_train.config import PolicyConfig
-from puffer_train.engines.base import STATISTICS, Draws, Memory, Minibatch
-from puffer_train.environments.base import Opening
-from puffer_train.environments.native import NativeEnvironment
+from puffer_train.core.environment import EnvOptions
+from puffer_train.engines.base import STATISTICS, HiddenState, Minibatch, RngKey
+from puffer_train.engines.optimizer import Optimizer
+from puffer_train.games.environment import NativeEnvironment
 from puffer_train.ops.reference.ppo import logprob_and_entropy
-from puffer_train.optimizer import Optimizer
 from puffer_train.policy import build_policy
 from puffer_train.policy.arithmetic import PLAIN
-from puffer_train.rollout import Observed, Rollout
-from puffer_train.settings import Settings
 
 CPU = torch.device("cpu")
 SETTINGS = {
@@ -44,8 +44,8 @@ class Case:
         return f"{self.game}-{self.cell}-{self.hidden}x{self.layers}-T{self.horizon}"
 
     def open(self, device=CPU, use_cuda=None):
-        opening = Opening(self.agents, 3, device, {}, max_episode_steps=self.time_limit)
-        return NativeEnvironment(self.game, opening, use_cuda=use_cuda)
+        env_options = EnvOptions(self.agents, 3, device, {}, max_episode_steps=self.time_limit)
+        return NativeEnvironment(self.game, env_options, use_cuda=use_cuda)
 
     def policy(self, spaces):
         config = PolicyConfig(
@@ -63,7 +63,7 @@ def converted(value, change):
     """A copy with `change` applied to each tensor."""
     if isinstance(value, torch.Tensor):
         return change(value).clone()
-    if isinstance(value, Rollout | Observed | Minibatch | Memory | Draws):
+    if isinstance(value, Rollout | Observed | Minibatch | HiddenState | RngKey):
         return type(value)(*(converted(getattr(value, f.name), change) for f in fields(value)))
     return value
 
@@ -81,8 +81,8 @@ def optimizer_of(policy, kind="muon"):
     return Optimizer(policy.trained(), kind, settings)
 
 
-def draws_at(step=0, **more):
-    return Draws(seed=5, step=torch.tensor([step]), first_agent=1000, **more)
+def rng_at(step=0, **more):
+    return RngKey(seed=5, step=torch.tensor([step]), first_agent=1000, **more)
 
 
 class Replay:
@@ -92,14 +92,14 @@ class Replay:
         self.arithmetic = arithmetic
         self.policy, self.actions = copy.deepcopy(policy).double(), iter(actions.unbind(1))
 
-    def forward(self, observed, memory):
+    def forward(self, observed, hidden):
         seen = widened(observed[:, None])
-        return self.policy(seen, memory.state.double(), memory.resets[:, None], self.arithmetic)
+        return self.policy(seen, hidden.state.double(), hidden.resets[:, None], self.arithmetic)
 
     @torch.no_grad()
-    def act(self, observed, memory, draws, out):
-        head, value, state = self.forward(observed, memory)
-        out.actions[:], out.values[:], memory.state[:] = next(self.actions), value[:, 0], state
+    def act(self, observed, hidden, rng, out):
+        head, value, state = self.forward(observed, hidden)
+        out.actions[:], out.values[:], hidden.state[:] = next(self.actions), value[:, 0], state
         out.logprobs[:] = logprob_and_entropy(
             head[:, 0],
             out.actions.double(),
@@ -109,8 +109,8 @@ class Replay:
         )[0]
 
     @torch.no_grad()
-    def value(self, observed, memory, out):
-        out[:] = self.forward(observed, memory)[1][:, 0]
+    def value(self, observed, hidden, out):
+        out[:] = self.forward(observed, hidden)[1][:, 0]
 
 
 def minibatch_for(rollout, sequences):

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import torch
 
-from puffer_train.environments.base import Opening
-from puffer_train.environments.native import NativeEnvironment
+from puffer_train.core.environment import EnvOptions
+from puffer_train.games.environment import NativeEnvironment
 
 CPU = torch.device("cpu")
 
@@ -14,9 +14,9 @@ def header(name):
     return str(Path(__file__).with_name("games") / f"{name}.h")
 
 
-def open_game(name, count=1, *, seed=0, device=CPU, use_cuda=None, opening=None, **parameters):
-    opening = Opening(count, seed, device, parameters, **(opening or {}))
-    return NativeEnvironment(name, opening, use_cuda=use_cuda)
+def open_game(name, count=1, *, seed=0, device=CPU, use_cuda=None, env_options=None, **parameters):
+    env_options = EnvOptions(count, seed, device, parameters, **(env_options or {}))
+    return NativeEnvironment(name, env_options, use_cuda=use_cuda)
 
 
 def generator(seed=0, device=CPU):

@@ -4,9 +4,9 @@ from contextlib import contextmanager
 
 import torch
 
-from puffer_train.engines.base import Draws
+from puffer_train.core.environment import TOTALS, EnvOptions, metric_sums
+from puffer_train.engines.base import RngKey
 from puffer_train.environments import open_environment
-from puffer_train.environments.base import TOTALS, Opening, figure_sums
 
 
 class ScriptedEngine:
@@ -18,32 +18,34 @@ class ScriptedEngine:
     def __init__(self, layout):
         self.layout = layout
 
-    def act(self, observed, memory, draws, out):
-        self.value(observed, memory, out.values)
-        memory.state.masked_fill_(memory.resets[:, None], 0).add_(1)
+    def act(self, observed, hidden, rng, out):
+        self.value(observed, hidden, out.values)
+        hidden.state.masked_fill_(hidden.resets[:, None], 0).add_(1)
         out.actions.fill_(0)
         if self.layout.masked:
             out.actions[:, 0] = observed.masks.byte().argmax(1)
         elif self.layout.heads:
-            agents = draws.first_agent + torch.arange(len(out.values), device=out.values.device)
-            out.actions[:, 0] = (agents + draws.step) % self.layout.heads[0]
-        draws.step += 1
+            agents = rng.first_agent + torch.arange(len(out.values), device=out.values.device)
+            out.actions[:, 0] = (agents + rng.step) % self.layout.heads[0]
+        rng.step += 1
 
-    def value(self, observed, memory, out):
-        out.copy_(observed.features[:, 0] + 100 * memory.state[:, 0].masked_fill(memory.resets, 0))
+    def value(self, observed, hidden, out):
+        out.copy_(observed.features[:, 0] + 100 * hidden.state[:, 0].masked_fill(hidden.resets, 0))
 
 
 @contextmanager
 def playing(source, agents=1, horizon=7, parameters=None, device="cpu", **options):
     """Gives the environment and its collector."""
     options = {"seed": 0, "num_workers": 0, **options}
-    opening = Opening(agents, device=torch.device(device), parameters=parameters or {}, **options)
-    environment = open_environment(source, opening)
+    env_options = EnvOptions(
+        agents, device=torch.device(device), parameters=parameters or {}, **options
+    )
+    environment = open_environment(source, env_options)
     try:
         engine = ScriptedEngine(environment.spaces.layout)
-        draws = Draws(0, torch.zeros(1, dtype=torch.int64, device=device), opening.first_agent)
+        rng = RngKey(0, torch.zeros(1, dtype=torch.int64, device=device), env_options.first_agent)
         state = torch.zeros(environment.num_agents, 1, device=device)
-        yield environment, environment.collector(engine, draws, state, horizon)
+        yield environment, environment.collector(engine, rng, state, horizon)
     finally:
         environment.close()
 
@@ -57,5 +59,5 @@ def play(source, *args, **options):
 def means(environment):
     episodes, *sums = totals = environment.totals.sum(0).tolist()
     ours = {name: total / max(episodes, 1) for name, total in zip(TOTALS[1:], sums, strict=False)}
-    own = {name: total / n for name, (total, n) in figure_sums(environment, totals).items() if n}
+    own = {name: total / n for name, (total, n) in metric_sums(environment, totals).items() if n}
     return {"episodes": episodes} | ours | own

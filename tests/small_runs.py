@@ -12,7 +12,7 @@ import torch
 
 import puffer_train as pt
 from puffer_train.cli.main import main
-from puffer_train.run.saved_run import open_run
+from puffer_train.runs.saved import open_run
 
 STEPS = 8 * 4  # of one iteration
 

@@ -13,8 +13,8 @@ from small_runs import STEPS, Counter, differing, reports, small, tensors, train
 
 import puffer_train as pt
 from puffer_train.cli.main import main
-from puffer_train.run import pacing
-from puffer_train.run.run_folder import list_checkpoints
+from puffer_train.runs import pacing
+from puffer_train.runs.folder import list_checkpoints
 
 
 class Listener:
@@ -115,8 +115,8 @@ def test_the_metrics_ring_wraps_round(monkeypatch):
         return [heard[1]["learning_rate"] for heard in listener.heard if heard[0] == "report"]
 
     expected = rates()
-    monkeypatch.setattr("puffer_train.learning.metrics.RING_SIZE", 5)
-    monkeypatch.setattr("puffer_train.learning.training.Training.ring_size", 5)
+    monkeypatch.setattr("puffer_train.learn.metrics.RING_SIZE", 5)
+    monkeypatch.setattr("puffer_train.learn.training.Training.ring_size", 5)
     assert rates() == expected == sorted(set(expected), reverse=True)
 
 

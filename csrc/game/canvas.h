@@ -5,7 +5,7 @@
 
 namespace pt {
 
-// Mirrored in puffer_train/native/game_interface.py.
+// Mirrored in puffer_train/games/interface.py.
 struct Shape {
   enum Kind : i32 { kBackground, kRectangle, kCircle, kLine, kText, kCenteredText };
   Kind kind;

@@ -22,7 +22,7 @@
 
 namespace pt {
 
-constexpr int kMaxHeads = 16, kMaxAgents = 64, kMaxFigures = 32;
+constexpr int kMaxHeads = 16, kMaxAgents = 64, kMaxMetrics = 32;
 
 // One row for each agent of a world, or of many worlds. The stride counts elements.
 template <class T>

@@ -68,7 +68,7 @@ extern "C" __attribute__((visibility("default"))) const pt::GameInterface* pt_ga
   using Table = pt::GameInterface;
   static const Table table =
       pt::watched<&Table::step, &Table::observe, &Table::start, &Table::restart,
-                  &Table::step_then_wait, &Table::name_figures, &Table::draw, &Table::specify>(
+                  &Table::step_then_wait, &Table::name_metrics, &Table::draw, &Table::specify>(
           *pt::compiled_game());
   return &table;
 }

@@ -21,7 +21,7 @@ class Host {
                                      restart,
                                      step_then_wait,
                                      declare,
-                                     name_figures,
+                                     name_metrics,
                                      draw,
                                      specify,
                                      sizeof(World<Game>),
@@ -153,9 +153,9 @@ class Host {
     return list(p, declarations, capacity, std::make_integer_sequence<int, kSlots + 1>{});
   }
 
-  static int name_figures([[maybe_unused]] const void* setup, const char** names, int capacity) {
-    double ignored[kMaxFigures] = {};
-    puffer::Report report(ignored, puffer::min(capacity, kMaxFigures), names);
+  static int name_metrics([[maybe_unused]] const void* setup, const char** names, int capacity) {
+    double ignored[kMaxMetrics] = {};
+    puffer::Report report(ignored, puffer::min(capacity, kMaxMetrics), names);
     if constexpr (HasReport<Game>::value) {
       const auto world = std::make_unique<World<Game>>();
       Runner<Game>(setup_at(setup), nullptr).start(*world, 0, 0);

@@ -1,5 +1,5 @@
 // The C interface of a compiled game, bundled or the user's. It names no game, so that an engine
-// can call any. Mirrored in puffer_train/native/game_interface.py.
+// can call any. Mirrored in puffer_train/games/interface.py.
 #pragma once
 
 #include "contract.h"
@@ -42,7 +42,7 @@ struct GameInterface {
 
   // Each returns how many there are, which may be more than `capacity`.
   int (*declare)(void* default_setup, Declaration* declarations, int capacity);
-  int (*name_figures)(const void* setup, const char** names, int capacity);
+  int (*name_metrics)(const void* setup, const char** names, int capacity);
   int (*draw)(const void* setup, const void* world, Shape* shapes, int capacity);
   void (*specify)(const void* setup, puffer::Spec* spec);
 

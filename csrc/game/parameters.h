@@ -20,7 +20,7 @@ struct Array {
 
 namespace pt {
 
-// Mirrored in puffer_train/native/game_interface.py.
+// Mirrored in puffer_train/games/interface.py.
 struct Declaration {
   enum Kind : i32 { kTunable, kSize, kArray };
   const char *name, *type, *help, *file;

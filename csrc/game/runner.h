@@ -31,8 +31,8 @@ constexpr int max_agents_of() {
   }
 }
 
-// The columns of an agent's totals, as TOTALS in puffer_train/environments/base.py.
-enum Total { kEpisodes, kReturn, kReturnSquared, kLength, kCutOff, kFirstFigure };
+// The columns of an agent's totals, as TOTALS in puffer_train/core/environment.py.
+enum Total { kEpisodes, kReturn, kReturnSquared, kLength, kCutOff, kFirstMetric };
 
 // All that a world is: plain data, in whole 8-byte words. A checkpoint holds these bytes.
 template <class Game>
@@ -52,7 +52,7 @@ struct World {
   Game game;
 };
 
-// Mirrored in puffer_train/native/game_interface.py. A limit of 0 is off.
+// Mirrored in puffer_train/games/interface.py. A limit of 0 is off.
 struct Limits {
   i32 max_episode_steps, episode_quota, figures, unused;
 };
@@ -224,7 +224,7 @@ class Runner {
     add_to_total(totals + kLength, world.steps);
     if (cut_off) add_to_total(totals + kCutOff, 1);
     if constexpr (HasReport<Game>::value) {
-      puffer::Report report(totals + kFirstFigure, limits_.figures);
+      puffer::Report report(totals + kFirstMetric, limits_.figures);
       world.game.report(p_, agent, report);
     }
   }

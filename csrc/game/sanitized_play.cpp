@@ -41,7 +41,7 @@ static void play(const Setup<Played>& setup, u64 seed, i64 steps) {
   const auto world = std::make_unique<World<Played>>();
   const auto legal = std::make_unique<bool[]>(logits);
   std::vector<float> features(spec.features), actions(agents * width), rewards(agents);
-  std::vector<double> totals(kFirstFigure);
+  std::vector<double> totals(kFirstMetric);
   puffer::Random random{seed};
   runner.start(*world, seed, 0);
   u64 seeing = world->alive;

@@ -12,8 +12,8 @@ import threading
 from typing import Any
 
 from puffer_train.cli import flags
-from puffer_train.errors import RunError
-from puffer_train.reporting.text import count
+from puffer_train.core.errors import RunError
+from puffer_train.report.text import count
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

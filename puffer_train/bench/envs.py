@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
+from puffer_train.backend import cpu, graphs
 from puffer_train.bench import players
-from puffer_train.environments.base import Opening
+from puffer_train.core.environment import EnvOptions
+from puffer_train.core.errors import UsageError
 from puffer_train.environments.names import bundled_names
-from puffer_train.environments.native import NativeEnvironment
-from puffer_train.errors import UsageError
-from puffer_train.native import cpu, graphs
-from puffer_train.reporting.text import count, figure
+from puffer_train.games.environment import NativeEnvironment
+from puffer_train.report.text import count, rounded
 
 # (player, frameskip, score, frames): the means of PufferLib 4.0's own Breakout.
 CALIBRATION = (
@@ -76,14 +76,14 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 def show(result: dict[str, Any]) -> None:
     for row in result.get("calibration", []):
         means = (
-            f"{key} {figure(row[key]):>6} (PufferLib {row['pufferlib'][key]:>5})"
+            f"{key} {rounded(row[key]):>6} (PufferLib {row['pufferlib'][key]:>5})"
             for key in ("score", "frames")
         )
         title = f"{row['device']:5}{row['player']:13}frameskip {row['frameskip']}"
         noise = row["score_standard_error"] / (row["score"] or 1)
         print(title, *means, f"off by {row['error']:.1%} (standard error {noise:.1%})", sep="  ")
     for row in result.get("scores", []):
-        means = (f"{key} {figure(value)}" for key, value in row["means"].items())
+        means = (f"{key} {rounded(value)}" for key, value in row["means"].items())
         print(f"{row['game']:10}{row['player']:19}", ", ".join(means))
     for game, speeds in result.get("sps", {}).items():
         cells = (
@@ -135,7 +135,7 @@ def _speed(game: str, device: torch.device) -> dict[str, float]:
     """Agents' steps a second under random actions, with observations, masks and resets."""
     rates = []
     for seed in range(_SEEDS):
-        environment = NativeEnvironment(game, Opening(_AGENTS[device.type], seed, device, {}))
+        environment = NativeEnvironment(game, EnvOptions(_AGENTS[device.type], seed, device, {}))
         random = torch.Generator(device).manual_seed(seed)
         for _ in range(4 * _STEPS):  # into the thick of the episodes
             environment.step(players.random_player(environment, random))

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from puffer_train.config import Config
-from puffer_train.notes import note
-from puffer_train.reporting.text import figure
+from puffer_train.core.notes import note
+from puffer_train.report.text import rounded
 from puffer_train.trainer import Trainer
 
 Figures = dict[str, list[Any]]  # each with a value for each seed
@@ -20,7 +20,7 @@ def over_seeds(
     for part, measure in parts.items():
         for trial in trials:
             found = measure(trial)
-            listing = "; ".join(f"{name} {figure(value)}" for name, value in found.items())
+            listing = "; ".join(f"{name} {rounded(value)}" for name, value in found.items())
             note(f"{part}, seed {trial.seed}: {listing}")
             for name, value in found.items():
                 figures.setdefault(f"{part}: {name}", []).append(value)
@@ -34,9 +34,9 @@ def show(figures: Figures) -> None:
         elif isinstance(values[0], str):
             text = values[0]
         elif len(values) == 1:
-            text = figure(values[0])
+            text = rounded(values[0])
         else:
-            middle, low, high = (figure(f(values)) for f in (statistics.median, min, max))
+            middle, low, high = (rounded(f(values)) for f in (statistics.median, min, max))
             text = f"{middle} ({low} to {high})"
         print(f"{name:{max(map(len, figures))}}  {text}")
 

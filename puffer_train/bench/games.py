@@ -6,10 +6,10 @@ from typing import Any
 
 from puffer_train.cli import flags
 from puffer_train.config import Config, load_config
+from puffer_train.core.errors import UsageError
 from puffer_train.environments.names import bundled_names
-from puffer_train.errors import UsageError
-from puffer_train.evaluation import evaluate
-from puffer_train.reporting.text import count, duration, figure
+from puffer_train.evaluation.scoring import evaluate
+from puffer_train.report.text import count, duration, rounded
 from puffer_train.trainer import Trainer
 
 
@@ -41,9 +41,9 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 def show(result: dict[str, Any]) -> None:
     for game, entry in result.items():
         runs, target = entry["runs"], entry["target"]
-        scores = " ".join(figure(run["score"]) for run in runs)
+        scores = " ".join(rounded(run["score"]) for run in runs)
         reached = sum(target is not None and run["score"] >= target for run in runs)
-        verdict = "" if target is None else f" ({reached} of {len(runs)} reach {figure(target)})"
+        verdict = "" if target is None else f" ({reached} of {len(runs)} reach {rounded(target)})"
         seconds, sps = (statistics.median(run[key] for run in runs) for key in ("seconds", "sps"))
         print(
             f"{game:10}{entry['metric']} {scores}{verdict}; {count(runs[0]['steps'])} steps in "

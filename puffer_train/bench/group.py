@@ -10,8 +10,8 @@ from typing import Any
 
 from puffer_train.cli import flags
 from puffer_train.config import load_config
-from puffer_train.errors import UsageError
-from puffer_train.reporting.text import count
+from puffer_train.core.errors import UsageError
+from puffer_train.report.text import count
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,7 +59,7 @@ def show(result: dict[str, Any]) -> None:
 def _as_under_torchrun() -> Iterator[None]:
     import torch.distributed as dist
 
-    from puffer_train.run.ranks import leave_at_exit
+    from puffer_train.runs.ranks import leave_at_exit
 
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     variables = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}

@@ -4,7 +4,6 @@ import argparse
 import statistics
 from typing import TYPE_CHECKING, Any
 
-from puffer_train import paths
 from puffer_train.bench.gym_tasks import (
     TASKS,
     Task,
@@ -16,9 +15,10 @@ from puffer_train.bench.gym_tasks import (
 )
 from puffer_train.cli import flags
 from puffer_train.config import Config, load_config
+from puffer_train.core import paths
+from puffer_train.core.notes import note
 from puffer_train.environments.names import find_factory
-from puffer_train.notes import note
-from puffer_train.reporting.text import count
+from puffer_train.report.text import count
 
 if TYPE_CHECKING:
     from puffer_train.agent import Agent

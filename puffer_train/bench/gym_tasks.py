@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import psutil
 
-from puffer_train.errors import UsageError
-from puffer_train.reporting.text import figure
-from puffer_train.user_code import did_you_mean
+from puffer_train.core.errors import UsageError
+from puffer_train.core.user_code import did_you_mean
+from puffer_train.report.text import rounded
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,9 @@ def seeds_of(args: argparse.Namespace) -> range:
 
 
 def spread(values: Sequence[float]) -> str:
-    return f"{figure(statistics.median(values))} ({figure(min(values))} to {figure(max(values))})"
+    return (
+        f"{rounded(statistics.median(values))} ({rounded(min(values))} to {rounded(max(values))})"
+    )
 
 
 def cpu_seconds() -> float:

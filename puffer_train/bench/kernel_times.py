@@ -6,9 +6,9 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from puffer_train.config import Config
-from puffer_train.environments.base import Opening
-from puffer_train.environments.native import NativeEnvironment
-from puffer_train.learning.training import Training
+from puffer_train.core.environment import EnvOptions
+from puffer_train.games.environment import NativeEnvironment
+from puffer_train.learn.training import Training
 from puffer_train.policy import build_policy
 
 KERNELS = ("fused_collect", "fused_gradient", "sum_shares", "fused_step")
@@ -17,8 +17,8 @@ _ITERATIONS = 20
 
 def kernel_times(config: Config, device: torch.device) -> dict[str, float]:
     """Microseconds, over the last iterations of a run, whose games are a good player's."""
-    opening = Opening(config.vec.total_agents, config.base.seed, device, config.env)
-    environment = NativeEnvironment(str(config.base.env_name), opening)
+    env_options = EnvOptions(config.vec.total_agents, config.base.seed, device, config.env)
+    environment = NativeEnvironment(str(config.base.env_name), env_options)
     policy = build_policy(environment.spaces, config.policy, config.base.seed).to(device)
     with torch.cuda.device(device):
         training = Training(config, environment, policy, device)

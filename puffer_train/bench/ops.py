@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from puffer_train import ops
+from puffer_train.backend import cpu, graphs
 from puffer_train.bench.operator_cases import CASES, Arguments, Case, Inputs, T
-from puffer_train.errors import RunError, UsageError
-from puffer_train.native import cpu, graphs
+from puffer_train.core.errors import RunError, UsageError
 
 PASSES = ("forward", "forward + backward")
 _BEYOND_THE_CACHE = 256 * 2**20  # bytes

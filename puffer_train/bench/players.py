@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from puffer_train.environments.base import TOTALS, Opening
-from puffer_train.environments.native import NativeEnvironment
-from puffer_train.native import graphs
+from puffer_train.backend import graphs
+from puffer_train.core.environment import TOTALS, EnvOptions
+from puffer_train.games.environment import NativeEnvironment
 
 # Gives the (num_agents, action_size) rows of one step.
 Player = Callable[[NativeEnvironment, torch.Generator], Tensor]
@@ -78,8 +78,8 @@ def first_episodes(
     """Means over each agent's first episode, so that short episodes are not favoured."""
 
     def open_worlds(count: int) -> NativeEnvironment:
-        opening = Opening(count, 0, device, parameters or {}, 0, max_steps, episode_quota=1)
-        return NativeEnvironment(game, opening)
+        env_options = EnvOptions(count, 0, device, parameters or {}, 0, max_steps, episode_quota=1)
+        return NativeEnvironment(game, env_options)
 
     environment = open_worlds(agents)
     # A CUDA graph can draw only from the device's own generator.
@@ -114,4 +114,4 @@ def first_episodes(
         rest.observe()
         environment = rest
         play = graphs.capture(stretch, []) if on_gpu else stretch
-    return dict(zip(TOTALS + environment.figure_names, (sums / sums[0]).tolist(), strict=True))
+    return dict(zip(TOTALS + environment.metric_names, (sums / sums[0]).tolist(), strict=True))

@@ -16,8 +16,8 @@ from puffer_train.bench.gym_tasks import (
     spread,
 )
 from puffer_train.cli import flags
-from puffer_train.extras import require
-from puffer_train.notes import note
+from puffer_train.core.extras import require
+from puffer_train.core.notes import note
 
 EPISODES = 20
 FIRST_LOOK = 4096
@@ -129,7 +129,7 @@ def _race_sb3(name: str, seed: int, keys: dict[str, Any], limit: float) -> Race:
     sb3 = require("stable_baselines3", extra="benchmarks", purpose="This benchmark")
     from stable_baselines3.common import callbacks, env_util, evaluation, vec_env
 
-    from puffer_train.native import cpu
+    from puffer_train.backend import cpu
 
     cpu.set_threads(int(keys.get("vec.num_threads", 0)) or None)
     task, (count, steps, normalises, arguments) = TASKS[name], ZOO[name]

@@ -3,9 +3,9 @@
 import argparse
 from typing import Any
 
+from puffer_train.backend.devices import choose_device
 from puffer_train.bench import figures, train_cpu, train_cuda
-from puffer_train.devices import choose_device
-from puffer_train.errors import UsageError
+from puffer_train.core.errors import UsageError
 
 show = figures.show
 

@@ -13,13 +13,13 @@ from typing import Any
 import psutil
 import torch
 
+from puffer_train.backend import cpu
 from puffer_train.bench.figures import Figures, bare_trainer, over_seeds, steps_per_second
 from puffer_train.config import Config, load_config
-from puffer_train.evaluation import evaluate
-from puffer_train.extras import require
-from puffer_train.learning.schedule import Plan
-from puffer_train.native import cpu
-from puffer_train.notes import note
+from puffer_train.core.extras import require
+from puffer_train.core.notes import note
+from puffer_train.evaluation.scoring import evaluate
+from puffer_train.learn.schedule import Plan
 
 # Agents, horizon, minibatch size and replay ratio, all with a MinGRU policy of 64 × 2.
 SHAPES = {"recipe": (512, 32, 4096, 1.0), "yardstick": (4096, 64, 65536, 1.25)}

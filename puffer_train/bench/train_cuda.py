@@ -13,21 +13,21 @@ from typing import Any
 
 import torch
 
-from puffer_train import paths
 from puffer_train.bench.figures import Figures, bare_trainer, over_seeds, steps_per_second
 from puffer_train.bench.kernel_times import kernel_times
 from puffer_train.bench.train_cpu import SHAPES
 from puffer_train.config import Config, load_config
+from puffer_train.core import paths
+from puffer_train.core.notes import note
 from puffer_train.environments.names import bundled_names
-from puffer_train.evaluation import evaluate
-from puffer_train.notes import note
+from puffer_train.evaluation.scoring import evaluate
 
 ENGINES = ("fused", "ops")
 SOLVED, EPISODES = 850, 4096
 _OPEN_DEVICE = """
 import time, torch
 torch.zeros(1, device="{}").item()
-from puffer_train.run.clock import startup_origin
+from puffer_train.backend.clock import startup_origin
 print(-startup_origin() + time.perf_counter())
 """
 

@@ -11,7 +11,7 @@ import psutil
 from puffer_train.bench.gym_tasks import spread
 from puffer_train.cli import flags
 from puffer_train.config import Config
-from puffer_train.errors import UsageError
+from puffer_train.core.errors import UsageError
 
 RANDOM_SECONDS = 2.0
 
@@ -63,19 +63,19 @@ def _random_rate(config: Config) -> float:
     """With no policy and no rollout: a group is given its next actions as soon as it is done."""
     import torch
 
+    from puffer_train.core.environment import EnvOptions
     from puffer_train.environments import open_environment
-    from puffer_train.environments.base import Opening
-    from puffer_train.environments.python.environment import PythonEnvironment
+    from puffer_train.environments.hosted import PythonEnvironment
 
     vec, random = config.vec, np.random.default_rng(config.base.seed)
-    opening = Opening(
+    env_options = EnvOptions(
         vec.total_agents,
         config.base.seed,
         torch.device("cpu"),
         config.env,
         num_workers=vec.num_workers,
     )
-    with contextlib.closing(open_environment(config.base.env_name, opening)) as environment:
+    with contextlib.closing(open_environment(config.base.env_name, env_options)) as environment:
         layout = environment.spaces.layout
         if not isinstance(environment, PythonEnvironment) or layout.masked:
             raise UsageError("this benchmark takes a Python environment without masks or tensors.")

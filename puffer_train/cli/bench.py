@@ -9,7 +9,7 @@ from puffer_train.cli import flags
 from puffer_train.cli.discovery import commands_in
 from puffer_train.cli.parser import run_command
 from puffer_train.config.names import suggestion
-from puffer_train.errors import UsageError
+from puffer_train.core.errors import UsageError
 
 _WITHOUT_A_NAME = ("ops", "envs", "train")
 

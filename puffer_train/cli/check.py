@@ -7,8 +7,8 @@ from typing import Any
 
 from puffer_train.cli import flags
 from puffer_train.config import load_config
-from puffer_train.errors import UsageError
-from puffer_train.reporting.text import figure, printable
+from puffer_train.core.errors import UsageError
+from puffer_train.report.text import printable, rounded
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,11 +33,11 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     if args.steps < 1:
         raise UsageError(f"--steps must be at least 1, not {args.steps}.")
     if is_native_name(name):
-        from puffer_train.environments.native_check import check_native
+        from puffer_train.check.game import check_native
 
         report = check_native(name, config.env, args.steps, config.base.seed)
     else:
-        from puffer_train.environments.python.check import check_python
+        from puffer_train.check.python import check_python
 
         report = check_python(name, config.env, args.steps, config.base.seed)
     ok = not any(finding.level == "error" for finding in report.findings)
@@ -50,7 +50,7 @@ def show(result: Mapping[str, Any]) -> None:
     lines = [result["environment"]]
     width = max(map(len, result["facts"]), default=0)
     for name, value in result["facts"].items():
-        shown = figure(value) if isinstance(value, float) else value
+        shown = rounded(value) if isinstance(value, float) else value
         lines.append(f"  {name:<{width}}  {shown}")
     for finding in result["findings"]:
         lines += ["", f"{finding['level']} ({finding['topic']}): {finding['problem']}"]

@@ -3,12 +3,12 @@
 import argparse
 from typing import TYPE_CHECKING, Any
 
-from puffer_train import paths
 from puffer_train.config import load_config
-from puffer_train.reporting.text import printable
+from puffer_train.core import paths
+from puffer_train.report.text import printable
 
 if TYPE_CHECKING:
-    from puffer_train.native.game import Game
+    from puffer_train.games.game import Game
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Any:
     from puffer_train.environments.names import bundled_names
-    from puffer_train.native.game import Game
+    from puffer_train.games.game import Game
 
     if args.name:
         return _describe(Game(args.name, {}))
@@ -57,7 +57,7 @@ def _describe(game: "Game") -> dict[str, Any]:
         "masked": game.layout.masked,
         "agents": game.agents,
         "time_limit": game.spec.time_limit or None,
-        "figures": list(game.figure_names),
+        "figures": list(game.metric_names),
         "parameters": {
             key: {"default": p.default, "allowed": p.allowed, "fixed": p.fixed, "help": p.help}
             for key, p in game.parameters.items()

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from puffer_train.cli import flags
-from puffer_train.reporting.text import figure, printable
+from puffer_train.report.text import printable, rounded
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,10 +46,10 @@ def policy_code_from(args: argparse.Namespace) -> tuple[str | None, str | None]:
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     from puffer_train.agent import agent_from
+    from puffer_train.backend import cpu
     from puffer_train.config import Config
-    from puffer_train.evaluation import evaluate
-    from puffer_train.native import cpu
-    from puffer_train.run.saved_run import open_run
+    from puffer_train.evaluation.scoring import evaluate
+    from puffer_train.runs.saved import open_run
 
     saved = open_run(args.run)
     env = saved.environment(args.env)
@@ -75,10 +75,10 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 def show(result: dict[str, Any]) -> None:
     rest = dict(result)
     interval = rest.pop("episode_return_ci95")
-    texts = {name: figure(v) if isinstance(v, float) else str(v) for name, v in rest.items()}
+    texts = {name: rounded(v) if isinstance(v, float) else str(v) for name, v in rest.items()}
     if interval:
         texts["episode_return"] += (
-            f"  (95% interval {figure(interval[0])} to {figure(interval[1])})"
+            f"  (95% interval {rounded(interval[0])} to {rounded(interval[1])})"
         )
     width = max(map(len, texts))
     for name, text in texts.items():

@@ -5,7 +5,7 @@ from typing import Any
 
 from puffer_train.cli import flags
 from puffer_train.cli.eval import add_run_arguments, policy_code_from
-from puffer_train.reporting.text import printable
+from puffer_train.report.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     from puffer_train.agent import load_agent
-    from puffer_train.onnx_export import export
+    from puffer_train.evaluation.onnx import export
 
     encoder, factory = policy_code_from(args)
     return export(load_agent(args.run, encoder=encoder, policy=factory), args.file).to_dict()

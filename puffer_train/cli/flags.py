@@ -8,7 +8,7 @@ from typing import Any
 from puffer_train.config import Config, load_config, names, reference
 from puffer_train.config.ini import Entry, Written
 from puffer_train.config.pufferlib_versions import VERSIONS
-from puffer_train.errors import UsageError
+from puffer_train.core.errors import UsageError
 
 _KEY_FLAG = re.compile(r"--([\w-]+(?:\.[\w-]+)*)\.([\w-]+)(?:=(.*))?", re.DOTALL)
 _SHORT_FLAGS = {

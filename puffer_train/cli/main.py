@@ -11,14 +11,15 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import puffer_train
-from puffer_train import cli, notes
+from puffer_train import cli
 from puffer_train.cli import flags, output
 from puffer_train.cli.discovery import commands_in
 from puffer_train.cli.parser import run_command
 from puffer_train.config import names, reference
-from puffer_train.errors import PufferError, UsageError
-from puffer_train.reporting.background import any_is_stalled
-from puffer_train.reporting.text import printable
+from puffer_train.core import notes
+from puffer_train.core.errors import PufferError, UsageError
+from puffer_train.report.background import any_is_stalled
+from puffer_train.report.text import printable
 
 
 class NoteHandler(logging.Handler):

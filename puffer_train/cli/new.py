@@ -5,7 +5,7 @@ import re
 import shlex
 from pathlib import Path
 
-from puffer_train.errors import UsageError
+from puffer_train.core.errors import UsageError
 
 _TEMPLATES = Path(__file__).with_name("templates")
 

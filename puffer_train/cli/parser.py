@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from puffer_train.config import names
 from puffer_train.config.ini import Entry
 from puffer_train.config.sections import KEYS
-from puffer_train.errors import UsageError
+from puffer_train.core.errors import UsageError
 
 
 class Parser(argparse.ArgumentParser):

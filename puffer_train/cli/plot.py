@@ -9,10 +9,10 @@ from typing import Any
 
 from rich.console import Console
 
-from puffer_train.errors import UsageError
-from puffer_train.reporting import charts
-from puffer_train.reporting.curves import read_curves
-from puffer_train.reporting.text import printable
+from puffer_train.core.errors import UsageError
+from puffer_train.report import charts
+from puffer_train.report.curves import read_curves
+from puffer_train.report.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from puffer_train import extras
 from puffer_train.cli import flags
 from puffer_train.cli.train import program
-from puffer_train.errors import UsageError
-from puffer_train.reporting.text import count, duration, figure, printable, short_path
+from puffer_train.core import extras
+from puffer_train.core.errors import UsageError
+from puffer_train.report.text import count, duration, printable, rounded, short_path
 from puffer_train.sweep.records import Options
 
 _COUNTS = {
@@ -78,7 +78,7 @@ def show(result: Mapping[str, Any]) -> None:
     print(f"{len(states)} trials: {tally}. Training took {next(spent)} and scoring {next(spent)}.")
     if result["front"]:
         rows = [["trial", metric, "seconds", "steps"]] + [
-            [str(run["trial"]), figure(run["score"]), figure(run["seconds"]), count(run["steps"])]
+            [str(run["trial"]), rounded(run["score"]), rounded(run["seconds"]), count(run["steps"])]
             for run in result["front"]
         ]
         print("\nThe front, on one seed each:", *aligned(rows), sep="\n  ")
@@ -89,7 +89,7 @@ def show(result: Mapping[str, Any]) -> None:
     for leader in result["leaders"]:
         scores = sorted(leader["scores"], reverse=result["goal"] == "minimize")
         numbers = (leader["score"], scores[0], scores[-1], leader["seconds"])
-        rows.append([str(leader["trial"]), *map(figure, numbers)])
+        rows.append([str(leader["trial"]), *map(rounded, numbers)])
     best = result["best"]
     print(f"\nThe leaders, on {len(best['scores'])} fresh seeds:", *aligned(rows), sep="\n  ")
     if best["reached_target"] is False:

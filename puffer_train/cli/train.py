@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 import puffer_train
 from puffer_train.cli import flags
-from puffer_train.errors import UsageError
-from puffer_train.notes import note
-from puffer_train.reporting import Reporter, progress_display
-from puffer_train.reporting.lines import PlainLines
-from puffer_train.reporting.tensorboard import TensorBoardLogger
-from puffer_train.reporting.text import count, duration, figure, printable, short_path
-from puffer_train.reporting.wandb import WandbLogger
+from puffer_train.core.errors import UsageError
+from puffer_train.core.notes import note
+from puffer_train.report import Reporter, progress_display
+from puffer_train.report.lines import PlainLines
+from puffer_train.report.tensorboard import TensorBoardLogger
+from puffer_train.report.text import count, duration, printable, rounded, short_path
+from puffer_train.report.wandb import WandbLogger
 
 if TYPE_CHECKING:
     from puffer_train.config import Config
@@ -63,7 +63,7 @@ def show(result: Mapping[str, Any]) -> None:
     line = f"{outcome} {count(result['steps'])} steps in {duration(result['seconds'])}"
     line += f" at {count(result['sps'])} steps/s"
     if result["episode_return"] is not None:
-        line += f"; episode_return {figure(result['episode_return'])}"
+        line += f"; episode_return {rounded(result['episode_return'])}"
     print(line + ".")
     folder = printable(shlex.quote(short_path(Path(result["run_dir"]))))
     if result["stopped_by"]:

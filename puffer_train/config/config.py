@@ -7,7 +7,7 @@ from typing import Any
 
 from puffer_train.config import ini, names
 from puffer_train.config.ini import Entry, shown
-from puffer_train.config.kinds import BadValueError, Kind, Parameter
+from puffer_train.config.kinds import BadValueError, EnvValue, Kind
 from puffer_train.config.locations import anchored
 from puffer_train.config.sections import (
     KEYS,
@@ -21,7 +21,7 @@ from puffer_train.config.sections import (
     VecConfig,
     read_value,
 )
-from puffer_train.errors import UsageError
+from puffer_train.core.errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class Config:
 
 
 def kind_of(name: str) -> Kind:
-    return Parameter() if name.startswith("env.") else KEYS[name].kind
+    return EnvValue() if name.startswith("env.") else KEYS[name].kind
 
 
 def entries_of(changes: Mapping[str, Any] | Iterable[Entry] | None) -> list[Entry]:

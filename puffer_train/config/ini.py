@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from puffer_train.errors import UsageError
+from puffer_train.core.errors import UsageError
 
 MAX_BYTES = 1_000_000
 _QUOTES = {'"': '"', "'": "'", "“": "”", "‘": "’"}

@@ -177,7 +177,7 @@ class OrNone(Kind):
         return self.word if value is None else self.kind.write(value)
 
 
-class Parameter(Kind):
+class EnvValue(Kind):
     """An [env] value. Only the environment knows its type, so text is read as a literal."""
 
     def read(self, value: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 from puffer_train.config import names
 from puffer_train.config.ini import Entry, shown
-from puffer_train.config.kinds import BadValueError, Flag, Integer, Parameter, read_number
+from puffer_train.config.kinds import BadValueError, EnvValue, Flag, Integer, read_number
 from puffer_train.config.pufferlib_versions import (
     HARMLESS_AT,
     NEUTRAL_PARAMETERS,
@@ -14,8 +14,8 @@ from puffer_train.config.pufferlib_versions import (
     Version,
 )
 from puffer_train.config.sections import KEYS, read_value
-from puffer_train.errors import UsageError
-from puffer_train.notes import note
+from puffer_train.core.errors import UsageError
+from puffer_train.core.notes import note
 
 _RANGE_HINTS = ("mean", "scale")  # where its own sweeps start, and how far they stride
 _ITS_KEYS = frozenset().union(*(version.keys for version in VERSIONS.values()))
@@ -128,7 +128,7 @@ def _as(entry: Entry, name: str, value: Any) -> Entry:
 
 
 def _value(entry: Entry) -> Any:
-    return read_value(Parameter(), entry)
+    return read_value(EnvValue(), entry)
 
 
 def _count(entry: Entry) -> int:

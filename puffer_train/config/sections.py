@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from puffer_train import paths
 from puffer_train.config import ini
 from puffer_train.config.ini import Entry, shown
 from puffer_train.config.kinds import (
@@ -20,6 +19,7 @@ from puffer_train.config.kinds import (
     Real,
     Text,
 )
+from puffer_train.core import paths
 
 # What `auto` is in [train], unless the environment calls for another value.
 USUAL = {"gamma": 0.99, "ent_coef": 0.01}

@@ -5,17 +5,17 @@ from typing import TYPE_CHECKING, Protocol
 
 from torch import Tensor
 
-from puffer_train.rollout import Decision, Observed, Rollout
+from puffer_train.backend.buffers import Decision, Observed, Rollout
 
 if TYPE_CHECKING:
-    from puffer_train.environments.native import NativeEnvironment
+    from puffer_train.games.environment import NativeEnvironment
 
 # The order of `Minibatch.statistics`: means over the valid rows.
 STATISTICS = ("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction", "replay_error")
 
 
 @dataclass
-class Draws:
+class RngKey:
     """The key of sampled actions. Row i of a call is agent `first_agent` + i."""
 
     seed: int
@@ -25,7 +25,7 @@ class Draws:
 
 
 @dataclass
-class Memory:
+class HiddenState:
     """What agents carry from one step to the next."""
 
     state: Tensor  # (n, state_size) float32; a built-in policy's is its layers' end to end
@@ -55,14 +55,14 @@ class Engine(Protocol):
     def refresh(self) -> None:
         """Take up parameters that something other than `step` has written."""
 
-    def act(self, observed: Observed, memory: Memory, draws: Draws, out: Decision) -> None:
-        """One policy step for n agents. Advances `memory.state` and `draws.step` in place."""
+    def act(self, observed: Observed, hidden: HiddenState, rng: RngKey, out: Decision) -> None:
+        """One policy step for n agents. Advances `hidden.state` and `rng.step` in place."""
 
-    def value(self, observed: Observed, memory: Memory, out: Tensor) -> None:
+    def value(self, observed: Observed, hidden: HiddenState, out: Tensor) -> None:
         """Write the (n,) values of the observations, leaving the memory as it is."""
 
     def collect(
-        self, environment: "NativeEnvironment", memory: Memory, draws: Draws, rollout: Rollout
+        self, environment: "NativeEnvironment", hidden: HiddenState, rng: RngKey, rollout: Rollout
     ) -> None:
         """Play a native game for the rollout's horizon, and fill all of the rollout."""
 

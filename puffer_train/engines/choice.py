@@ -5,16 +5,16 @@ from types import ModuleType
 import torch
 
 from puffer_train import ops
+from puffer_train.backend import cpu, cuda
+from puffer_train.core.environment import Environment
+from puffer_train.core.errors import UsageError
+from puffer_train.core.notes import note
 from puffer_train.engines import fused_cpu, fused_cuda_shape
 from puffer_train.engines.base import Engine
 from puffer_train.engines.fused_cuda import FusedCudaEngine
+from puffer_train.engines.optimizer import Optimizer
 from puffer_train.engines.torch_engine import TorchEngine
-from puffer_train.environments.base import Environment
-from puffer_train.errors import UsageError
-from puffer_train.native import cpu, cuda
-from puffer_train.notes import note
 from puffer_train.ops import reference
-from puffer_train.optimizer import Optimizer
 from puffer_train.policy import Policy
 
 FASTEST_FIRST = ("fused", "ops", "reference")

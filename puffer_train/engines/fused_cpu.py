@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from puffer_train.backend import cpu
+from puffer_train.backend.buffers import Decision, Observed, Rollout
 from puffer_train.engines import fused_cpu_arguments as native
-from puffer_train.engines.base import STATISTICS, Draws, Memory, Minibatch
+from puffer_train.engines.base import STATISTICS, HiddenState, Minibatch, RngKey
 from puffer_train.engines.fused_cpu_arguments import address, rows
-from puffer_train.native import cpu
-from puffer_train.optimizer import Optimizer
+from puffer_train.engines.optimizer import Optimizer
 from puffer_train.policy import Policy
-from puffer_train.rollout import Decision, Observed, Rollout
 
 if TYPE_CHECKING:
-    from puffer_train.environments.base import Environment
-    from puffer_train.environments.native import NativeEnvironment
+    from puffer_train.core.environment import Environment
+    from puffer_train.games.environment import NativeEnvironment
 
 WIDTH_UNIT = 16  # the floats in the widest vector
 # Python's signal handlers run between native calls, so one call gets about this many
@@ -84,43 +84,43 @@ class FusedCpuEngine:
             torch.cat(flat, out=self._parameters)
         self._kernel("refresh")(self._handle)
 
-    def act(self, observed: Observed, memory: Memory, draws: Draws, out: Decision) -> None:
-        self.prepared_act(observed, memory, draws, out)()
+    def act(self, observed: Observed, hidden: HiddenState, rng: RngKey, out: Decision) -> None:
+        self.prepared_act(observed, hidden, rng, out)()
 
     def prepared_act(
-        self, observed: Observed, memory: Memory, draws: Draws, out: Decision
+        self, observed: Observed, hidden: HiddenState, rng: RngKey, out: Decision
     ) -> Callable[[], None]:
         """`act` on tensors that the caller keeps. For a few agents, checking them is most of it."""
-        agents = len(memory.resets)
+        agents = len(hidden.resets)
         decision = native.Decision(
             rows(out.actions, agents, self.policy.layout.action_size),
             rows(out.logprobs, agents),
             rows(out.values, agents),
         )
-        situation = self._situation(observed, memory)
+        situation = self._situation(observed, hidden)
 
         def act() -> None:
-            self._kernel("act")(self._handle, agents, situation, _advance(draws, 1), decision)
+            self._kernel("act")(self._handle, agents, situation, _advance(rng, 1), decision)
 
         return act
 
-    def value(self, observed: Observed, memory: Memory, out: Tensor) -> None:
-        agents, situation = len(memory.resets), self._situation(observed, memory)
+    def value(self, observed: Observed, hidden: HiddenState, out: Tensor) -> None:
+        agents, situation = len(hidden.resets), self._situation(observed, hidden)
         self._kernel("value")(self._handle, agents, situation, rows(out, agents))
 
     def collect(
-        self, environment: "NativeEnvironment", memory: Memory, draws: Draws, rollout: Rollout
+        self, environment: "NativeEnvironment", hidden: HiddenState, rng: RngKey, rollout: Rollout
     ) -> None:
         agents, worlds = environment.num_agents, environment.num_worlds
-        self._situation(environment.observed, memory)  # refuses a game of other sizes
+        self._situation(environment.observed, hidden)  # refuses a game of other sizes
         playing = native.Playing(
             ctypes.cast(environment.game.interface.step, ctypes.c_void_p),
             ctypes.addressof(environment.batch),
             environment.agents_per_world,
-            address(memory.state, agents, self.policy.state_size),
-            address(memory.resets, agents, dtype=torch.bool),
+            address(hidden.state, agents, self.policy.state_size),
+            address(hidden.resets, agents, dtype=torch.bool),
         )
-        arguments = self._rollout(rollout, agents), _advance(draws, rollout.horizon)
+        arguments = self._rollout(rollout, agents), _advance(rng, rollout.horizon)
         for first, last in _shares(worlds, agents * rollout.horizon * self._size):
             self._kernel("collect")(self._handle, playing, *arguments, first, last)
 
@@ -168,13 +168,13 @@ class FusedCpuEngine:
     def _kernel(self, name: str) -> cpu.Kernel:
         return cpu.kernel(f"fused_{name}", self.isa)
 
-    def _situation(self, observed: Observed, memory: Memory) -> native.Situation:
-        agents = len(memory.resets)
+    def _situation(self, observed: Observed, hidden: HiddenState) -> native.Situation:
+        agents = len(hidden.resets)
         return native.Situation(
             rows(observed.features, agents, self.policy.layout.features),
             rows(observed.masks, agents, self._mask_size, dtype=torch.bool),
-            rows(memory.state, agents, self.policy.state_size),
-            rows(memory.resets, agents, dtype=torch.bool),
+            rows(hidden.state, agents, self.policy.state_size),
+            rows(hidden.resets, agents, dtype=torch.bool),
         )
 
     def _rollout(self, rollout: Rollout, agents: int) -> native.Rollout:
@@ -203,12 +203,12 @@ class FusedCpuEngine:
         )
 
 
-def _advance(draws: Draws, steps: int) -> native.Draws:
-    """The key of the next draw. `draws` moves on past `steps` of them."""
-    counter = draws.step.numpy()
+def _advance(rng: RngKey, steps: int) -> native.RngKey:
+    """The key of the next draw. `rng` moves on past `steps` of them."""
+    counter = rng.step.numpy()
     step = counter.item()
     counter[0] = step + steps
-    return native.Draws(draws.seed, step, draws.first_agent, draws.greedy)
+    return native.RngKey(rng.seed, step, rng.first_agent, rng.greedy)
 
 
 def _shares(count: int, work: float) -> list[tuple[int, int]]:

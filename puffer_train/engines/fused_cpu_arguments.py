@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from puffer_train.native.game_interface import Rows
+from puffer_train.games.interface import Rows
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -28,7 +28,7 @@ class Decision(Structure):
     _fields_ = _fields(Rows, "actions logprobs values")
 
 
-class Draws(Structure):
+class RngKey(Structure):
     _fields_ = (*_fields(c_uint64, "seed step"), *_fields(c_int64, "first_agent greedy"))
 
 

@@ -6,25 +6,25 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from puffer_train.engines.base import Draws, Memory, Minibatch
+from puffer_train.backend import cuda
+from puffer_train.backend.buffers import Decision, Observed, Rollout
+from puffer_train.core.notes import note
+from puffer_train.engines.base import HiddenState, Minibatch, RngKey
 from puffer_train.engines.fused_cuda_shape import (
     BUNDLE,
     CHUNK_STEPS,
     MOST_AGENTS,
     SIDE,
     TILE_BYTES,
-    Shape,
+    KernelShape,
     tiles_for,
 )
+from puffer_train.engines.optimizer import Optimizer
 from puffer_train.engines.stepwise import collect_stepwise
-from puffer_train.native import cuda
-from puffer_train.notes import note
-from puffer_train.optimizer import Optimizer
 from puffer_train.policy import Policy
-from puffer_train.rollout import Decision, Observed, Rollout
 
 if TYPE_CHECKING:
-    from puffer_train.environments.native import NativeEnvironment
+    from puffer_train.games.environment import NativeEnvironment
 
 _STEP_THREADS = _SUM_THREADS = 512
 _RESIDENT_THREADS = 256  # of a multiprocessor, at the gradient's 255 registers each
@@ -35,7 +35,7 @@ class FusedCudaEngine:
     capturable = True
 
     def __init__(self, policy: Policy, optimizer: Optimizer | None) -> None:
-        self.policy, self.optimizer, self.shape = policy, optimizer, Shape.of(policy)
+        self.policy, self.optimizer, self.shape = policy, optimizer, KernelShape.of(policy)
         self.device = policy.scaler.scale.device
         self._packed = self._bytes(2 * self.shape.weight_tiles * TILE_BYTES)
         self._finished = torch.zeros(1, dtype=torch.int32, device=self.device)
@@ -48,16 +48,16 @@ class FusedCudaEngine:
         parameters = self._flat_parameters()
         self._launch_step("kPackOnly", _fields(parameters, self._packed, *[None] * 6))
 
-    def act(self, observed: Observed, memory: Memory, draws: Draws, out: Decision) -> None:
+    def act(self, observed: Observed, hidden: HiddenState, rng: RngKey, out: Decision) -> None:
         outputs = (*_rows(out.actions), *_rows(out.logprobs), *_rows(observed.masks))
-        self._launch_act(observed, memory, out.values, _fields(*outputs) + _key(draws))
-        draws.step += 1
+        self._launch_act(observed, hidden, out.values, _fields(*outputs) + _key(rng))
+        rng.step += 1
 
-    def value(self, observed: Observed, memory: Memory, out: Tensor) -> None:
-        self._launch_act(observed, memory, out, _fields(*[None] * 10))
+    def value(self, observed: Observed, hidden: HiddenState, out: Tensor) -> None:
+        self._launch_act(observed, hidden, out, _fields(*[None] * 10))
 
     def collect(
-        self, environment: "NativeEnvironment", memory: Memory, draws: Draws, rollout: Rollout
+        self, environment: "NativeEnvironment", hidden: HiddenState, rng: RngKey, rollout: Rollout
     ) -> None:
         shape, agents = self.shape, environment.agents_per_world
         card = cuda.card(self.device)
@@ -67,7 +67,7 @@ class FusedCudaEngine:
             if not self._noted_stepwise:
                 note(f"A world of {environment.name} is too large to fuse: it is stepped apart.")
             self._noted_stepwise = True
-            collect_stepwise(self, environment, memory, draws, rollout)
+            collect_stepwise(self, environment, hidden, rng, rollout)
             return
         module = cuda.module(
             "fused_collect.cu",
@@ -83,13 +83,13 @@ class FusedCudaEngine:
         if rollout.magnitudes is None:
             rollout.magnitudes = torch.zeros_like(self.policy.scaler.scale)
         sizes = (environment.num_worlds, rollout.horizon)
-        own = _fields(*sizes, memory.state, memory.resets, rollout.magnitudes) + _key(draws)
+        own = _fields(*sizes, hidden.state, hidden.resets, rollout.magnitudes) + _key(rng)
         blocks = -(-environment.num_worlds // (plan.tiles * SIDE // agents))
         arguments = (self._policy_view(), environment.batch, _rollout_view(rollout), own)
         module.launch(
             "fused_collect", self.device, blocks, shape.team + 32, *arguments, shared_bytes=shared
         )
-        draws.step += rollout.horizon
+        rng.step += rollout.horizon
 
     def gradient(self, rollout: Rollout, minibatch: Minibatch) -> Tensor:
         shape, sequences = self.shape, len(minibatch.rows)
@@ -173,11 +173,13 @@ class FusedCudaEngine:
         scaler = self.policy.scaler
         return _fields(self._packed, scaler.center, scaler.scale, scaler.limit, self.policy.log_std)
 
-    def _launch_act(self, observed: Observed, memory: Memory, values: Tensor, rest: bytes) -> None:
+    def _launch_act(
+        self, observed: Observed, hidden: HiddenState, values: Tensor, rest: bytes
+    ) -> None:
         agents = len(values)
         rows = [
             x
-            for part in (observed.features, memory.state, memory.resets, values)
+            for part in (observed.features, hidden.state, hidden.resets, values)
             for x in _rows(part)
         ]
         arguments = (self._policy_view(), _fields(agents, *rows) + rest)
@@ -208,8 +210,8 @@ def _rows(rows: Tensor) -> tuple[int, int]:
     return rows.data_ptr(), rows.stride(0)
 
 
-def _key(draws: Draws) -> bytes:
-    return _fields(draws.step, draws.seed, draws.first_agent, draws.greedy)
+def _key(rng: RngKey) -> bytes:
+    return _fields(rng.step, rng.seed, rng.first_agent, rng.greedy)
 
 
 def _rollout_view(rollout: Rollout) -> bytes:

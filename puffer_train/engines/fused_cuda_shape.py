@@ -5,9 +5,9 @@ The byte counts mirror structs of csrc/cuda/fused, which assert them.
 
 from dataclasses import dataclass
 
-from puffer_train.native.cuda import Card
+from puffer_train.backend.cuda import Card
+from puffer_train.core.schema import Layout
 from puffer_train.policy import Policy
-from puffer_train.spaces.layout import Layout
 
 WIDTHS = (32, 64, 128)
 MOST_LAYERS, MOST_FEATURES, MOST_OUTPUTS = 4, 511, 63
@@ -36,7 +36,7 @@ def unsupported(policy: Policy, precision: str, card: Card) -> str | None:
         return f"on a GPU the fused engine takes at most {MOST_FEATURES} features"
     if layout.head_size > MOST_OUTPUTS:
         return f"on a GPU the fused engine takes at most {MOST_OUTPUTS} logits and means"
-    shape = Shape.of(policy)
+    shape = KernelShape.of(policy)
     needed = max(shape.step_shared_bytes + 1024, shape.gradient_shared_bytes)
     if needed > card.shared_bytes:
         return (
@@ -56,14 +56,14 @@ class Collecting:
 
 
 @dataclass(frozen=True)
-class Shape:
+class KernelShape:
     layout: Layout
     hidden: int
     layers: int
     gates: int
 
     @classmethod
-    def of(cls, policy: Policy) -> "Shape":
+    def of(cls, policy: Policy) -> "KernelShape":
         config = policy.config
         gates = 3 if config.cell == "mingru" else 1
         return cls(policy.layout, config.hidden_size, config.num_layers, gates)

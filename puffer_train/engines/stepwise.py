@@ -4,26 +4,26 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from puffer_train.engines.base import Draws, Engine, Memory
-from puffer_train.rollout import Rollout
+from puffer_train.backend.buffers import Rollout
+from puffer_train.engines.base import Engine, HiddenState, RngKey
 
 if TYPE_CHECKING:
-    from puffer_train.environments.native import NativeEnvironment
+    from puffer_train.games.environment import NativeEnvironment
 
 
 def collect_stepwise(
-    engine: Engine, game: "NativeEnvironment", memory: Memory, draws: Draws, rollout: Rollout
+    engine: Engine, game: "NativeEnvironment", hidden: HiddenState, rng: RngKey, rollout: Rollout
 ) -> None:
-    rollout.initial_state.copy_(memory.state)
-    rollout.resets[:, 0] = memory.resets
+    rollout.initial_state.copy_(hidden.state)
+    rollout.resets[:, 0] = hidden.resets
     rollout.next_values.zero_()
-    unreset = Memory(memory.state, torch.zeros_like(memory.resets))
+    unreset = HiddenState(hidden.state, torch.zeros_like(hidden.resets))
     values = torch.empty_like(game.rewards)
-    resets = memory.resets
+    resets = hidden.resets
     rollout.observed[:, 0].copy_(game.observed)
     for step in range(rollout.horizon):
         decision = rollout.decision(step)
-        engine.act(rollout.observed[:, step], Memory(memory.state, resets), draws, decision)
+        engine.act(rollout.observed[:, step], HiddenState(hidden.state, resets), rng, decision)
         if not game.all_rows_valid:
             rollout.valid[:, step] = game.valid
         following = rollout.observed[:, step + 1] if step + 1 < rollout.horizon else None
@@ -36,8 +36,8 @@ def collect_stepwise(
             engine.value(game.final_observed, unreset, values)
             rollout.next_values[:, step] = torch.where(game.truncated, values, 0.0)
 
-    memory.resets.copy_(resets)
-    engine.value(game.observed, memory, values)
+    hidden.resets.copy_(resets)
+    engine.value(game.observed, hidden, values)
     later = torch.cat([rollout.values[:, 1:], values[:, None]], dim=1)
     torch.where(rollout.ended, rollout.next_values, later, out=rollout.next_values)
     rollout.resets[:, 1:] = rollout.ended[:, :-1]

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from puffer_train.engines.base import Draws, Memory, Minibatch
+from puffer_train.backend.buffers import Decision, Observed, Rollout
+from puffer_train.engines.base import HiddenState, Minibatch, RngKey
+from puffer_train.engines.optimizer import Optimizer
 from puffer_train.engines.stepwise import collect_stepwise
-from puffer_train.optimizer import Optimizer
 from puffer_train.policy import Policy
 from puffer_train.policy.arithmetic import Arithmetic
-from puffer_train.rollout import Decision, Observed, Rollout
 
 if TYPE_CHECKING:
-    from puffer_train.environments.native import NativeEnvironment
+    from puffer_train.games.environment import NativeEnvironment
 
 
 class TorchEngine:
@@ -36,32 +36,32 @@ class TorchEngine:
             place.copy_(weight)
 
     @torch.no_grad()
-    def act(self, observed: Observed, memory: Memory, draws: Draws, out: Decision) -> None:
-        head, value = self._one_step(observed, memory, memory.state)
+    def act(self, observed: Observed, hidden: HiddenState, rng: RngKey, out: Decision) -> None:
+        head, value = self._one_step(observed, hidden, hidden.state)
         self.ops.sample_actions(
             head,
             value,
             out.actions,
             out.logprobs,
             out.values,
-            draws.seed,
-            draws.step,
+            rng.seed,
+            rng.step,
             heads=self.policy.layout.heads,
             log_std=self.policy.log_std,
             masks=observed.masks,
-            first_row=draws.first_agent,
-            greedy=draws.greedy,
+            first_row=rng.first_agent,
+            greedy=rng.greedy,
         )
 
     @torch.no_grad()
-    def value(self, observed: Observed, memory: Memory, out: Tensor) -> None:
-        out.copy_(self._one_step(observed, memory, None)[1])
+    def value(self, observed: Observed, hidden: HiddenState, out: Tensor) -> None:
+        out.copy_(self._one_step(observed, hidden, None)[1])
 
     def collect(
-        self, environment: "NativeEnvironment", memory: Memory, draws: Draws, rollout: Rollout
+        self, environment: "NativeEnvironment", hidden: HiddenState, rng: RngKey, rollout: Rollout
     ) -> None:
         with self.arithmetic.holding_weights():
-            collect_stepwise(self, environment, memory, draws, rollout)
+            collect_stepwise(self, environment, hidden, rng, rollout)
 
     @torch.enable_grad()
     def gradient(self, rollout: Rollout, minibatch: Minibatch) -> Tensor:
@@ -109,8 +109,8 @@ class TorchEngine:
         return self.optimizer
 
     def _one_step(
-        self, observed: Observed, memory: Memory, state_out: Tensor | None
+        self, observed: Observed, hidden: HiddenState, state_out: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        inputs = (observed[:, None], memory.state, memory.resets[:, None])
+        inputs = (observed[:, None], hidden.state, hidden.resets[:, None])
         head, value, _ = self.policy(*inputs, self.arithmetic, state_out)
         return head[:, 0], value[:, 0]

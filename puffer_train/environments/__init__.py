@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 from puffer_train.environments.names import is_native_name
 
 if TYPE_CHECKING:
-    from puffer_train.environments.base import Environment, Opening
+    from puffer_train.core.environment import Environment, EnvOptions
 
 
-def open_environment(source: Any, opening: "Opening") -> "Environment":
+def open_environment(source: Any, env_options: "EnvOptions") -> "Environment":
     """`source` is a name, a callable that makes a Python environment, or a ready one."""
     if isinstance(source, str) and is_native_name(source):
-        from puffer_train.environments.native import NativeEnvironment
+        from puffer_train.games.environment import NativeEnvironment
 
-        return NativeEnvironment(source, opening)
-    from puffer_train.environments.python.opening import open_python_environment
+        return NativeEnvironment(source, env_options)
+    from puffer_train.environments.placement import open_python_environment
 
-    return open_python_environment(source, opening)
+    return open_python_environment(source, env_options)

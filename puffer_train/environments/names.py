@@ -5,10 +5,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from puffer_train import paths
-from puffer_train.errors import UsageError
-from puffer_train.extras import require
-from puffer_train.user_code import import_module, load_callable
+from puffer_train.core import paths
+from puffer_train.core.errors import UsageError
+from puffer_train.core.extras import require
+from puffer_train.core.user_code import import_module, load_callable
 
 GYM = "gym:"
 

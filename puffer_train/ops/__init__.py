@@ -1,6 +1,5 @@
 """Fused operators for CUDA and the CPU. `puffer_train.ops.reference` defines them."""
 
-from puffer_train.ops import reference
 from puffer_train.ops.gae import advantages
 from puffer_train.ops.gated_delta import gated_delta_scan, gated_delta_update
 from puffer_train.ops.log_space import fused_scan, log_coeffs_and_values, logcumsumexp

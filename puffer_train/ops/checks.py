@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from puffer_train.errors import UsageError
+from puffer_train.core.errors import UsageError
 
 FLOAT32 = (torch.float32,)
 FLOATS = (torch.float32, torch.bfloat16)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from puffer_train.errors import UsageError
+from puffer_train.core.errors import UsageError
 from puffer_train.ops import kernels
 from puffer_train.ops.checks import (
     FLAGS,

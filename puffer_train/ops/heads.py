@@ -7,7 +7,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from puffer_train.errors import UsageError
+from puffer_train.core.errors import UsageError
 from puffer_train.ops.checks import FLAGS, INDICES, LOGITS, expect
 from puffer_train.ops.kernels import WARP, parts_of, power_of_two_above
 

@@ -7,7 +7,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from puffer_train.native import cpu, cuda
+from puffer_train.backend import cpu, cuda
 
 # `enum class Type`; 0 stands for None.
 TYPES = {

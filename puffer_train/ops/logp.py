@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from puffer_train.errors import UsageError
+from puffer_train.core.errors import UsageError
 from puffer_train.ops import kernels
 from puffer_train.ops.checks import INDICES, LOGITS, expect, leading
 from puffer_train.ops.kernels import Call, parts_of, power_of_two_above

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from puffer_train.errors import UsageError
+from puffer_train.core.errors import UsageError
 from puffer_train.ops.checks import FLAGS, FLOAT32, FLOATS, expect, leading
 from puffer_train.ops.library import define, with_gradient
 from puffer_train.ops.scans import new_saved, run_scan

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from puffer_train.errors import UsageError
+from puffer_train.core.errors import UsageError
 from puffer_train.ops import kernels
 from puffer_train.ops.checks import LOGITS, expect, expect_scalar, expect_writable, leading
 from puffer_train.ops.heads import check_heads, describe_heads, present

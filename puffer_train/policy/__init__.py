@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from puffer_train.backend.buffers import Observed
 from puffer_train.policy.arithmetic import PLAIN, Arithmetic
 from puffer_train.policy.network import LinearEncoder, Network
 from puffer_train.policy.scaling import ObservationScaler
-from puffer_train.rollout import Observed
 
 if TYPE_CHECKING:
     from puffer_train.config import PolicyConfig
-    from puffer_train.spaces import Spaces
+    from puffer_train.core.spaces import Spaces
 
 
 class Policy(nn.Module):

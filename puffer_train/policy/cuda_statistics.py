@@ -8,8 +8,8 @@ from ctypes import c_double
 import torch
 from torch import Tensor
 
-from puffer_train.group import Group
-from puffer_train.native import cuda
+from puffer_train.backend import cuda
+from puffer_train.backend.group import Group
 from puffer_train.ops.kernels import WARP, parts_of, power_of_two_above
 
 _THREADS = 256  # kThreads

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from puffer_train.errors import UsageError
-from puffer_train.notes import note
-from puffer_train.rollout import Observed
-from puffer_train.spaces import Spaces
-from puffer_train.spaces.tensors import TensorCodec
+from puffer_train.backend.buffers import Observed
+from puffer_train.core.errors import UsageError
+from puffer_train.core.notes import note
+from puffer_train.core.spaces import Spaces
+from puffer_train.core.spaces.tensors import TensorCodec
 
 
 def _make_module(make: Callable[..., Any], call: str, *arguments: Any) -> Any:

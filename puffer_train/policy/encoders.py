@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from puffer_train.rollout import Observed
-from puffer_train.spaces import Spaces
-from puffer_train.spaces.observations import ObservationPart, image_shape
+from puffer_train.backend.buffers import Observed
+from puffer_train.core.spaces import Spaces
+from puffer_train.core.spaces.observations import ObservationPart, image_shape
 
 LARGEST_MAP_SIDE = 8  # convolutions halve a picture until it is no larger
 MOST_CHANNELS = 64

@@ -6,7 +6,7 @@ In PyTorch they would cost a CPU as much as the fused engine's whole iteration, 
 import torch
 from torch import Tensor
 
-from puffer_train.native import cpu
+from puffer_train.backend import cpu
 
 
 def largest_magnitudes(features: Tensor) -> Tensor:

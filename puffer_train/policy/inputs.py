@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from puffer_train.native import cuda
+from puffer_train.backend import cuda
 from puffer_train.policy.scaling import ObservationScaler
 
 _THREADS = 256

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from puffer_train.backend.buffers import Observed
 from puffer_train.policy.arithmetic import Arithmetic
 from puffer_train.policy.scaling import ObservationScaler
-from puffer_train.rollout import Observed
 
 if TYPE_CHECKING:
     from puffer_train.config import PolicyConfig

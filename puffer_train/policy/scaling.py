@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from puffer_train.group import Group
+from puffer_train.backend.group import Group
 from puffer_train.policy import cuda_statistics
 from puffer_train.policy.feature_statistics import largest_magnitudes, zone_moments
 

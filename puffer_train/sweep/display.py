@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from puffer_train.reporting import frame
-from puffer_train.reporting.dashboard import Dashboard
-from puffer_train.reporting.text import count, duration, figure, printable
+from puffer_train.report import frame
+from puffer_train.report.dashboard import Dashboard
+from puffer_train.report.text import count, duration, printable, rounded
 from puffer_train.sweep.goal import Goal
 from puffer_train.sweep.leaders import Standings
 from puffer_train.sweep.records import History, Options, Run
@@ -50,7 +50,7 @@ class PlainRuns:
     def _line(self, run: Run) -> str:
         outcome = f"{run.state}: {_first_line(run.reason)}"
         if run.state == "scored":
-            outcome = f"{self._goal.metric} {figure(run.score)} in {run.seconds:.3g}s"
+            outcome = f"{self._goal.metric} {rounded(run.score)} in {run.seconds:.3g}s"
             outcome += f" ({run.engine}, {run.device})"
         return f"{run.name} {outcome}" + (f" | {settings(run.values)}" if run.rerun is None else "")
 
@@ -100,11 +100,11 @@ class LiveTable(Dashboard):
             rows.append(
                 [
                     f"{'* ' * (run.trial in front)}{run.trial}",
-                    figure(run.score) if run.state == "scored" else run.state,
-                    figure(fresh.get(run.trial)),
-                    figure(run.seconds or None),
+                    rounded(run.score) if run.state == "scored" else run.state,
+                    rounded(fresh.get(run.trial)),
+                    rounded(run.seconds or None),
                     count(run.steps or None),
-                    *(figure(run.values.get(key)) for key in keys),
+                    *(rounded(run.values.get(key)) for key in keys),
                 ]
             )
         header, *body = aligned(rows)

@@ -12,10 +12,10 @@ from typing import Any
 
 import filelock
 
-from puffer_train.atomic import write_atomically
 from puffer_train.config import Config, parse_config
-from puffer_train.errors import UsageError
-from puffer_train.run.run_folder import CONFIG, folder_stem
+from puffer_train.core.atomic import write_atomically
+from puffer_train.core.errors import UsageError
+from puffer_train.runs.folder import CONFIG, folder_stem
 
 FORMAT_VERSION = 1
 MANIFEST, JOURNAL, BEST, PLOT = "sweep.json", "study.journal", "best.ini", "sweep.png"

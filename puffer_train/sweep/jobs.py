@@ -16,10 +16,10 @@ from typing import NoReturn
 
 import torch
 
-from puffer_train.errors import PufferError, RunError, UsageError
-from puffer_train.native import cpu
-from puffer_train.notes import note
-from puffer_train.run.signals import pass_on
+from puffer_train.backend import cpu
+from puffer_train.core.errors import PufferError, RunError, UsageError
+from puffer_train.core.notes import note
+from puffer_train.runs.signals import pass_on
 from puffer_train.sweep.folder import Question, SweepFolder
 from puffer_train.sweep.records import History, Options
 from puffer_train.sweep.study import Study

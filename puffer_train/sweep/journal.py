@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 import filelock
 from optuna.storages.journal import BaseJournalBackend
 
-from puffer_train.errors import RunError, UsageError
+from puffer_train.core.errors import RunError, UsageError
 
 
 class Journal(BaseJournalBackend):

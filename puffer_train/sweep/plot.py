@@ -2,10 +2,10 @@
 
 import io
 
-from matplotlib.figure import Figure
+from matplotlib.decimal import Figure
 
 from puffer_train.config import Config
-from puffer_train.reporting.text import figure, printable, short_name
+from puffer_train.report.text import printable, rounded, short_name
 from puffer_train.sweep.goal import Goal
 from puffer_train.sweep.leaders import Leader
 from puffer_train.sweep.records import Run
@@ -27,7 +27,7 @@ def draw(config: Config, goal: Goal, scored: list[Run], best: Leader) -> bytes:
         axes.axhline(goal.target, color="grey", linestyle="--", linewidth=1, label="target")
     if max(run.seconds for run in scored) > 20 * front[0].seconds:
         axes.set_xscale("log")
-    axes.xaxis.set_major_formatter(lambda value, _: figure(float(value)))
+    axes.xaxis.set_major_formatter(lambda value, _: rounded(float(value)))
     axes.set_xlabel("seconds of training")
     axes.set_ylabel(printable(goal.metric), parse_math=False)
     axes.set_title(printable(f"{short_name(config.base.env_name or '')}: {goal}"), parse_math=False)

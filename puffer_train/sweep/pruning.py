@@ -4,7 +4,7 @@ import math
 import statistics
 from dataclasses import dataclass
 
-from puffer_train.reporting.text import duration, figure
+from puffer_train.report.text import duration, rounded
 from puffer_train.sweep.goal import Goal
 from puffer_train.sweep.leaders import Standings
 from puffer_train.sweep.records import History, Options, Run
@@ -16,7 +16,7 @@ _SLACK = 2  # the fastest trials may owe their places to luck, so slower ones ar
 
 
 @dataclass(frozen=True)
-class Limits:
+class PruningLimits:
     """By default there are none."""
 
     sign: int = 1
@@ -24,7 +24,7 @@ class Limits:
     seconds: float = math.inf
 
     @classmethod
-    def learned_from(cls, history: History, goal: Goal, options: Options) -> "Limits":
+    def learned_from(cls, history: History, goal: Goal, options: Options) -> "PruningLimits":
         """A floor is below the median and below every one of the best trials at that point.
 
         So where slow starters end up best, a slow start is not held against a trial.
@@ -61,5 +61,5 @@ class Limits:
             value, floor = curve[-1], self.floors[len(curve) - 1]
             if value is not None and self.sign * value < floor:
                 share = f"{len(curve) / QUARTERS:.0%}"
-                return f"{figure(value)} after {share}, behind {figure(self.sign * floor)}"
+                return f"{rounded(value)} after {share}, behind {rounded(self.sign * floor)}"
         return None

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
+from puffer_train.backend.devices import choose_device
 from puffer_train.config import Config
-from puffer_train.devices import choose_device
-from puffer_train.errors import RunError, UsageError
-from puffer_train.notes import note
-from puffer_train.reporting.dashboard import terminal_can_show_it
-from puffer_train.reporting.text import figure, printable, short_name, short_path
+from puffer_train.core.errors import RunError, UsageError
+from puffer_train.core.notes import note
+from puffer_train.report.dashboard import terminal_can_show_it
+from puffer_train.report.text import printable, rounded, short_name, short_path
 from puffer_train.sweep import folder as files
 from puffer_train.sweep.display import LiveTable, PlainRuns
 from puffer_train.sweep.folder import Question, SweepFolder
@@ -137,7 +137,7 @@ def _leader(leader: Leader, study: Study) -> dict[str, Any]:
 def _write_best(study: Study, best: Leader) -> str:
     heading = (
         f"# Trial {best.trial.trial} of a sweep for {study.goal}. On fresh seeds it scored "
-        f"{', '.join(map(figure, best.scores))}, in {best.seconds:.3g} s on {best.trial.device}."
+        f"{', '.join(map(rounded, best.scores))}, in {best.seconds:.3g} s on {best.trial.device}."
     )
     config = study.question.config.replace(best.trial.values)
     text = f"{printable(heading)}\n\n{config.to_ini(without=['base.run_dir'])}"

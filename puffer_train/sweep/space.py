@@ -10,7 +10,7 @@ from puffer_train.config import Config, SweepRange
 from puffer_train.config.config import kind_of
 from puffer_train.config.kinds import Flag, Integer
 from puffer_train.config.sections import USUAL
-from puffer_train.errors import UsageError
+from puffer_train.core.errors import UsageError
 
 _DIGITS = 4  # finer than any sweep can tell apart, and short enough to read in best.ini
 

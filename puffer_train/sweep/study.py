@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
-from puffer_train.errors import UsageError
+from puffer_train.core.errors import UsageError
 from puffer_train.sweep.folder import JOURNAL, Question, SweepFolder
 from puffer_train.sweep.goal import Goal
 from puffer_train.sweep.journal import Journal

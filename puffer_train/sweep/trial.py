@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from puffer_train.config import Config, names
-from puffer_train.errors import RunError, UsageError
-from puffer_train.evaluation import evaluate
-from puffer_train.learning.metrics import figure_key
-from puffer_train.reporting import Reporter, RunInfo
-from puffer_train.run.assembly import is_native
+from puffer_train.core.errors import RunError, UsageError
+from puffer_train.evaluation.scoring import evaluate
+from puffer_train.learn.metrics import metric_key
+from puffer_train.report import Reporter, RunInfo
+from puffer_train.runs.assembly import is_native
 from puffer_train.sweep.folder import Question
-from puffer_train.sweep.pruning import QUARTERS, Limits
+from puffer_train.sweep.pruning import QUARTERS, PruningLimits
 from puffer_train.sweep.records import Run
 from puffer_train.trainer import Trainer
 
@@ -33,7 +33,7 @@ class UnknownMetricError(UsageError):
 
 
 def _metrics_among(reported: Iterable[str]) -> list[str]:
-    return [*_ALWAYS_THERE, *(name for name in reported if figure_key(name) == name)]
+    return [*_ALWAYS_THERE, *(name for name in reported if metric_key(name) == name)]
 
 
 class _Pruned(Exception):
@@ -41,7 +41,7 @@ class _Pruned(Exception):
 
 
 def perform(
-    run: Run, question: Question, limits: Limits, logger: Reporter | None, logs: Path
+    run: Run, question: Question, limits: PruningLimits, logger: Reporter | None, logs: Path
 ) -> None:
     """Fill in `run`, as far as it gets before any exception."""
     config = question.config.replace({**run.values, "base.seed": run.seed})
@@ -81,7 +81,7 @@ class _Watch:
     trainer: Trainer
 
     def __init__(
-        self, run: Run, config: Config, limits: Limits, logger: Reporter | None, logs: Path
+        self, run: Run, config: Config, limits: PruningLimits, logger: Reporter | None, logs: Path
     ) -> None:
         self._run, self._limits, self._logger, self._logs = run, limits, logger, logs
         self._metric, self._native = config.sweep.metric, is_native(config.base.env_name)
@@ -92,7 +92,7 @@ class _Watch:
     def start(self, info: RunInfo) -> None:
         self._run.engine, self._run.device = info.engine, info.device
         self._total_steps = info.total_steps
-        figures = [figure_key(name) for name in info.figure_names]
+        figures = [metric_key(name) for name in info.figure_names]
         if self._native and self._metric not in _metrics_among(figures):
             raise UnknownMetricError(self._metric, figures)
         if self._logger:

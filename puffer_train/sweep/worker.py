@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from puffer_train import notes
-from puffer_train.errors import PufferError, RunError, UsageError
-from puffer_train.reporting.wandb import WandbLogger
+from puffer_train.core import notes
+from puffer_train.core.errors import PufferError, RunError, UsageError
+from puffer_train.report.wandb import WandbLogger
 from puffer_train.sweep.folder import FAILURES
-from puffer_train.sweep.pruning import Limits
+from puffer_train.sweep.pruning import PruningLimits
 from puffer_train.sweep.records import History, Options, Run
 from puffer_train.sweep.study import Study
 from puffer_train.sweep.trial import UnknownMetricError, perform
@@ -53,7 +53,9 @@ def work(
 def _attempt(run: Run, study: Study, options: Options, history: History) -> None:
     """A failure is the run's own, unless it shows that no run can succeed."""
     prunable = options.prune and run.rerun is None
-    limits = Limits.learned_from(history, study.goal, options) if prunable else Limits()
+    limits = (
+        PruningLimits.learned_from(history, study.goal, options) if prunable else PruningLimits()
+    )
     logger = WandbLogger(**options.wandb) if options.wandb else None
     try:
         perform(run, study.question, limits, logger, study.folder.path / "wandb" / run.name)

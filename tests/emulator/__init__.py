@@ -13,8 +13,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from puffer_train.native import cuda, nvrtc
-from puffer_train.native.kernel_cache import cached
+from puffer_train.backend import cuda, nvrtc
+from puffer_train.backend.cache import cached
 
 HERE = Path(__file__).parent
 # An H100 with few multiprocessors, so that small inputs take a block round its loop.

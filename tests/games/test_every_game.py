@@ -9,13 +9,13 @@ from gymnasium.utils.env_checker import check_env
 from native_games import generator, open_game
 
 import puffer_train as pt
-from puffer_train import paths
+from puffer_train.backend import nvrtc
 from puffer_train.bench.players import random_player
+from puffer_train.check.game import GameCheck, check_native, check_play
+from puffer_train.core import paths
+from puffer_train.core.errors import UsageError
 from puffer_train.environments.names import bundled_names
-from puffer_train.environments.native_check import GameCheck, check_native, check_play
-from puffer_train.errors import UsageError
-from puffer_train.native import nvrtc
-from puffer_train.native.game import Game
+from puffer_train.games.game import Game
 
 pytestmark = pytest.mark.parametrize("name", bundled_names())
 ROUNDED = ("cartpole", "pendulum", "pong", "drone")  # a GPU fuses their products and sums
@@ -25,7 +25,7 @@ def test_it_keeps_the_contract(name):
     check = GameCheck(Game(name, {}))
     check_play(check, seed=0, steps=400)
     assert check.report.findings == []
-    assert check.game.interface.drawn and check.game.figure_names
+    assert check.game.interface.drawn and check.game.metric_names
     assert pt.load_config(paths.CONFIGS / "ocean" / f"{name}.ini").base.env_name == name
 
 

@@ -8,7 +8,7 @@ import pytest
 from native_games import header, open_game
 
 import puffer_train as pt
-from puffer_train.errors import RunError, UsageError
+from puffer_train.core.errors import RunError, UsageError
 
 PROBE = header("probe")
 ACTION = ([1, 2], [4.0])

@@ -11,11 +11,11 @@ import pytest
 from native_games import header, open_game
 
 import puffer_train as pt
+from puffer_train.check.game import GameCheck, check_native, check_play
 from puffer_train.cli.main import main
-from puffer_train.environments.native_check import GameCheck, check_native, check_play
-from puffer_train.errors import UsageError
-from puffer_train.native import game_library
-from puffer_train.native.game import Game
+from puffer_train.core.errors import UsageError
+from puffer_train.games import library
+from puffer_train.games.game import Game
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def test_an_edit_to_an_included_file_is_noticed_and_a_damaged_cache_is_mended(
 
     def bound_in_a_new_process(bound):
         new_game.with_name("bound.h").write_text(f"constexpr float kBound = {bound};")
-        monkeypatch.setattr(game_library, "_loaded", {})
+        monkeypatch.setattr(library, "_loaded", {})
         caplog.clear()
         return pt.make(new_game).observation_space.high[0], "compiling" in caplog.text
 

@@ -5,11 +5,11 @@ import pytest
 import torch
 from native_games import CPU, header, open_game
 
-from puffer_train.environments.base import TOTALS
-from puffer_train.errors import RunError, UsageError
-from puffer_train.native import cpu
-from puffer_train.native.game_interface import FIRST_FIGURE
-from puffer_train.rollout import Rollout
+from puffer_train.backend import cpu
+from puffer_train.backend.buffers import Rollout
+from puffer_train.core.environment import TOTALS
+from puffer_train.core.errors import RunError, UsageError
+from puffer_train.games.interface import FIRST_METRIC
 
 PROBE = header("probe")
 
@@ -33,7 +33,7 @@ def play(environment, steps, row=(0, 0, 0)):
 
 
 def totals(environment, agent=0):
-    names = TOTALS + environment.figure_names
+    names = TOTALS + environment.metric_names
     return dict(zip(names, environment.totals[agent].tolist(), strict=True))
 
 
@@ -46,7 +46,7 @@ def test_termination_starts_the_next_episode_and_counts_the_last(probe):
     assert environment.observed.features[0, 0] == 10
     assert environment.observed.features[0, 1] != luck
     assert list(totals(environment).values()) == [1, 36, 36**2, 3, 0, 0, luck]
-    assert len(TOTALS) == FIRST_FIGURE
+    assert len(TOTALS) == FIRST_METRIC
 
 
 @pytest.mark.parametrize(

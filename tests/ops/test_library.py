@@ -9,7 +9,7 @@ from operator_checks import BF16, Backend, as_tuple, assert_near
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from puffer_train import nn, ops
-from puffer_train.native import cpu, graphs
+from puffer_train.backend import cpu, graphs
 
 NAMES = sorted(set(ops.__all__) - {"reference"})
 every_operator = pytest.mark.parametrize("name", NAMES)

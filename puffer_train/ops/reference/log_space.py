@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from puffer_train.errors import UsageError
+from puffer_train.core.errors import UsageError
 from puffer_train.ops.reference.layers import widened
 
 

@@ -23,7 +23,7 @@ void look(const Network& network, Activations& a, const Situation& situation, i6
   forward(network, a, last - first);
 }
 
-void act(const Network& network, Workspace& space, const Situation& situation, const Draws& draws,
+void act(const Network& network, Workspace& space, const Situation& situation, const RngKey& rng,
          const Decision& out, i64 first, i64 last) {
   look(network, space.activations, situation, first, last, true);
   const i64 value = network.head_size(), draws_per_row = network.heads + 2 * network.continuous;
@@ -31,7 +31,7 @@ void act(const Network& network, Workspace& space, const Situation& situation, c
     const i64 count = std::min<i64>(last - agent, kLanes);
     Vec *head = space.head.columns(), *uniforms = space.uniforms.columns();
     for (int lane = 0; lane < count; ++lane) {
-      RowUniforms stream(draws.seed, draws.first_agent + agent + lane, draws.step);
+      RowUniforms stream(rng.seed, rng.first_agent + agent + lane, rng.step);
       for (i64 i = 0; i < draws_per_row; ++i) uniforms[i][lane] = stream.next();
     }
     space.head.gather(count, value + 1,
@@ -40,7 +40,7 @@ void act(const Network& network, Workspace& space, const Situation& situation, c
                        [&](i64 lane) { return situation.masks[agent + lane]; });
     const Vec logprobs =
         sample_row<Vec>(network.actions, head, LegalLanes{space.legal.columns()}, network.log_std(),
-                        DrawnUniforms{uniforms}, draws.greedy, space.actions.columns());
+                        DrawnUniforms{uniforms}, rng.greedy, space.actions.columns());
     space.actions.scatter(count, network.action_size(),
                           [&](i64 lane) { return out.actions[agent + lane]; });
     for (int lane = 0; lane < count; ++lane) {
@@ -65,10 +65,10 @@ void for_tiles_of_agents(Engine& engine, i64 agents, const Body& body) {
   for (i64 tile = 0; tile < tiles; ++tile) run(tile, 0);
 }
 
-void act_all(Engine* engine, i64 agents, const Situation* situation, const Draws* draws,
+void act_all(Engine* engine, i64 agents, const Situation* situation, const RngKey* rng,
              const Decision* out) {
   for_tiles_of_agents(*engine, agents, [&](Workspace& space, i64 first, i64 last) {
-    act(engine->network, space, *situation, *draws, *out, first, last);
+    act(engine->network, space, *situation, *rng, *out, first, last);
   });
 }
 

@@ -23,7 +23,7 @@ void look(const Network& network, Activations& activations, const Situation& sit
           i64 last, bool advance_state);
 
 // Looks, and draws each agent's action.
-void act(const Network& network, Workspace& space, const Situation& situation, const Draws& draws,
+void act(const Network& network, Workspace& space, const Situation& situation, const RngKey& rng,
          const Decision& out, i64 first, i64 last);
 
 // How many groups of agents make a tile. An agent's numbers do not depend on its tile, so this may

@@ -96,11 +96,11 @@ struct Tile {
     }
   }
 
-  void play(Draws draws) const {
+  void play(RngKey rng) const {
     GameBatch batch = *playing.batch;
     point_at(batch, 0);
     begin(batch);
-    for (i64 step = 0; step < rollout.horizon; ++step, ++draws.step) {
+    for (i64 step = 0; step < rollout.horizon; ++step, ++rng.step) {
       const Decision decision{column(rollout.actions, step, network.action_size()),
                               column(rollout.logprobs, step), column(rollout.values, step)};
       const Situation now = situation(batch);
@@ -108,7 +108,7 @@ struct Tile {
       for (i64 agent = first; agent < last; ++agent) {
         space.activations.upcoming[agent - first] = batch.features[agent];
       }
-      act(network, space, now, draws, decision, first, last);
+      act(network, space, now, rng, decision, first, last);
       batch.actions = readable(decision.actions);
       batch.rewards = column(rollout.rewards, step);
       playing.step(&batch, first / playing.agents_per_world, last / playing.agents_per_world);
@@ -118,7 +118,7 @@ struct Tile {
   }
 };
 
-void collect(Engine* engine, const Playing* playing, const Rollout* rollout, const Draws* draws,
+void collect(Engine* engine, const Playing* playing, const Rollout* rollout, const RngKey* rng,
              i64 first_world, i64 last_world) {
   const i64 per_world = playing->agents_per_world;
   const i64 size = groups_per_tile(last_world - first_world, per_world);
@@ -127,7 +127,7 @@ void collect(Engine* engine, const Playing* playing, const Rollout* rollout, con
     const i64 first = first_world + tile * size, last = std::min(first + size, last_world);
     Tile{engine->network,        *playing,          *rollout,
          engine->acting[worker], first * per_world, last * per_world}
-        .play(*draws);
+        .play(*rng);
   });
 }
 

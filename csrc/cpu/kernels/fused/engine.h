@@ -10,7 +10,7 @@
 
 namespace pt::PT_ISA {
 
-// puffer_train/rollout.py's Rollout, contiguous.
+// puffer_train/backend/buffers.py's Rollout, contiguous.
 struct Rollout {
   i64 agents, horizon;
   float *initial_state, *features;
@@ -19,7 +19,7 @@ struct Rollout {
   bool *ended, *valid;
 };
 
-struct Draws {
+struct RngKey {
   u64 seed, step;
   i64 first_agent, greedy;
 };

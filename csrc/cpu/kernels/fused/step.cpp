@@ -1,4 +1,4 @@
-// Gradient clipping, Muon and Adam, as puffer_train/optimizer.py defines them.
+// Gradient clipping, Muon and Adam, as puffer_train/engines/optimizer.py defines them.
 #include "engine.h"
 #include "optimizer.h"
 #include "settings.h"

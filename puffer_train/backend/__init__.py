@@ -1,0 +1,1 @@
+"""Devices: their compilers, caches, memory, launches and graphs."""

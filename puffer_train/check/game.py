@@ -1,0 +1,214 @@
+"""Tests a native game against its contract: the native half of `puffer check`."""
+
+import hashlib
+import re
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from puffer_train.backend import nvrtc
+from puffer_train.check import Report
+from puffer_train.check.sanitizer import play_sanitized
+from puffer_train.core.errors import UsageError
+from puffer_train.games.game import Game
+from puffer_train.games.interface import FIRST_METRIC, NO_FAULT, read_fault
+from puffer_train.games.worlds import UNWRITTEN, Worlds
+
+_WORLDS = 16
+_PATIENCE_SECONDS = 20
+
+
+class GameCheck:
+    """Keeps the first finding of each kind."""
+
+    def __init__(self, game: Game) -> None:
+        self.game, self.report = game, Report(game.name)
+        self.report.facts |= {
+            "kind": "native",
+            "observations": str(game.spaces.observation_space),
+            "actions": str(game.spaces.action_space),
+            "masks": game.layout.masked,
+            "agents": game.agents,
+            "world_bytes": game.interface.world_bytes,
+        }
+
+    def error(self, topic: str, problem: str, fix: str) -> None:
+        if all(fix != known.fix for known in self.report.findings):
+            self.report.error(topic, problem, fix)
+
+
+def check_native(name: str, parameters: Mapping[str, Any], steps: int, seed: int) -> Report:
+    """Plays `steps` steps in each of 16 worlds."""
+    check = GameCheck(Game(name, parameters))
+    # First, and in a process of its own: a game that corrupts memory must not run in this one.
+    verdict = play_sanitized(check.game, seed, steps * _WORLDS, _PATIENCE_SECONDS + steps / 50)
+    if not verdict.sanitized:
+        check.report.warning(
+            "memory",
+            "memory accesses were not checked, as the compiler has no sanitisers",
+            "Install its libasan and libubsan, or name another compiler in CXX.",
+        )
+    if verdict.failure:
+        check.error(
+            "memory",
+            f"random play failed: {verdict.failure}",
+            "Keep every index within its array, write no more than spec.features numbers in "
+            "`observe` and one flag a choice in `mask`, and let every loop end.",
+        )
+        return check.report
+    check_play(check, seed, steps)
+    _check_gpu_build(check)
+    return check.report
+
+
+def check_play(check: GameCheck, seed: int, steps: int) -> None:
+    """The part that plays in this process."""
+    worlds = Worlds(check.game, _WORLDS)
+    for step in _play(worlds, seed, steps):
+        _check_observations(check, worlds, step)
+        _check_fault(check, worlds)
+    _check_totals(check, worlds, steps)
+    _check_seeding(check, seed, min(steps, 200))
+    if check.game.interface.drawn:
+        try:
+            check.game.frame(worlds.state[0])
+        except UsageError as error:
+            check.error("drawing", "`draw` gives no picture", str(error))
+    check.report.facts["steps_per_second"] = _speed(check.game, seed)
+
+
+def _play(worlds: Worlds, seed: int, steps: int) -> Iterator[int]:
+    """Stops at every observation. World 0 acts the same however many worlds there are."""
+    for step in range(steps + 1):
+        worlds.features.view(np.uint32)[:] = UNWRITTEN
+        if step:
+            worlds.choose_randomly(np.random.default_rng(step))
+            worlds.step()
+        else:
+            worlds.start(seed)
+        yield step
+
+
+def _check_observations(check: GameCheck, worlds: Worlds, step: int) -> None:
+    features, spec = worlds.features, check.game.spec
+    unwritten, finite = features.view(np.uint32) == UNWRITTEN, np.isfinite(features)
+    seeing = (worlds.valid | worlds.terminated | worlds.truncated)[:, None]
+    outside = seeing & finite & ((features < spec.low) | (features > spec.high))
+    kinds = (
+        (unwritten, "is left unwritten", "Have `observe` write every feature, zeros too."),
+        (~finite & ~unwritten, "is {}", "Look for a division by 0, or a state that diverges."),
+        (
+            outside,
+            f"is {{:g}}, outside {spec.low:g} to {spec.high:g},",
+            "Clamp it, or widen spec.low and spec.high.",
+        ),
+    )
+    for wrong, problem, fix in kinds:
+        if wrong.any():
+            agent, index = np.argwhere(wrong)[0]
+            value = features[agent, index].item()
+            check.error("values", f"feature {index} {problem.format(value)} at step {step}", fix)
+
+
+def _check_fault(check: GameCheck, worlds: Worlds) -> None:
+    if worlds.fault == NO_FAULT:
+        return
+    step, kind, index = read_fault(worlds.fault.item())
+    worlds.fault[:] = NO_FAULT
+    if kind == "reward":
+        check.error(
+            "rewards", f"a reward is not finite at step {step}", "Mend what `step.reward` is given."
+        )
+    elif kind == "mask":
+        check.error(
+            "masks",
+            f"the mask of head {index} has no legal action at step {step}",
+            "End the episode when no move is left, or add a pass that is always legal.",
+        )
+
+
+def _check_totals(check: GameCheck, worlds: Worlds, steps: int) -> None:
+    totals = worlds.totals.sum(0).tolist()
+    episodes, returns, squares, lengths = totals[:4]
+    check.report.facts["episodes"] = int(episodes)
+    if not episodes:
+        check.report.warning(
+            "episodes",
+            f"no episode ended in {steps} steps of random play",
+            "Call step.end() or set spec.time_limit, or no returns will be reported.",
+        )
+        return
+    check.report.facts |= {
+        "episode_return": returns / episodes,
+        "episode_length": lengths / episodes,
+    }
+    if not squares:
+        check.report.warning(
+            "rewards",
+            "every episode of random play had a return of 0",
+            "Pay for progress, or start some episodes near the goal, so that learning can begin.",
+        )
+    for name, total in zip(check.game.metric_names, totals[FIRST_METRIC:], strict=True):
+        if not np.isfinite(total):
+            check.error(
+                "values",
+                f"the figure {name} is not finite",
+                "Look for a division by 0 in `report`.",
+            )
+
+
+def _history(game: Game, count: int, seed: int, steps: int) -> bytes:
+    """A digest of all that world 0 shows and pays."""
+    worlds, digest = Worlds(game, count), hashlib.sha256()
+    for _ in _play(worlds, seed, steps):
+        for array in (worlds.features, worlds.masks, worlds.rewards, worlds.valid):
+            digest.update(array[: game.agents].tobytes())
+    return digest.digest()
+
+
+def _check_seeding(check: GameCheck, seed: int, steps: int) -> None:
+    first = _history(check.game, 1, seed, steps)
+    if any(_history(check.game, count, seed, steps) != first for count in (1, 3)):
+        check.error(
+            "seeding",
+            "the same seed and actions do not give the same game",
+            "Draw only from the puffer::Random that you are given, keep all state in struct Game "
+            "(no static or global variables), and initialise local variables.",
+        )
+    elif all(_history(check.game, 1, seed + more, steps) == first for more in range(1, 9)):
+        check.report.warning(
+            "seeding",
+            "every seed gives the same game",
+            "If that is not meant, draw the start from `random` in `reset`.",
+        )
+
+
+def _check_gpu_build(check: GameCheck) -> None:
+    source = nvrtc.Source.of("game.cu", check.game.kernel_constants | {"PT_STAGED": 0})
+    try:
+        nvrtc.cubin(source, 80)
+    except UsageError as error:
+        if lines := [line for line in str(error).splitlines() if re.search(r"\): .*error", line)]:
+            check.report.warning(
+                "gpu",
+                f"it does not compile for a GPU: {lines[0]}",
+                "Use no system headers: puffer:: has the maths. It still trains with --device cpu.",
+            )
+        else:
+            check.report.facts["gpu_build"] = "not tried, as NVRTC is not installed"
+    else:
+        check.report.facts["gpu_build"] = "compiles"
+
+
+def _speed(game: Game, seed: int) -> float:
+    """Agents' steps a second, on one thread."""
+    worlds, random, seconds, steps = Worlds(game, 256), np.random.default_rng(0), 0.0, 0
+    worlds.start(seed)
+    while steps < 50 and seconds < 1:
+        worlds.choose_randomly(random)
+        began = time.perf_counter()
+        worlds.step()
+        seconds, steps = seconds + time.perf_counter() - began, steps + 1
+    return steps * len(worlds.rewards) / seconds

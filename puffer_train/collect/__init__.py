@@ -1,0 +1,1 @@
+"""Fills a rollout, by playing an environment with an engine."""

@@ -1,0 +1,19 @@
+"""Where the bundled sources and configs lie, and where compiled code is cached."""
+
+import os
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries the three folders inside the package; a checkout has them beside it.
+_ROOT = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
+
+SOURCES = _ROOT / "csrc"
+GAMES = _ROOT / "envs"
+CONFIGS = _ROOT / "configs"
+
+
+def cache_dir() -> Path:
+    """`PUFFER_CACHE`, else `puffer-train` in the user's cache folder."""
+    if chosen := os.environ.get("PUFFER_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "puffer-train"

@@ -1,0 +1,113 @@
+"""Decides how many instances of a Python environment there are, and where they live."""
+
+import os
+from typing import Any
+
+from puffer_train.backend import cpu
+from puffer_train.core.environment import Environment, EnvOptions
+from puffer_train.core.errors import UsageError
+from puffer_train.core.notes import note
+from puffer_train.environments.host import EnvDescription, OnlyOnceError
+from puffer_train.environments.hosted import PythonEnvironment
+from puffer_train.environments.pool import Pool
+from puffer_train.environments.recipe import NotPortableError, Recipe
+from puffer_train.environments.shard import Rules
+from puffer_train.environments.simulator import Simulator
+
+# With fewer, messages cost a quick environment more than its steps. One that takes longer than
+# QUICK_RESET_SECONDS to reset is taken to be slow to step, and gets every core.
+FEWEST_AGENTS_A_WORKER = 8
+QUICK_RESET_SECONDS = 0.005
+ONLY_ONCE_WORKERS = 8
+
+
+class _NeedsThisProcessError(Exception):
+    """A worker found a simulator whose tensors should never leave their device."""
+
+
+def open_python_environment(source: Any, env_options: EnvOptions) -> Environment:
+    recipe = Recipe(source, env_options.parameters)
+    recipe.offer("num_envs", env_options.agents)
+    recipe.offer("device", str(env_options.device))
+    workers = _choose_workers(recipe, env_options)
+    try:
+        return _open(recipe, env_options, workers)
+    except NotPortableError as error:
+        problem = f"{recipe.name} cannot be sent to a worker ({error})"
+        if env_options.num_workers:
+            raise UsageError(
+                f"{problem}. Make what it refers to inside the callable, or set "
+                "vec.num_workers = 0."
+            ) from None
+        note(f"{problem}, so it steps in this process.")
+    except _NeedsThisProcessError:
+        note(
+            f"{recipe.name} gives torch tensors, so it is made again in this process. A parameter "
+            "`num_envs` on its callable spares that."
+        )
+    return _open(recipe, env_options, 0)
+
+
+def _choose_workers(recipe: Recipe, env_options: EnvOptions) -> int:
+    if recipe.ready or recipe.asks_for("num_envs"):
+        if env_options.num_workers:
+            why = "is made already" if recipe.ready else "holds all the agents itself"
+            note(f"{recipe.name} {why}, so it steps in this process, without workers.")
+        return 0
+    if env_options.num_workers is not None:
+        return min(env_options.num_workers, env_options.agents)
+    if recipe.asks_for("device"):
+        return 0  # each worker would open the device for itself
+    if allowed_cores() < 2 or env_options.agents < 4:
+        return 0
+    return min(allowed_cores(), max(2, env_options.agents // FEWEST_AGENTS_A_WORKER))
+
+
+def allowed_cores() -> int:
+    if "LOCAL_WORLD_SIZE" not in os.environ:
+        return cpu.default_threads()
+    # torchrun sets OMP_NUM_THREADS to 1 however large the machine, so its cores are shared out.
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return int(min(cores or 1, cpu.cpu_quota())) // int(os.environ["LOCAL_WORLD_SIZE"])
+
+
+def _open(recipe: Recipe, env_options: EnvOptions, workers: int) -> Environment:
+    pool = Pool(recipe, workers, env_options.seed, env_options.first_agent, env_options.render)
+    try:
+        description = pool.describe()
+        environment: Environment
+        if not description.gives_tensors:
+            _fill(pool, recipe, description, env_options)
+            environment = PythonEnvironment(pool, description, env_options)
+        elif workers:
+            raise _NeedsThisProcessError
+        else:
+            environment = Simulator(pool, description, env_options)
+    except BaseException:
+        pool.close()
+        raise
+    for part in description.spaces.unused:
+        note(f"{recipe.name}: the policy does not see {part}.")
+    return environment
+
+
+def _fill(pool: Pool, recipe: Recipe, description: EnvDescription, env_options: EnvOptions) -> None:
+    whole = recipe.ready or (description.batched and recipe.asks_for("num_envs"))
+    instances = 1 if whole else -(-env_options.agents // description.agents)
+    may_grow = pool.has_workers and env_options.num_workers is None
+    if may_grow and description.reset_seconds > QUICK_RESET_SECONDS:
+        pool.add_workers(min(instances, allowed_cores()) - len(pool.links))
+    try:
+        pool.open(instances)
+    except OnlyOnceError as error:
+        if may_grow:
+            pool.add_workers(min(instances, ONLY_ONCE_WORKERS) - len(pool.links))
+        instances = len(pool.links)
+        note(
+            f"{recipe.name} can be made only once in a process ({error}), so there are "
+            f"{instances} of it, one for each process. vec.num_workers sets how many."
+        )
+        pool.open(instances)
+    survive = env_options.on_fault == "reset"
+    rules = Rules(recipe.name, description.spaces, env_options.max_episode_steps, survive)
+    pool.attach(description.agents, rules)

@@ -1,0 +1,166 @@
+"""How to make an instance of the user's environment, in this process or in another."""
+
+import dataclasses
+import inspect
+import pickle
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import cloudpickle
+
+from puffer_train.core.errors import UsageError
+from puffer_train.core.user_code import did_you_mean
+from puffer_train.environments.names import GYM, find_factory, gym_spec
+from puffer_train.environments.wrappers import layers, owner_of, set_attribute
+
+_GYM_MAKE_KEYS = ("max_episode_steps", "disable_env_checker", "render_mode")
+
+
+class NotPortableError(Exception):
+    """The recipe cannot be carried to a worker."""
+
+
+class Recipe:
+    """`source` is a name, a callable or a ready environment.
+
+    A parameter that the callable does not take is set as an attribute of what it returns.
+    """
+
+    def __init__(self, source: Any, parameters: Mapping[str, Any]) -> None:
+        self.source, self.parameters = source, dict(parameters)
+        self.ready = not isinstance(source, str | type) and hasattr(source, "step")
+        if not (self.ready or isinstance(source, str) or callable(source)):
+            raise UsageError(
+                f"an environment is a name, a callable or a ready environment, not {source!r:.80}."
+            )
+        self.name = _name_of(source)
+        self._named, self._takes_any = ((), False) if self.ready else _keywords(self._signed())
+
+    def _factory(self) -> Callable[..., Any]:
+        return find_factory(self.source) if isinstance(self.source, str) else self.source
+
+    def _is_gym_name(self) -> bool:
+        return isinstance(self.source, str) and self.source.startswith(GYM)
+
+    def _signed(self) -> Callable[..., Any]:
+        """The callable whose signature says which parameters there are."""
+        if not self._is_gym_name():
+            return self._factory()
+        import gymnasium
+        from gymnasium.envs.registration import load_env_creator
+
+        entry_point = gym_spec(self.source).entry_point
+        try:
+            return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+        except gymnasium.error.DependencyNotInstalled as error:
+            raise UsageError(f"{self.name}: {error}") from None
+
+    def asks_for(self, keyword: str) -> bool:
+        return keyword in self._named
+
+    def offer(self, keyword: str, value: Any) -> None:
+        """Pass it if the callable names it, unless the user has chosen a value."""
+        if self.asks_for(keyword):
+            self.parameters.setdefault(keyword, value)
+
+    def make(self, render: bool = False) -> Any:
+        parameters = self.parameters
+        passed = {key: value for key, value in parameters.items() if self._takes(key)}
+        env = self.source if self.ready else None
+        if render and (self.asks_for("render_mode") or self._takes_any):
+            with suppress(UsageError):  # it hands its keywords to something that refuses this one
+                env = self._call(passed | {"render_mode": "rgb_array"})
+        if env is None:
+            env = self._call(passed)
+        for key in parameters.keys() - passed.keys():
+            if owner_of(env, key) is None and (hint := did_you_mean(key, self._named)):
+                raise UsageError(f"{self.name} has no parameter '{key}'.{hint}")
+            set_attribute(env, key, parameters[key])
+        if render:
+            _turn_rendering_on(env)
+        return env
+
+    def _takes(self, key: str) -> bool:
+        by_gym = self._is_gym_name() and key in _GYM_MAKE_KEYS
+        return self._takes_any or by_gym or key in self._named
+
+    def _call(self, keywords: dict[str, Any]) -> Any:
+        factory = self._factory()
+        if self._is_gym_name():
+            keywords = {"disable_env_checker": True, **keywords}  # a shard checks more, for less
+        try:
+            return factory(**keywords)
+        except TypeError as error:
+            text = str(error).partition(" was raised from")[0]
+            unexpected = any(f"unexpected keyword argument '{key}'" in text for key in keywords)
+            at_the_call = error.__traceback__ is not None and error.__traceback__.tb_next is None
+            if unexpected or (at_the_call and "required" in text):
+                raise UsageError(
+                    f"{self.name}: {text}. Its arguments are the [env] keys: --env.KEY VALUE."
+                ) from None
+            raise
+
+    def pack(self) -> bytes:
+        """With what a script or notebook has registered with Gymnasium, which `make` may need."""
+        try:
+            return pickle.dumps((_pack_registry(), cloudpickle.dumps(self)))
+        except Exception as error:
+            raise NotPortableError(f"{type(error).__name__}: {error}") from error
+
+    @staticmethod
+    def unpack(packed: bytes) -> "Recipe":
+        registry, recipe = pickle.loads(packed)
+        if registry:
+            import gymnasium
+
+            for name, spec in registry.items():
+                with suppress(Exception):  # it matters only if it is used, and then it is missed
+                    gymnasium.registry[name] = pickle.loads(spec)
+        try:
+            return pickle.loads(recipe)
+        except Exception as error:
+            raise NotPortableError(f"{type(error).__name__}: {error}") from error
+
+
+def _name_of(source: Any) -> str:
+    if isinstance(source, str):
+        return source
+    if not isinstance(source, type) and hasattr(source, "step"):
+        *_, core = layers(source)
+        return getattr(getattr(core, "spec", None), "id", type(core).__name__)
+    name = getattr(getattr(source, "func", source), "__name__", type(source).__name__)
+    return "environment" if name == "<lambda>" else name
+
+
+def _keywords(function: Callable[..., Any]) -> tuple[tuple[str, ...], bool]:
+    """The keywords that it names, and whether it takes any other."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return (), True
+    named = tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
+    return named, any(p.kind == p.VAR_KEYWORD for p in parameters)
+
+
+def _turn_rendering_on(env: Any) -> None:
+    """Most environments read `render_mode` only when they render, so it can be set late."""
+    *_, core = layers(env)
+    if getattr(core, "render_mode", None) is None:
+        with suppress(AttributeError):
+            core.render_mode = "rgb_array"
+
+
+def _pack_registry() -> dict[str, bytes]:
+    gymnasium = sys.modules.get("gymnasium")
+    packed = {}
+    for name, spec in gymnasium.registry.items() if gymnasium else ():
+        module, _, attribute = str(spec.entry_point).partition(":")
+        with suppress(Exception):  # as in `unpack`
+            if module == "__main__":
+                spec = dataclasses.replace(
+                    spec, entry_point=getattr(sys.modules[module], attribute)
+                )
+            packed[name] = cloudpickle.dumps(spec)
+    return packed

@@ -1,0 +1,1 @@
+"""Scoring, watching and exporting a trained policy."""

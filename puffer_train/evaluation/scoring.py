@@ -1,0 +1,172 @@
+"""Scoring an agent on a number of episodes that is fixed in advance for each environment."""
+
+import math
+import os
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import replace
+from statistics import NormalDist
+from typing import Any
+
+import torch
+
+from puffer_train.agent import Agent, load_agent
+from puffer_train.backend import memory
+from puffer_train.backend.devices import choose_device, selected
+from puffer_train.config.locations import anchored
+from puffer_train.core.environment import TOTALS, Environment, EnvOptions, metric_sums
+from puffer_train.core.errors import RunError, UsageError
+from puffer_train.core.notes import note
+from puffer_train.core.results import Evaluation
+from puffer_train.evaluation.player import Player
+from puffer_train.evaluation.watching import check_outputs, watch
+from puffer_train.learn.metrics import metric_key
+from puffer_train.runs.assembly import is_native
+from puffer_train.runs.saved import RunPath
+
+MAX_STEPS = 20_000
+_DEFAULT_EPISODES = {"native": 1024, "python": 100}
+_MOST_AGENTS = {"native": 16_384, "python": 32}
+_SEED_SHIFT = 0x5EED << 32  # so that no usual training seed has played these episodes
+
+
+def evaluate(
+    agent: Agent | RunPath,
+    env: Any = None,
+    *,
+    episodes: int | None = None,
+    max_steps: int = MAX_STEPS,
+    greedy: bool = False,
+    seed: int = 0,
+    device: str | torch.device = "auto",
+    engine: str = "auto",
+    parameters: Mapping[str, Any] | None = None,
+    video: str | os.PathLike[str] | None = None,
+    render: str | None = None,
+) -> Evaluation:
+    """Play `agent` in `env`: a name, a callable or a ready environment; by default its own.
+
+    `parameters` are [env] keys. `video` (.mp4 or .gif) and `render` ("terminal" or "window") show
+    the first episode.
+    """
+    agent = agent if isinstance(agent, Agent) else load_agent(agent)
+    config = agent.config
+    source = config.base.env_name if env is None else env
+    if source is None:
+        raise UsageError("The agent names no environment. Give one with env=.")
+    kind = "native" if is_native(source) else "python"
+    if episodes is None:
+        episodes = 1 if render else _DEFAULT_EPISODES[kind]
+    _check_numbers(episodes=(episodes, 1), max_steps=(max_steps, 1), seed=(seed, 0))
+    check_outputs(video, render)
+    watched = bool(video or render)
+    time_limit = config.vec.max_episode_steps or math.inf
+    agents = _agents_for(episodes, kind)
+    env_options = EnvOptions(
+        agents=agents,
+        seed=(seed + _SEED_SHIFT) % 2**63,
+        device=choose_device(device),
+        parameters=_inherited(agent, source) | dict(parameters or {}),
+        max_episode_steps=int(min(max_steps, time_limit)),
+        episode_quota=-(-episodes // agents),
+        num_threads=config.vec.num_threads,
+        num_workers=0 if watched else config.vec.num_workers,
+        render=watched and kind == "python",
+        on_fault=config.vec.on_fault,
+    )
+    steps = 2 * (max_steps + 1)  # for an episode, with room for rows that resets and waiting take
+    with selected(env_options.device), memory.explained(env_options.device, UsageError):
+        if watched and kind == "native":  # the first world plays the same game alone, and sooner
+            first_world = replace(env_options, agents=1, render=True)
+            with closing(Player(agent, source, first_world, engine, greedy)) as player:
+                watch(player.environment, player.collector, video, render, steps)
+        with closing(Player(agent, source, env_options, engine, greedy)) as player:
+            environment = player.environment
+            quota = -(-episodes // environment.num_agents)
+            if kind == "python":  # a ready environment has its own number of agents
+                environment.episode_quota = quota  # type: ignore[attr-defined]
+            if env_options.render:
+                watch(environment, player.collector, video, render, steps)
+            totals = player.play(quota, quota * steps)
+            fields = _figures(environment, totals.tolist(), count_cut_off=max_steps < time_limit)
+    if missing := quota * environment.num_agents - fields["episodes"]:
+        note(f"{missing} episodes were not played, as some agents seldom or never take part.")
+    return Evaluation(**fields, engine=player.engine.name, device=str(env_options.device))
+
+
+def _check_numbers(**numbers: tuple[Any, int]) -> None:
+    for name, (value, least) in numbers.items():
+        if not (hasattr(value, "__index__") and least <= value < 2**31):
+            raise UsageError(f"{name} must be a whole number from {least} to 2^31, not {value!r}.")
+
+
+def _agents_for(episodes: int, kind: str) -> int:
+    """Every agent plays equally many episodes, so take a divisor unless that is far slower."""
+    most = _MOST_AGENTS[kind]
+    divisor = next(count for count in range(min(episodes, most), 0, -1) if episodes % count == 0)
+    if episodes // divisor <= 256 and (kind == "python" or divisor >= min(episodes, 256)):
+        return divisor
+    return -(-episodes // -(-episodes // most))
+
+
+def _inherited(agent: Agent, source: Any) -> dict[str, Any]:
+    """The [env] keys of training, unless they belong to another environment."""
+    own = agent.config.base.env_name
+    if own is None or (isinstance(source, str) and _same(own, source)):
+        return dict(agent.config.env)
+    if agent.config.env:
+        note(f"The [env] keys of {own} are not passed to another environment.")
+    return {}
+
+
+def _same(own: str, name: str) -> bool:
+    return own.removeprefix("puffer_") == anchored("base.env_name", name, None).removeprefix(
+        "puffer_"
+    )
+
+
+def _figures(
+    environment: Environment, totals: list[float], *, count_cut_off: bool
+) -> dict[str, Any]:
+    sums = dict(zip(TOTALS, totals, strict=False))
+    count = round(sums["episodes"])
+    if not count:
+        raise RunError(f"No episode of {environment.name} came to an end.")
+    mean = sums["episode_return"] / count
+    deviation = math.sqrt(max(sums["episode_return_squared"] / count - mean * mean, 0.0))
+    fields = {
+        "episodes": count,
+        "unfinished": round(sums["cut_off"]) if count_cut_off else 0,
+        "episode_return": mean,
+        "episode_return_std": deviation,
+        "episode_return_ci95": mean_interval(mean, deviation, count),
+        "episode_length": sums["episode_length"] / count,
+    }
+    own = metric_sums(environment, totals)
+    return fields | {metric_key(name): total / n for name, (total, n) in own.items() if n}
+
+
+# Student's t at 97.5% for 1 to 4 degrees of freedom. From 5 on, the series is within 0.02%.
+_FEW = (12.7062, 4.30265, 3.18245, 2.77645)
+
+
+def mean_interval(mean: float, deviation: float, count: int) -> list[float] | None:
+    """`deviation` is that of the `count` values themselves, without Bessel's correction."""
+    if count < 2:
+        return None
+    half = _t_quantile(count - 1) * deviation / math.sqrt(count - 1)
+    return [mean - half, mean + half]
+
+
+def _t_quantile(freedom: int) -> float:
+    if freedom <= len(_FEW):
+        return _FEW[freedom - 1]
+    z = NormalDist().inv_cdf(0.975)
+    terms = (  # Cornish-Fisher, in powers of 1 / freedom
+        z,
+        (z**3 + z) / 4,
+        (5 * z**5 + 16 * z**3 + 3 * z) / 96,
+        (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
+        (79 * z**9 + 776 * z**7 + 1482 * z**5 - 1920 * z**3 - 945 * z) / 92160,
+    )
+    return sum(term / freedom**power for power, term in enumerate(terms))

@@ -1,0 +1,48 @@
+"""Showing an evaluation's first episode, as a video, in the terminal or in a window."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from puffer_train.core.environment import Collector, Environment
+from puffer_train.core.errors import UsageError
+
+VideoPath = str | os.PathLike[str] | None
+
+
+def check_outputs(video: VideoPath, render: str | None) -> None:
+    if render not in (None, "terminal", "window"):
+        raise UsageError(f"render must be 'terminal' or 'window', not {render!r}.")
+
+
+def watch(
+    environment: Environment, collector: Collector, video: VideoPath, render: str | None, steps: int
+) -> None:
+    """Play one step at a time, until the first agent's episode ends or the window is closed."""
+    with contextlib.ExitStack() as stack:
+        screens = [stack.enter_context(screen) for screen in _screens(environment, video, render)]
+        for _ in range(steps):
+            frame = environment.frame()
+            for screen in screens:
+                screen.add(frame)
+            collector.collect()
+            if environment.totals[0, 0] > 0 or not all(screen.open for screen in screens):
+                break
+
+
+def _screens(environment: Environment, video: VideoPath, render: str | None) -> Iterator[Any]:
+    rate = getattr(environment, "frames_per_second", 30)
+    if video:
+        from puffer_train.render.video import Video
+
+        yield Video(Path(video), rate)
+    if render == "terminal":
+        from puffer_train.render.terminal import TerminalScreen
+
+        yield TerminalScreen(rate)
+    if render == "window":
+        from puffer_train.render.window import Window
+
+        yield Window(rate, environment.name)

@@ -1,0 +1,1 @@
+"""Native games: compiling them, and stepping their worlds."""

@@ -1,0 +1,59 @@
+"""Paints the shapes that a game's `draw` lists."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from puffer_train.core.errors import UsageError
+from puffer_train.games.interface import Shape
+
+# In the order of Shape::Kind in csrc/game/canvas.h.
+BACKGROUND, RECTANGLE, CIRCLE, LINE, TEXT, CENTERED_TEXT = range(6)
+
+_LARGEST_SIDE = 4096
+_FINE = 2  # Pillow does not smooth edges, so shapes are painted this much larger
+
+
+def paint(shapes: Sequence[Shape], game: str) -> np.ndarray:
+    """A (height, width, 3) uint8 frame."""
+    first = shapes[0] if shapes and shapes[0].kind == BACKGROUND else None
+    if not first or not (1 <= first.x2 <= _LARGEST_SIDE and 1 <= first.y2 <= _LARGEST_SIDE):
+        raise UsageError(
+            f"`draw` of {game} must begin with canvas.background(width, height, color), "
+            f"with sides from 1 to {_LARGEST_SIDE}."
+        )
+    image = Image.new("RGB", (round(first.x2) * _FINE, round(first.y2) * _FINE))
+    pen = ImageDraw.Draw(image)
+    for shape in shapes:
+        lengths = [_FINE * x for x in (shape.x, shape.y, shape.x2, shape.y2, shape.size)]
+        # NaN fails this too. Pillow's time grows with a shape's size, even outside the picture.
+        if all(abs(length) <= 16 * _LARGEST_SIDE for length in lengths):
+            _paint_shape(pen, shape, *lengths)
+    return np.array(image.reduce(_FINE))
+
+
+def _paint_shape(
+    pen: ImageDraw.ImageDraw, shape: Shape, x: float, y: float, x2: float, y2: float, size: float
+) -> None:
+    color = (shape.color >> 16 & 255, shape.color >> 8 & 255, shape.color & 255)
+    if shape.kind == LINE:
+        pen.line((x, y, x2, y2), color, max(1, round(size)))
+    elif shape.kind in (TEXT, CENTERED_TEXT):
+        font = _font(min(max(1, round(size)), _LARGEST_SIDE))
+        text = shape.text.decode(errors="replace").replace("\n", " ")
+        pen.text((x, y), text, color, font, anchor="la" if shape.kind == TEXT else "mm")
+    else:
+        if shape.kind == CIRCLE:
+            x, y, x2, y2 = x - size, y - size, x + size, y + size
+        (left, right), (top, bottom) = sorted((round(x), round(x2))), sorted((round(y), round(y2)))
+        if left < right and top < bottom:
+            fill = pen.ellipse if shape.kind == CIRCLE else pen.rectangle
+            fill((left, top, right - 1, bottom - 1), color)
+
+
+@lru_cache(maxsize=32)
+def _font(height: int) -> Any:
+    return ImageFont.load_default(height)

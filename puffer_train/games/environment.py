@@ -1,0 +1,178 @@
+"""Many worlds of a native game, stepped by threads on the CPU or by a kernel on a GPU."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from puffer_train.backend import cuda
+from puffer_train.backend.buffers import Observed
+from puffer_train.core.environment import TOTALS, Collector, EnvOptions, Traits
+from puffer_train.core.errors import UsageError
+from puffer_train.games.game import Game, point_array
+from puffer_train.games.interface import NO_FAULT, GameBatch, Rows
+from puffer_train.games.worlds import check_first_observation
+
+if TYPE_CHECKING:
+    from puffer_train.engines.base import Engine, RngKey
+
+_BLOCK_WORLDS, _MAX_THREADS = 32, 256  # as in csrc/cuda/game.cu
+_STAGED_FLOATS = 12_000  # what a block's 48 KB of static shared memory can hold
+
+
+class NativeEnvironment:
+    """World w has agents w * agents_per_world onward. Every tensor keeps its address for good."""
+
+    on_device = True
+
+    def __init__(self, name: str, env_options: EnvOptions, *, use_cuda: bool | None = None) -> None:
+        """`use_cuda` runs the CUDA kernels whatever the device, as an emulator needs."""
+        self.game = game = Game(name, env_options.parameters)
+        check_first_observation(game)
+        game.set_limits(env_options.max_episode_steps, env_options.episode_quota)
+        self.name, self.spaces, self.metric_names = game.name, game.spaces, game.metric_names
+        self._max_episode_steps = env_options.max_episode_steps
+        self.has_time_limit = self.traits.time_limit is not None
+        self.layout_hash, self.kernel_constants = game.layout_hash, game.kernel_constants
+        self.agents_per_world = game.agents
+        self.all_rows_valid = game.agents == 1
+        self.num_worlds = -(-env_options.agents // game.agents)
+        self.num_agents = agents = self.num_worlds * game.agents
+        self.device = device = env_options.device
+        if device.type not in ("cpu", "cuda"):
+            raise UsageError(f"native games run on cpu or cuda, not on {device}.")
+        self._use_cuda = device.type == "cuda" if use_cuda is None else use_cuda
+        if env_options.render and not game.interface.drawn:
+            raise UsageError(f"{game.name} cannot be shown: its struct Game has no `draw`.")
+
+        def zeros(*shape: int, dtype: torch.dtype) -> Tensor:
+            return torch.zeros(*shape, dtype=dtype, device=device)
+
+        self.worlds = zeros(self.num_worlds, game.interface.world_bytes, dtype=torch.uint8)
+        self.totals = zeros(agents, len(TOTALS) + len(game.metric_names), dtype=torch.float64)
+        self.fault = torch.full((1,), NO_FAULT, device=device)
+        self.observed = Observed.allocate(game.layout, (agents,), device)
+        self.final_observed = Observed.allocate(game.layout, (agents,), device)
+        self.rewards = zeros(agents, dtype=torch.float32)
+        self.terminated = zeros(agents, dtype=torch.bool)
+        self.truncated = zeros(agents, dtype=torch.bool)
+        self.valid = zeros(agents, dtype=torch.bool)
+        self._arrays = {key: torch.from_numpy(x).to(device) for key, x in game.arrays.items()}
+        self.setup = zeros(len(game.setup), dtype=torch.uint8)
+        self._upload_setup()
+
+        self.batch = GameBatch(
+            worlds=self.worlds.data_ptr(),
+            setup=self.setup.data_ptr(),
+            fault=self.fault.data_ptr(),
+            totals=Rows.of(self.totals),
+            rewards=Rows.of(self.rewards),
+            terminated=Rows.of(self.terminated),
+            truncated=Rows.of(self.truncated),
+            final_features=Rows.of(self.final_observed.features),
+            features=Rows.of(self.observed.features),
+            masks=Rows.of(self.observed.masks),
+            valid=Rows.of(self.valid),
+            seed=env_options.seed % 2**64,
+            first_world=-(-env_options.first_agent // game.agents),
+        )
+        if self._use_cuda:
+            staged = _BLOCK_WORLDS * game.agents * (game.layout.features | 1)
+            self._module = cuda.module(
+                "game.cu",
+                PT_STAGED=staged if staged <= _STAGED_FLOATS else 0,
+                **self.kernel_constants,
+            )
+        self._run("start", self.batch)
+
+    @property
+    def frames_per_second(self) -> float:
+        return float(self.game.spec.steps_per_second)
+
+    @property
+    def traits(self) -> Traits:
+        limits = (self.game.spec.time_limit, self._max_episode_steps)
+        return Traits(time_limit=min(filter(None, limits), default=None))
+
+    def step(
+        self, actions: Tensor, rewards: Tensor | None = None, observed: Observed | None = None
+    ) -> None:
+        """Play (num_agents, action_size) float32 rows, without waiting. Rows may be strided.
+
+        Given `rewards` or `observed`, it writes those and leaves its own as they were.
+        """
+        if actions.dim() == 2 and actions.shape[1] > 1 and actions.stride(1) != 1:
+            actions = actions.contiguous()
+        batch = GameBatch.from_buffer_copy(self.batch)
+        shape = self.num_agents, self.game.layout.action_size
+        batch.actions = self._rows("actions", actions, shape, torch.float32)
+        if rewards is not None:
+            batch.rewards = self._rows("rewards", rewards, shape[:1], torch.float32)
+        if observed is not None:
+            own = self.observed
+            batch.features = self._rows(
+                "features", observed.features, own.features.shape, torch.float32
+            )
+            batch.masks = self._rows("masks", observed.masks, own.masks.shape, torch.bool)
+        self._run("step", batch)
+
+    def observe(self) -> None:
+        """Bring `observed` and `valid` up to date with `worlds`, after others have stepped them."""
+        self._run("observe", self.batch)
+
+    def raise_fault(self) -> None:
+        """Wait for the device, and report the first number that was not finite, or empty mask."""
+        self.game.raise_fault(int(self.fault))
+
+    def collector(self, engine: "Engine", rng: "RngKey", state: Tensor, horizon: int) -> Collector:
+        from puffer_train.collect.device import NativeCollector
+
+        return NativeCollector(self, engine, rng, state, horizon)
+
+    def state_tensors(self) -> dict[str, Tensor]:
+        """The live tensors that decide what comes next: copying into them restores the games."""
+        return {
+            "worlds": self.worlds,
+            "features": self.observed.features,
+            "masks": self.observed.masks,
+            "valid": self.valid,
+        }
+
+    def set_parameter(self, key: str, value: Any) -> None:
+        self.game.set(key, value)
+        self._upload_setup()
+
+    def frame(self) -> np.ndarray:
+        return self.game.frame(self.worlds[0].cpu().numpy())
+
+    def close(self) -> None:
+        """There is nothing to release but tensors."""
+
+    def _upload_setup(self) -> None:
+        setup = self.game.setup.copy()
+        for key, table in self._arrays.items():
+            point_array(setup, self.game.parameters[key], table.data_ptr())
+        self.setup.copy_(torch.from_numpy(setup))
+
+    def _rows(self, name: str, rows: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Rows:
+        if (rows.shape, rows.dtype, rows.device) != (shape, dtype, self.worlds.device):
+            raise ValueError(
+                f"{name} must be {dtype} of shape {tuple(shape)} on {self.worlds.device}, not "
+                f"{rows.dtype} of shape {tuple(rows.shape)} on {rows.device}"
+            )
+        if shape[1:] > (1,) and rows.stride(1) != 1:
+            raise ValueError(f"each row of {name} must be contiguous")
+        return Rows.of(rows)
+
+    def _run(self, function: str, batch: GameBatch) -> None:
+        if self._use_cuda:
+            blocks = -(-self.num_worlds // _BLOCK_WORLDS)
+            # More threads copy a block's features sooner, but leave room for fewer blocks.
+            threads = (
+                _BLOCK_WORLDS if blocks > cuda.card(self.device).multiprocessors else _MAX_THREADS
+            )
+            arguments = batch, self.num_worlds
+            self._module.launch(f"game_{function}", self.device, blocks, threads, *arguments)
+        else:
+            self.game.run(function, batch, self.num_worlds)

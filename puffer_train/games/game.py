@@ -1,0 +1,205 @@
+"""A compiled game under chosen parameters: its spaces, its figures and its pictures."""
+
+import ctypes
+import hashlib
+import math
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from puffer_train.backend import cpu
+from puffer_train.core import paths
+from puffer_train.core.errors import RunError, UsageError
+from puffer_train.core.spaces import Layout, Spaces
+from puffer_train.core.user_code import did_you_mean
+from puffer_train.games import interface as c
+from puffer_train.games.library import load_library
+from puffer_train.games.parameters import Parameter, declared_parameters
+
+_WORLD_VERSION = 1  # of pt::World in csrc/game/runner.h, whose bytes checkpoints hold
+_LARGEST_LIMIT = 2**31 - 1
+
+
+class Game:
+    """Holds no worlds, and needs no torch. Making one runs only the header's `spec`."""
+
+    def __init__(self, name: str, values: Mapping[str, Any]) -> None:
+        self.library = load_library(name)
+        self.name, self.interface = self.library.name, self.library.interface
+        # `setup` is the bytes of pt::Setup, with the addresses that the arrays have on the host.
+        self.parameters, self.setup = declared_parameters(self.library)
+        chosen = {key: parameter.default for key, parameter in self.parameters.items()}
+        self.values = {
+            key: self._parameter(key).checked(value, self.name)
+            for key, value in {**chosen, **values}.items()
+        }
+        for key, value in self.values.items():
+            _write(self.setup, self.parameters[key], value)
+
+        self.spec = spec = self._specify(self.setup)
+        heads = tuple(spec.heads[: spec.head_count])
+        self.layout = Layout(spec.features, heads, spec.continuous, bool(self.interface.masked))
+        self.agents: int = spec.agents
+        self.spaces = Spaces.from_layout(
+            self.layout,
+            observation_bounds=(_bound(spec.low), _bound(spec.high)),
+            action_bounds=(spec.action_low, spec.action_high),
+        )
+
+    def set_limits(self, max_episode_steps: int | None, episode_quota: int | None) -> None:
+        """Completes the setup: call it before any world is played."""
+        limits = c.Limits.from_buffer(self.setup.data)
+        limits.max_episode_steps = min(max_episode_steps or 0, _LARGEST_LIMIT)
+        limits.episode_quota = min(episode_quota or 0, _LARGEST_LIMIT)
+        limits.figures = len(self.metric_names)
+
+    @property
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {key: self.values[key] for key, p in self.parameters.items() if p.kind == c.ARRAY}
+
+    @property
+    def kernel_constants(self) -> dict[str, Any]:
+        """What a CUDA module that includes game/device_game.h is compiled with."""
+        header = self.library.header
+        return {
+            "PT_GAME_HEADER": f'"{header.name if header.parent == paths.GAMES else header}"',
+            "PT_GAME_SIZES": self.fixed_sizes,
+            "PT_GAME_BYTES": self.interface.world_bytes,
+            "PT_GAME_HASH": self.library.digest,  # unused, but an edit then misses the cache
+        }
+
+    @property
+    def fixed_sizes(self) -> str:
+        """PT_GAME_SIZES of csrc/game/device_game.h."""
+        sizes = {key: self.values[key] for key, p in self.parameters.items() if p.kind == c.SIZE}
+        for key, table in self.arrays.items():
+            sizes[f"{key}.rows"], sizes[f"{key}.columns"] = table.shape
+        return "".join(f"p.{key}={value};" for key, value in sizes.items())
+
+    @property
+    def layout_hash(self) -> str:
+        """Equal for two games only if one can go on from the other's worlds."""
+        size = self.interface.world_bytes
+        digest = hashlib.sha256(
+            f"{_WORLD_VERSION} {self.library.digest} {size} {self.fixed_sizes}".encode()
+        )
+        for table in self.arrays.values():
+            digest.update(table.tobytes())
+        return digest.hexdigest()[:16]
+
+    def set(self, key: str, value: Any) -> None:
+        """Change a parameter under running worlds. A refused value changes nothing."""
+        parameter = self._parameter(key)
+        value = parameter.checked(value, self.name)
+        if np.array_equal(value, self.values[key]):
+            return
+        fixed = f"env.{key} of {self.name} cannot change during a run"
+        if parameter.fixed:
+            raise UsageError(f"{fixed}: it sets a size. Start a new run with it.")
+        changed = self.setup.copy()
+        _write(changed, parameter, value)
+        spec = self._specify(changed)
+        if _structure(spec) != _structure(self.spec):
+            raise UsageError(
+                f"{fixed}: {value} would change the spaces, or whether there is a time limit."
+            )
+        self.setup[:], self.spec, self.values[key] = changed, spec, value
+
+    def run(self, function: str, batch: c.GameBatch, worlds: int) -> None:
+        """Call one of the interface's ranges on all worlds, with threads where there are many."""
+        call = getattr(self.interface, function)
+        if worlds <= 256 or cpu.unavailable():
+            call(batch, 0, worlds)
+        else:
+            cpu.kernel("run_worlds")(ctypes.cast(call, ctypes.c_void_p).value, batch, worlds)
+
+    def frame(self, world: np.ndarray) -> np.ndarray:
+        """A (height, width, 3) uint8 picture of one world, given as its bytes."""
+        from puffer_train.games.drawing import paint
+
+        if not self.interface.drawn:
+            raise UsageError(f"{self.name} cannot be shown: its struct Game has no `draw`.")
+        addresses = self.setup.ctypes.data, world.ctypes.data
+        shapes = (c.Shape * self.interface.draw(*addresses, None, 0))()
+        self.interface.draw(*addresses, shapes, len(shapes))
+        return paint(list(shapes), self.name)
+
+    def raise_fault(self, word: int) -> None:
+        if word == c.NO_FAULT:
+            return
+        step, kind, index = c.read_fault(word)
+        cause = {
+            "reward": "a reward that is not finite",
+            "mask": f"an action mask with no legal action (head {index})",
+            "observation": f"an observation that is not finite (feature {index})",
+        }[kind]
+        raise RunError(
+            f"environment {self.name} gave {cause} at its step {step}. "
+            f"Mend {self.library.header}; `puffer check` on it looks for the like."
+        )
+
+    def _parameter(self, key: str) -> Parameter:
+        if key not in self.parameters:
+            known = ", ".join(self.parameters) or "none"
+            hint = did_you_mean(key, self.parameters) or f" It has: {known}."
+            raise UsageError(f"{self.name} has no parameter '{key}' (env.{key}).{hint}")
+        return self.parameters[key]
+
+    def _specify(self, setup: np.ndarray) -> c.Spec:
+        spec = c.Spec()
+        self.interface.specify(setup.ctypes.data, spec)
+        if spec.error:
+            raise UsageError(f"the parameters of {self.name} do not fit: {spec.error.decode()}.")
+        heads, most = spec.heads[: spec.head_count], self.interface.max_agents
+        rules = {
+            f"features must be 1 to {c.MAX_FEATURES}": 1 <= spec.features <= c.MAX_FEATURES,
+            "it needs an action: call add_head, or set continuous": heads or spec.continuous,
+            "continuous and time_limit cannot be negative": min(spec.continuous, spec.time_limit)
+            >= 0,
+            "a head needs at least one choice": all(choices >= 1 for choices in heads),
+            "a game with `mask` needs a head": heads or not self.interface.masked,
+            f"agents must be 1 to Game::max_agents, which is {most}": 1 <= spec.agents <= most,
+            "low must be below high": spec.low < spec.high,
+            "action_low must be below action_high": 0 < spec.action_high - spec.action_low < 1e38,
+            "steps_per_second must be above 0": 0 < spec.steps_per_second < math.inf,
+        }
+        for rule, holds in rules.items():
+            if not holds:
+                raise UsageError(f"the spec in {self.library.header} is wrong: {rule}.")
+        return spec
+
+    @cached_property
+    def metric_names(self) -> tuple[str, ...]:
+        found = (ctypes.c_char_p * c.MAX_METRICS)()
+        count = self.interface.name_metrics(self.setup.ctypes.data, found, len(found))
+        names = tuple((name or b"").decode(errors="replace") for name in found[:count])
+        if len(set(names)) < count or not all(re.fullmatch(r"\w+", name) for name in names):
+            raise UsageError(
+                f"`report` in {self.library.header} may add up to {c.MAX_METRICS} figures, each "
+                f"with a name of its own of letters, digits and _. It adds: {', '.join(names)}."
+            )
+        return names
+
+
+def point_array(setup: np.ndarray, parameter: Parameter, address: int) -> None:
+    c.Array.from_buffer(setup.data, parameter.offset).data = address
+
+
+def _write(setup: np.ndarray, parameter: Parameter, value: Any) -> None:
+    if parameter.kind == c.ARRAY:
+        raw = bytes(c.Array(value.ctypes.data, *value.shape))
+    else:
+        raw = parameter.dtype.type(value).tobytes()
+    setup[parameter.offset : parameter.offset + len(raw)] = np.frombuffer(raw, np.uint8)
+
+
+def _structure(spec: c.Spec) -> tuple[Any, ...]:
+    actions = list(spec.heads), spec.continuous, spec.action_low, spec.action_high
+    return spec.features, actions, spec.agents, spec.time_limit > 0
+
+
+def _bound(value: float) -> float:
+    return math.copysign(math.inf, value) if abs(value) > 3.4e38 else value

@@ -1,0 +1,136 @@
+"""The structs of csrc/game/, as ctypes sees them."""
+
+from ctypes import (
+    CFUNCTYPE,
+    POINTER,
+    Structure,
+    c_char,
+    c_char_p,
+    c_double,
+    c_float,
+    c_int,
+    c_int64,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+)
+from typing import Any
+
+MAX_HEADS, MAX_METRICS, MAX_FEATURES = 16, 32, 2**20
+FIRST_METRIC = 5  # the column of the totals after the runner's own
+NO_FAULT = 2**63 - 1
+TUNABLE, SIZE, ARRAY = range(3)
+
+
+def read_fault(word: int) -> tuple[int, str, int]:
+    """The step, the kind and the index that `record_fault` in csrc/game/runner.h packed."""
+    return word >> 22, ("reward", "mask", "observation")[word >> 20 & 3], word & 0xFFFFF
+
+
+class Rows(Structure):
+    _fields_ = (("data", c_void_p), ("stride", c_int64))
+
+    @classmethod
+    def of(cls, array: Any) -> "Rows":
+        """Of a tensor or a NumPy array, whose first dimension counts agents."""
+        if hasattr(array, "data_ptr"):
+            return cls(array.data_ptr(), array.stride(0))
+        return cls(array.ctypes.data, array.strides[0] // array.itemsize)
+
+
+class GameBatch(Structure):
+    _fields_ = (
+        ("worlds", c_void_p),
+        ("setup", c_void_p),
+        ("fault", c_void_p),
+        ("totals", Rows),
+        ("actions", Rows),
+        ("rewards", Rows),
+        ("terminated", Rows),
+        ("truncated", Rows),
+        ("final_features", Rows),
+        ("features", Rows),
+        ("masks", Rows),
+        ("valid", Rows),
+        ("seed", c_uint64),
+        ("first_world", c_int64),
+    )
+
+
+class Limits(Structure):
+    _fields_ = (
+        ("max_episode_steps", c_int),
+        ("episode_quota", c_int),
+        ("figures", c_int),
+        ("unused", c_int),
+    )
+
+
+class Array(Structure):
+    _fields_ = (("data", c_void_p), ("rows", c_int), ("columns", c_int))
+
+
+class Declaration(Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("type", c_char_p),
+        ("help", c_char_p),
+        ("file", c_char_p),
+        ("low", c_double),
+        ("high", c_double),
+        ("kind", c_int),
+        ("offset", c_int),
+    )
+
+
+class Spec(Structure):
+    _fields_ = (
+        ("features", c_int),
+        ("low", c_float),
+        ("high", c_float),
+        ("continuous", c_int),
+        ("action_low", c_float),
+        ("action_high", c_float),
+        ("agents", c_int),
+        ("time_limit", c_int),
+        ("steps_per_second", c_float),
+        ("head_count", c_int),
+        ("heads", c_int * MAX_HEADS),
+        ("error", c_char_p),
+    )
+
+
+class Shape(Structure):
+    _fields_ = (
+        ("kind", c_int),
+        ("color", c_uint32),
+        ("x", c_float),
+        ("y", c_float),
+        ("x2", c_float),
+        ("y2", c_float),
+        ("size", c_float),
+        ("text", c_char * 68),
+    )
+
+
+_RANGE = CFUNCTYPE(None, POINTER(GameBatch), c_int64, c_int64)
+
+
+class GameInterface(Structure):
+    _fields_ = (
+        ("step", _RANGE),
+        ("observe", _RANGE),
+        ("start", _RANGE),
+        ("restart", _RANGE),
+        ("step_then_wait", _RANGE),
+        ("declare", CFUNCTYPE(c_int, c_void_p, POINTER(Declaration), c_int)),
+        ("name_metrics", CFUNCTYPE(c_int, c_void_p, POINTER(c_char_p), c_int)),
+        ("draw", CFUNCTYPE(c_int, c_void_p, c_void_p, POINTER(Shape), c_int)),
+        ("specify", CFUNCTYPE(None, c_void_p, POINTER(Spec))),
+        ("world_bytes", c_int),
+        ("setup_bytes", c_int),
+        ("parameters_offset", c_int),
+        ("max_agents", c_int),
+        ("masked", c_int),
+        ("drawn", c_int),
+    )

@@ -1,0 +1,72 @@
+"""How long a run is, and how its settings change along it."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from puffer_train.backend.settings import NAMES, Settings
+from puffer_train.core.notes import note
+
+if TYPE_CHECKING:
+    from puffer_train.config import TrainConfig
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The sizes of an iteration, for one process of `processes`."""
+
+    agents: int
+    horizon: int
+    processes: int
+    sequences: int  # of one minibatch
+    updates: int
+
+    @classmethod
+    def of(cls, train: "TrainConfig", agents: int, processes: int) -> "Plan":
+        grain = train.horizon * processes
+        sequences = min(max(round(train.minibatch_size / grain), 1), agents)
+        if sequences * grain != train.minibatch_size:
+            note(
+                f"train.minibatch_size is {sequences * grain:,}, not {train.minibatch_size:,}: a "
+                f"minibatch is whole sequences of {train.horizon} steps, from "
+                f"{agents * processes:,} agents."
+            )
+        # As written, not as stored: 0.29 × 100 is 29.
+        updates = max(1, math.floor(Fraction(str(train.replay_ratio)) * agents / sequences))
+        return cls(agents, train.horizon, processes, sequences, updates)
+
+    @property
+    def steps(self) -> int:
+        return self.agents * self.horizon * self.processes
+
+    def iterations(self, total_timesteps: int) -> int:
+        return -(-total_timesteps // self.steps)
+
+
+class Schedule:
+    """Each setting is constant + wave · cos(π · progress) + slope · progress, on the device."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._terms = settings.data.new_zeros(3, len(NAMES))
+        self._angle_per_iteration = settings.data.new_zeros(1)
+
+    def configure(self, train: "TrainConfig", iterations: int) -> None:
+        terms = {name: [getattr(train, name, None), 0.0, 0.0] for name in NAMES}
+        terms["prio_beta"] = [train.prio_beta0, 0.0, (1 - train.prio_beta0) / math.pi]
+        if train.anneal_lr:
+            for name in ("learning_rate", "vector_learning_rate"):
+                rate, last = getattr(train, name), train.min_lr_ratio
+                terms[name] = [rate * (1 + last) / 2, rate * (1 - last) / 2, 0.0]
+        rows = [[math.inf if x is None else x for x in terms[name]] for name in NAMES]
+        self._terms.copy_(torch.tensor(rows).T)
+        self._angle_per_iteration.fill_(math.pi / iterations)
+
+    def apply(self, iteration: Tensor) -> None:
+        constant, wave, slope = self._terms
+        angle = iteration * self._angle_per_iteration
+        torch.addcmul(constant, wave, angle.cos(), out=self.settings.data).addcmul_(slope, angle)

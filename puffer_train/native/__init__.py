@@ -1,1 +1,0 @@
-"""Native code: the CPU extension and the CUDA kernels."""

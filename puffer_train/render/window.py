@@ -1,0 +1,52 @@
+"""Frames in a window, through pygame-ce."""
+
+import os
+
+import numpy as np
+
+from puffer_train.core.errors import UsageError
+from puffer_train.core.extras import require
+from puffer_train.render import Pace, Sink
+
+_UNSEEN_DRIVERS = ("offscreen", "dummy")
+
+
+class Window(Sink):
+    """Its close button, Escape and Q close it."""
+
+    def __init__(self, fps: float, title: str) -> None:
+        os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+        self._pygame = pygame = require("pygame", extra="window", purpose="A window")
+        advice = "Use --render terminal or --video FILE.mp4 instead."
+        try:
+            pygame.display.init()
+        except pygame.error as error:
+            raise UsageError(f"no window can be opened ({error}). {advice}") from error
+        # With no display, SDL would draw where nobody can see.
+        if pygame.display.get_driver() in _UNSEEN_DRIVERS and "SDL_VIDEODRIVER" not in os.environ:
+            pygame.display.quit()
+            raise UsageError(f"no window can be opened, as there is no display. {advice}")
+        pygame.display.set_caption(title)
+        self._pace = Pace(fps)
+
+    def _show(self, frame: np.ndarray) -> None:
+        pygame = self._pygame
+        size = frame.shape[1::-1]
+        if pygame.display.get_surface() is None:
+            zoom = max(1, 640 // max(size))
+            pygame.display.set_mode((size[0] * zoom, size[1] * zoom), pygame.RESIZABLE)
+        for event in pygame.event.get():
+            key = event.key if event.type == pygame.KEYDOWN else None
+            if event.type == pygame.QUIT or key in (pygame.K_ESCAPE, pygame.K_q):
+                self.close()
+                return
+        screen = pygame.display.get_surface()
+        image = pygame.image.frombuffer(frame.tobytes(), size, "RGB")
+        place = image.get_rect().fit(screen.get_rect())
+        screen.fill((0, 0, 0))
+        screen.blit(pygame.transform.smoothscale(image, place.size), place)
+        self._pace.wait()
+        pygame.display.flip()
+
+    def _finish(self) -> None:
+        self._pygame.display.quit()

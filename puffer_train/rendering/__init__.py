@@ -1,1 +1,0 @@
-"""Pictures: a game's shapes painted as frames, and the places where any frames can be shown."""

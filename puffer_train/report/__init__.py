@@ -1,0 +1,26 @@
+"""Shows and logs a run. Nothing here sees more of it than its metrics."""
+
+import sys
+
+from puffer_train.report.base import Reporter, RunInfo
+
+__all__ = ["Reporter", "RunInfo", "default_reporters", "progress_display"]
+
+
+def default_reporters() -> list[Reporter]:
+    """What a `Trainer` shows when it is given no reporters: progress in a notebook, or nothing."""
+    return [progress_display()] if _in_notebook() else []
+
+
+def progress_display() -> Reporter:
+    """The dashboard in a terminal or a notebook, and plain lines anywhere else."""
+    from puffer_train.report import dashboard, lines, notebook
+
+    if _in_notebook():
+        return notebook.NotebookProgress()
+    return dashboard.Dashboard() if dashboard.terminal_can_show_it() else lines.PlainLines()
+
+
+def _in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")

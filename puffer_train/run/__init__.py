@@ -1,1 +1,0 @@
-"""What `Trainer` is made of: setting a run up, pacing, recording, stopping and resuming it."""

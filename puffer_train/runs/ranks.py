@@ -1,0 +1,125 @@
+"""The processes of one run under torchrun: their shares, and the decisions they take together."""
+
+import contextlib
+import functools
+import os
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from puffer_train.core.errors import PufferError, RunError, UsageError
+
+PER_AGENT = "collector."  # state tensors named so are split over the processes, along dimension 0
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """By default, one process alone. Decisions travel over gloo, so they never wait for a GPU."""
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int | None = None  # None outside torchrun
+
+    @classmethod
+    def join(cls) -> "Ranks":
+        """The group that torchrun started, if it started this process."""
+        if not {"RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR"} <= os.environ.keys():
+            return cls()
+        if not dist.is_initialized():
+            dist.init_process_group("gloo")
+            leave_at_exit()
+        return cls(dist.get_rank(), dist.get_world_size(), int(os.environ["LOCAL_RANK"]))
+
+    def gradient_group(self, device: torch.device) -> "dist.ProcessGroup | None":
+        if self.local_rank is None:
+            return None
+        return _group("nccl" if device.type == "cuda" else "gloo")
+
+    def agents_each(self, total_agents: int) -> int:
+        if total_agents % self.size:
+            raise UsageError(
+                f"vec.total_agents = {total_agents} cannot be shared equally by {self.size} "
+                f"processes. Use {-(-total_agents // self.size) * self.size}."
+            )
+        return total_agents // self.size
+
+    def largest(self, *numbers: int) -> list[int]:
+        """Each number's largest value in any process."""
+        if self.size == 1:
+            return list(numbers)
+        values = torch.tensor(numbers)
+        dist.all_reduce(values, dist.ReduceOp.MAX, group=_group("gloo"))
+        return values.tolist()
+
+    def by_first(self, work: Callable[[], T]) -> T:
+        """Do `work` in rank 0. Every process gets its result, or the message that it ends with."""
+        if self.size == 1:
+            return work()
+        outcome: list[Any] = [None, None]
+        if self.rank == 0:
+            try:
+                outcome[0] = work()
+            except PufferError as error:
+                kind = UsageError if isinstance(error, UsageError) else RunError
+                outcome[1] = kind(str(error))
+        dist.broadcast_object_list(outcome, src=0, group=_group("gloo"))
+        if outcome[1] is not None:
+            raise outcome[1]
+        return outcome[0]
+
+    def gather(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """In rank 0, the state that one process with all the agents would have."""
+        whole = dict(tensors)
+        for name, tensor in tensors.items():
+            if self.size == 1 or not name.startswith(PER_AGENT):
+                continue
+            if tensor.numel():
+                own = tensor.cpu().contiguous().view(torch.uint8)  # gloo knows few types
+                parts = [torch.empty_like(own) for _ in range(self.size) if self.rank == 0]
+                dist.gather(own, parts or None, dst=0, group=_group("gloo"))
+                whole[name] = torch.cat(parts or [own]).view(tensor.dtype)
+            else:
+                whole[name] = torch.cat([tensor] * self.size)
+        return whole
+
+    def share_of(self, per_agent: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {
+            name: torch.atleast_1d(tensor).tensor_split(self.size)[self.rank]
+            for name, tensor in per_agent.items()
+        }
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Name the cause when a collective fails because another process has gone."""
+        try:
+            yield
+        except RuntimeError as error:
+            lost = isinstance(error, dist.DistError) or "gloo" in str(error)
+            if self.size == 1 or isinstance(error, PufferError) or not lost:
+                raise
+            raise RunError(
+                f"Process {self.rank} lost contact with another process of the run, and stops. "
+                f"The last checkpoint is whole. ({str(error).splitlines()[0]})"
+            ) from error
+
+
+@functools.cache
+def _group(backend: str) -> Any:
+    return dist.group.WORLD if dist.get_backend() == backend else dist.new_group(backend=backend)
+
+
+def leave_at_exit() -> None:
+    # Finalizers run newest first, so trainers free their graphs before NCCL waits for them.
+    weakref.finalize(dist, _leave)
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

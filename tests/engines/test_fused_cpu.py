@@ -1,0 +1,242 @@
+"""The fused CPU engine against the reference, which works in float64 here."""
+
+import copy
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from engine_cases import CPU, Case, Replay, minibatch_for, optimizer_of, rng_at, widened
+
+from puffer_train.backend import cpu
+from puffer_train.backend.buffers import Observed, Rollout
+from puffer_train.config import load_config
+from puffer_train.core.environment import EnvOptions
+from puffer_train.core.errors import UsageError
+from puffer_train.core.schema import Layout
+from puffer_train.core.spaces import Spaces
+from puffer_train.engines import fused_cpu
+from puffer_train.engines.base import HiddenState
+from puffer_train.engines.choice import make_engine
+from puffer_train.engines.stepwise import collect_stepwise
+from puffer_train.games.environment import NativeEnvironment
+from puffer_train.learn.training import Training
+from puffer_train.policy import build_policy
+
+TOLERANCE = 1e-5  # relative L2 error
+CASES = [
+    Case("breakout", 64, 2, agents=101),
+    Case("cartpole", 16, 4, horizon=70, agents=5, time_limit=20),  # ends both ways
+    Case("cartpole", 48, 1, horizon=1, time_limit=2),
+    Case("drone", 80, 2, "mlp"),  # continuous
+    Case("pendulum", 32, 3, agents=1),
+    Case("connect4", 128, 1, time_limit=None),  # masks
+    Case("forage", 32, 2, horizon=60, time_limit=100),  # heads, agents that die
+    Case("tmaze", 272, 1, horizon=270, agents=2, time_limit=None),  # products in several blocks
+]
+
+
+@pytest.fixture(params=cpu.supported_isas())
+def isa(request):
+    with cpu.using_isa(request.param):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_threaded():
+    before = torch.get_num_threads()
+    torch.manual_seed(0)
+    cpu.set_threads(2)
+    yield
+    cpu.set_threads(before)
+
+
+def assert_near(actual, expected, what=""):
+    error = (actual.double() - expected).norm()
+    assert error <= TOLERANCE * expected.norm(), f"{what}: {error / expected.norm():.1e}"
+
+
+def engine_of(name, policy, kind="muon"):
+    if name == "reference":
+        policy = copy.deepcopy(policy).double()
+    return make_engine(name, policy, None, optimizer=optimizer_of(policy, kind))
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_a_rollout_is_what_the_reference_makes_of_the_same_actions(isa, case):
+    game, twin = case.open(), case.open()
+    policy, rng = case.policy(game.spaces), rng_at()
+    ours, theirs = (
+        side.collector(
+            make_engine("fused", policy, side),
+            rng,
+            policy.initial_state(side.num_agents),
+            case.horizon,
+        )
+        for side in (game, twin)
+    )
+    endings = gaps = 0
+    for _ in range(2):
+        for numbers in (ours.rollout.values, ours.rollout.next_values, ours.rollout.rewards):
+            numbers.fill_(math.nan)
+        rollout, expected = ours.collect(), theirs.rollout
+        collect_stepwise(Replay(policy, rollout.actions), twin, theirs.hidden, rng, expected)
+        for name in ("resets", "rewards", "ended", "valid"):
+            assert torch.equal(getattr(rollout, name), getattr(expected, name)), name
+        assert torch.equal(rollout.observed.features, expected.observed.features)
+        assert torch.equal(rollout.observed.masks, expected.observed.masks)
+        for name in ("initial_state", "logprobs", "values", "next_values"):
+            assert_near(getattr(rollout, name), getattr(expected, name), name)
+        endings, gaps = endings + rollout.ended.sum(), gaps + (~rollout.valid).sum()
+    for name, tensor in game.state_tensors().items():
+        assert torch.equal(tensor, twin.state_tensors()[name]), name
+    assert torch.equal(game.totals, twin.totals)
+    assert int(rng.step) == 2 * case.horizon
+    assert endings > 0
+    assert (gaps > 0) == (not game.all_rows_valid)
+
+
+@pytest.mark.parametrize("case", CASES[3:7], ids=str)
+def test_collecting_draws_the_same_actions_as_acting_step_by_step(case):
+    def play(collect):
+        game = case.open()
+        collector = game.collector(engine, rng_at(), policy.initial_state(game.num_agents), 9)
+        collect(engine, game, collector.hidden, collector.rng, collector.rollout)
+        return collector.rollout
+
+    policy = case.policy(case.open().spaces)
+    engine = make_engine("fused", policy, None)
+    whole, stepwise = play(type(engine).collect), play(collect_stepwise)
+    for name in ("actions", "logprobs", "values", "next_values"):
+        assert torch.equal(getattr(whole, name), getattr(stepwise, name)), name
+
+
+@pytest.mark.parametrize("greedy", [False, True])
+def test_mixed_masked_actions_are_drawn_as_the_reference_draws_them(isa, greedy):
+    layout, agents = Layout(features=19, heads=(3, 1, 21), continuous=2, masked=True), 203
+    policy = Case("", 32, 2).policy(Spaces.from_layout(layout))
+    results = []
+    observed = Observed.allocate(layout, (agents, 3), CPU)[:, 1]
+    observed.features.normal_()
+    observed.masks.bernoulli_(0.5)[:, [2, 3, 10]] = True
+    state, resets = torch.rand(agents, 64), torch.rand(agents) < 0.3
+    for name in ("fused", "reference"):
+        hidden, rng = HiddenState(state.clone(), resets), rng_at(2**33, greedy=greedy)
+        out = Rollout.allocate(layout, agents, 3, 0, CPU).decision(1)
+        make_engine(name, policy, None).act(observed, hidden, rng, out)
+        assert int(rng.step) == 2**33 + 1
+        results.append((out.actions, out.logprobs, out.values, hidden.state))
+    for ours, theirs in zip(*results, strict=True):
+        assert_near(ours, theirs)
+
+
+def collected(case):
+    game = case.open()
+    policy = case.policy(game.spaces)
+    engine = engine_of("fused", policy)
+    state = policy.initial_state(game.num_agents)
+    collector = game.collector(engine, rng_at(), state, case.horizon)
+    collector.collect()
+    return engine, collector.collect()
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_the_gradient_is_that_of_autograd(isa, case):
+    engine, rollout = collected(case)
+    reference = engine_of("reference", engine.policy)
+    for stored in (rollout.logprobs, rollout.values):  # so that both clips bite
+        stored += 0.3 * torch.randn_like(stored)
+    for sequences in (2 * rollout.agents + 1, 1):
+        minibatch = minibatch_for(rollout, sequences)
+        expected = widened(minibatch)
+        gradient = reference.gradient(widened(rollout), expected)
+        ours = engine.gradient(rollout, minibatch)
+        for block in engine.optimizer.blocks:
+            assert_near(ours[block.span], gradient[block.span], block.name)
+        assert_near(minibatch.ratios, expected.ratios, "ratios")
+        assert_near(minibatch.statistics, expected.statistics, "statistics")
+
+
+@pytest.mark.parametrize("kind", ["muon", "adam"])
+@pytest.mark.parametrize(("features", "hidden"), [(118, 64), (4, 48)])
+def test_steps_move_the_weights_as_the_optimizer_defines(isa, kind, features, hidden):
+    layout = Layout(features, heads=(3,), continuous=2)
+    policy = Case("", hidden, 2).policy(Spaces.from_layout(layout))
+    reference, engine = engine_of("reference", policy, kind), engine_of("fused", policy, kind)
+    ours, theirs = engine.optimizer, reference.optimizer
+    start = theirs.parameters.clone()
+    for size in (0, 1, 1e-3, 1):  # no gradient, clipped, not clipped
+        gradient = size * torch.randn_like(ours.parameters)
+        engine.step(gradient)
+        reference.step(gradient.double())
+    for block in ours.blocks:
+        moved = (side.parameters[block.span] - start[block.span] for side in (ours, theirs))
+        assert_near(*moved, block.name)
+    assert_near(ours.first_moment, theirs.first_moment)
+    assert_near(ours.second_moment, theirs.second_moment)
+    assert int(ours.updates) == 4
+
+    observed = Observed.allocate(layout, (9,), CPU)
+    observed.features.normal_()
+    hidden = HiddenState(torch.rand(9, policy.state_size), torch.zeros(9, dtype=torch.bool))
+    stepped, fresh = torch.zeros(2, 9)
+    engine.value(observed, hidden, stepped)
+    make_engine("fused", policy.requires_grad_(False), None).value(observed, hidden, fresh)
+    assert torch.equal(stepped, fresh)
+
+
+def trained(game, threads, **train):
+    cpu.set_threads(threads)
+    keys = {"horizon": 16, "minibatch_size": 1024, "replay_ratio": 1} | train
+    overrides = {f"train.{key}": value for key, value in keys.items()}
+    config = load_config(None, overrides | {"base.engine": "fused", "policy.hidden_size": 32})
+    environment = NativeEnvironment(game, EnvOptions(200, 0, CPU, {}, max_episode_steps=20))
+    training = Training(
+        config, environment, build_policy(environment.spaces, config.policy, 0), CPU
+    )
+    for _ in range(3):
+        training.iterate()
+    assert max(metrics["replay_error"] for metrics in training.read_metrics()) < 1e-6
+    return training.optimizer.parameters
+
+
+@pytest.mark.parametrize(
+    ("game", "train"),
+    [("breakout", {}), ("forage", {"vtrace": True, "prio_alpha": 0.8}), ("drone", {})],
+)
+def test_the_weights_have_the_same_bits_on_any_number_of_threads(game, train):
+    alone = trained(game, 1, **train)
+    assert alone.isfinite().all()
+    for threads in (2, 5):
+        assert torch.equal(trained(game, threads, **train), alone)
+
+
+def test_long_work_is_split_into_calls_without_changing_a_bit(monkeypatch):
+    whole = trained("cartpole", 2)
+    monkeypatch.setattr(fused_cpu, "WORK_PER_CALL", 1e6)
+    assert fused_cpu._shares(10, 5e6) == [(0, 4), (4, 8), (8, 10)]
+    assert torch.equal(trained("cartpole", 2), whole)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"rows": torch.tensor([0, 5])}, "rollout's agents"),
+        ({"rows": torch.tensor([-1, 0])}, "rollout's agents"),
+        ({"returns": torch.zeros(5, 69)}, r"shape \(5, 70\)"),
+        ({"returns": torch.zeros(70, 5).T}, "dense"),
+        ({"weights": torch.ones(2).double()}, "float32"),
+    ],
+)
+def test_a_minibatch_that_does_not_fit_is_refused(change, message):
+    engine, rollout = collected(CASES[1])
+    with pytest.raises(ValueError, match=message):
+        engine.gradient(rollout, replace(minibatch_for(rollout, 2), **change))
+
+
+def test_a_width_that_it_cannot_run_is_refused_or_passed_on_with_the_reason(caplog):
+    policy = Case("", 24, 1).policy(Spaces.from_layout(Layout(4, heads=(2,))))
+    with pytest.raises(UsageError, match="hidden_size 24 is not a multiple of 16"):
+        make_engine("fused", policy, None)
+    assert make_engine("auto", policy, None).name != "fused"
+    assert "hidden_size 24" in caplog.text

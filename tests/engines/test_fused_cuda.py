@@ -1,0 +1,348 @@
+"""The fused GPU engine, emulated and on a GPU, against the reference in float64."""
+
+import copy
+import math
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+
+import emulator
+import pytest
+import torch
+from engine_cases import (
+    CPU,
+    Case,
+    Replay,
+    converted,
+    minibatch_for,
+    optimizer_of,
+    rng_at,
+    widened,
+)
+
+from puffer_train.backend.buffers import Rollout
+from puffer_train.backend.cuda import Card
+from puffer_train.cli.main import main
+from puffer_train.config import load_config
+from puffer_train.core.errors import RunError
+from puffer_train.core.schema import Layout
+from puffer_train.core.spaces import Spaces
+from puffer_train.engines.base import HiddenState
+from puffer_train.engines.choice import make_engine
+from puffer_train.engines.fused_cuda import FusedCudaEngine
+from puffer_train.engines.fused_cuda_shape import unsupported
+from puffer_train.engines.stepwise import collect_stepwise
+from puffer_train.ops import reference
+from puffer_train.ops.reference.ppo import logprob_and_entropy
+from puffer_train.policy.arithmetic import PLAIN, Arithmetic
+from puffer_train.trainer import Trainer
+
+TOLERANCE = 1e-2  # relative L2 error in bfloat16
+CASES = [
+    Case("breakout", 64, 2, agents=37, horizon=16),
+    Case("drone", 32, 2, "mlp", agents=21),  # continuous
+    Case("connect4", 128, 1, agents=18, horizon=5, time_limit=None),  # masks
+    Case("forage", 32, 1, agents=24, horizon=60, time_limit=100),  # heads, agents that die
+]
+# These repeat the same code at other sizes, so the emulator is spared them.
+MORE_CASES = [
+    Case("cartpole", 32, 4, agents=5, horizon=70, time_limit=20),  # ends both ways
+    Case("cartpole", 64, 1, horizon=1, time_limit=2),
+    Case("pendulum", 128, 4, agents=70),
+    Case("g2048", 128, 2, "mlp", agents=100),
+    Case("g2048", 64, 3, agents=100),
+    Case("breakout", 32, 3, agents=2100, horizon=9),  # several bundles to a block
+]
+
+
+@dataclass
+class Where:
+    device: torch.device
+
+    def __call__(self, value):
+        return converted(value, lambda x: x.to(self.device))
+
+    def engine(self, policy, kind="muon"):
+        policy = copy.deepcopy(policy).to(self.device)
+        return FusedCudaEngine(policy, optimizer_of(policy, kind))
+
+    def collector(self, case, engine):
+        game = case.open(self.device, use_cuda=True)
+        state = engine.policy.initial_state(game.num_agents)
+        return game.collector(engine, self(rng_at()), state, case.horizon)
+
+
+@pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def where(request, monkeypatch):
+    torch.manual_seed(0)
+    if request.param == "cuda":
+        return Where(torch.device("cuda:0"))
+    emulator.install(monkeypatch)
+    return Where(CPU)
+
+
+def over(cases, gpu_only=()):
+    both = [("emulated", case) for case in cases]
+    both += [pytest.param("cuda", case, marks=pytest.mark.gpu) for case in (*cases, *gpu_only)]
+    return pytest.mark.parametrize(("where", "case"), both, indirect=["where"], ids=str)
+
+
+def assert_near(actual, expected, what="", tolerance=TOLERANCE):
+    error, size = (actual.cpu().double() - expected.cpu()).norm(), expected.norm().item()
+    assert error <= tolerance * size, f"{what}: {error / size:.1e}"
+
+
+def policy_of(case, spaces=None):
+    """Its weights are exact in bfloat16, as an operator's inputs are in its own tests."""
+    policy = case.policy(spaces or case.open().spaces)
+    for weight in policy.network.parameters():
+        weight.data = weight.data.bfloat16().float()
+    return policy
+
+
+class SameActivations(Arithmetic):
+    """Float64 arithmetic on the inputs and layer inputs as bfloat16 stores them.
+
+    Against plain float64, a small untrained case shows chance more than the kernel: its value is a
+    sum that may all but cancel, and the slopes of relu and of MinGRU's candidate jump at 0, so an
+    element that rounding takes across gets quite another gradient.
+    """
+
+    def __init__(self):
+        def rmsnorm(x, weight, eps):
+            return reference.rmsnorm(self.stored(x), weight, eps)
+
+        super().__init__(SimpleNamespace(**vars(reference) | {"rmsnorm": rmsnorm}))
+
+    def inputs(self, scaler, features):
+        return self.stored(PLAIN.inputs(scaler, features))
+
+    def linear(self, x, weight):
+        is_decoder = len(weight) % 16  # the only matrix that takes x as it is
+        return super().linear(self.stored(x) if is_decoder else x, weight)
+
+    @staticmethod
+    def stored(x):
+        x.data.copy_(x.bfloat16())
+        return x
+
+
+def reference_of(policy, kind="muon"):
+    policy = copy.deepcopy(policy).double()
+    return make_engine("reference", policy, None, optimizer=optimizer_of(policy, kind))
+
+
+@over(CASES, MORE_CASES)
+def test_a_rollout_is_what_the_reference_makes_of_the_same_actions(where, case):
+    policy = policy_of(case)
+    ours = where.collector(case, where.engine(policy))
+    twin = case.open()
+    theirs = twin.collector(None, None, policy.initial_state(twin.num_agents), case.horizon)
+    endings = gaps = 0
+    for _ in range(2):
+        for name in ("initial_state", "actions", "logprobs", "values", "next_values", "rewards"):
+            getattr(ours.rollout, name).fill_(math.nan)
+        rollout, expected = converted(ours.collect(), torch.Tensor.cpu), theirs.rollout
+        replay = Replay(policy, rollout.actions, SameActivations())
+        collect_stepwise(replay, twin, theirs.hidden, None, expected)
+        for name in ("resets", "ended", "valid"):
+            assert torch.equal(getattr(rollout, name), getattr(expected, name)), name
+        assert torch.equal(rollout.observed.masks, expected.observed.masks)
+        assert_near(rollout.observed.features, expected.observed.features, "features", 1e-4)
+        assert_near(rollout.rewards, expected.rewards, "rewards", 1e-4)
+        for name in ("initial_state", "logprobs", "values", "next_values"):
+            assert_near(getattr(rollout, name), getattr(expected, name), name)
+        assert torch.equal(rollout.magnitudes, rollout.observed.features.abs().amax((0, 1)))
+        ours.rollout.magnitudes.zero_()
+        endings, gaps = endings + rollout.ended.sum(), gaps + (~rollout.valid).sum()
+    assert_near(ours.environment.totals, twin.totals, "totals", 1e-4)
+    assert int(ours.rng.step) == 2 * case.horizon
+    assert endings > 0
+    assert (gaps > 0) == (not twin.all_rows_valid)
+
+
+# Not the drone, whose arithmetic the compiler may contract differently in two kernels.
+@over([replace(CASES[3], horizon=9, time_limit=4)], [CASES[0], *CASES[2:]])
+def test_collecting_gives_the_same_bits_as_acting_step_by_step(where, case):
+    engine = where.engine(policy_of(case))
+    whole, single = (where.collector(case, engine) for _ in range(2))
+    whole.collect()
+    collect_stepwise(engine, single.environment, single.hidden, single.rng, single.rollout)
+    for name in ("actions", "logprobs", "values", "next_values"):
+        assert torch.equal(getattr(whole.rollout, name), getattr(single.rollout, name)), name
+    for name, tensor in whole.state_tensors().items():
+        assert torch.equal(tensor, single.state_tensors()[name]), name
+
+
+def test_the_users_own_game_is_collected_in_one_kernel(where, tmp_path):
+    assert main(["new", str(tmp_path / "mine")]) == 0
+    case = Case(str(tmp_path / "mine.h"), 32, 1, agents=19, horizon=9)
+    policy, twin = policy_of(case), case.open()
+    rollout = converted(where.collector(case, where.engine(policy)).collect(), torch.Tensor.cpu)
+    theirs = twin.collector(None, None, policy.initial_state(19), case.horizon)
+    replay = Replay(policy, rollout.actions, SameActivations())
+    collect_stepwise(replay, twin, theirs.hidden, None, theirs.rollout)
+    assert rollout.magnitudes is not None  # which only that kernel finds
+    assert_near(rollout.observed.features, theirs.rollout.observed.features, "features", 1e-4)
+    assert_near(rollout.logprobs, theirs.rollout.logprobs, "logprobs")
+
+
+def minibatch_with_a_lesson(rollout, sequences):
+    """Advantages favour some actions and a narrower spread, and values are too low."""
+    actions = rollout.actions - rollout.actions.mean((0, 1))
+    minibatch = minibatch_for(rollout, sequences)
+    advantages = actions.sum(-1) - 0.3 * actions.square().mean(-1) + 0.3 * minibatch.advantages
+    returns = rollout.values + 2 + torch.rand_like(advantages)
+    return replace(minibatch, advantages=advantages, returns=returns)
+
+
+def assert_gradient_is_autograds(where, engine, policy, rollout, sequences, arithmetic):
+    # Each clip bites on some rows, and no row lies so near a limit that rounding decides.
+    rollout = converted(rollout, torch.Tensor.cpu)
+    for stored in (rollout.logprobs, rollout.values):
+        stored += 0.6 * torch.randint_like(stored, -1, 2)
+    minibatch = minibatch_with_a_lesson(rollout, sequences)
+    expected, minibatch, rollout = widened(minibatch), where(minibatch), where(rollout)
+    exact = reference_of(policy)
+    exact.arithmetic = arithmetic
+    gradient = exact.gradient(widened(rollout), expected)
+    first = engine.gradient(rollout, minibatch).clone()
+    for buffer in (*engine._scratch[sequences, rollout.horizon], engine._gradient):
+        buffer.view(torch.uint8).fill_(255)  # NaN
+    assert torch.equal(engine.gradient(rollout, minibatch), first)
+    for block in engine.optimizer.blocks:
+        assert_near(first[block.span], gradient[block.span], block.name)
+    assert_near(minibatch.ratios, expected.ratios, "ratios")
+    assert_near(minibatch.statistics, expected.statistics, "statistics")
+
+
+@over(CASES, MORE_CASES)
+def test_the_gradient_is_that_of_autograd(where, case):
+    policy = policy_of(case)
+    engine = where.engine(policy)
+    collector = where.collector(case, engine)
+    collector.collect()
+    rollout = collector.collect()
+    sequences = rollout.agents + 1 if where.device.type == "cuda" else 17
+
+    replayed = where(minibatch_for(converted(rollout, torch.Tensor.cpu), sequences))
+    engine.gradient(rollout, replayed)
+    assert replayed.statistics[-1] < 1e-5  # replay_error
+    assert_gradient_is_autograds(where, engine, policy, rollout, sequences, SameActivations())
+
+
+@over([], [replace(case, agents=512, horizon=32) for case in CASES])
+def test_a_whole_minibatch_has_the_gradient_of_plain_float64(where, case):
+    policy = policy_of(case)
+    engine = where.engine(policy)
+    collector = where.collector(case, engine)
+    collector.collect()
+    assert_gradient_is_autograds(where, engine, policy, collector.collect(), case.agents, PLAIN)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("game", [case.game for case in CASES])
+def test_a_trained_policy_is_as_near_to_float64_as_under_the_bfloat16_reference(game):
+    config = load_config(game, {"base.engine": "fused", "train.total_timesteps": 5_000_000})
+    with Trainer(config, reporters=[], run_folder=False) as trainer:
+        trainer.run()
+    for weight in trainer.policy.network.parameters():
+        weight.data = weight.data.bfloat16().float()
+    engine, case = FusedCudaEngine(trainer.policy, None), Case(game, 0, 0, agents=64, horizon=40)
+    rollout = Where(trainer.device).collector(case, engine).collect()
+
+    @torch.no_grad()
+    def judged(policy, rollout, arithmetic):
+        seen = rollout.observed
+        head, values, _ = policy(seen, rollout.initial_state, rollout.resets, arithmetic)
+        arguments = (rollout.actions, policy.layout.heads, policy.log_std, seen.masks)
+        return logprob_and_entropy(head, *arguments)[0].cpu(), (values * rollout.valid).cpu()
+
+    exact = judged(copy.deepcopy(trainer.policy).cpu().double(), widened(rollout), PLAIN)
+    theirs = judged(trainer.policy, rollout, Arithmetic(reference, torch.bfloat16))
+    ours = (rollout.logprobs.cpu(), rollout.values.cpu())
+    for name, truth, *found in zip(("logprobs", "values"), exact, ours, theirs, strict=True):
+        our_error, their_error = (float((x - truth).norm() / truth.norm()) for x in found)
+        print(f"{game} {name}: fused {our_error:.1e}, reference {their_error:.1e}")
+        assert our_error <= their_error, name
+
+
+@pytest.mark.parametrize("greedy", [False, True])
+def test_mixed_masked_actions_are_drawn_and_learned_as_the_reference_does(where, greedy):
+    layout, agents = Layout(features=19, heads=(3, 1, 21), continuous=2, masked=True), 67
+    policy = policy_of(Case("", 32, 2), Spaces.from_layout(layout))
+    start = Rollout.allocate(layout, agents, 3, 64, CPU)
+    start.observed.features.normal_()
+    start.observed.masks.bernoulli_(0.5)[..., [2, 3, 10]] = True
+    start.initial_state.uniform_()
+    start.resets.bernoulli_(0.3)
+
+    def play(engine, rollout, rng):
+        state = rollout.initial_state.clone()
+        for step in range(3):
+            hidden = HiddenState(state, rollout.resets[:, step])
+            engine.act(rollout.observed[:, step], hidden, rng, rollout.decision(step))
+        assert int(rng.step) == 2**33 + 3
+        return converted(rollout, torch.Tensor.cpu), state
+
+    engine, rng = where.engine(policy), rng_at(2**33, greedy=greedy)
+    ours, our_state = play(engine, where(start), where(rng))
+    theirs, their_state = play(make_engine("reference", policy, None), start, rng)
+    same = (ours.actions[..., :3] == theirs.actions[..., :3]).all(-1)
+    assert same.float().mean() > 0.9  # a draw near a boundary may fall either way
+    assert_near(ours.actions[same], theirs.actions[same], "actions")
+    assert_near(ours.logprobs[same], theirs.logprobs[same], "logprobs")
+    assert_near(ours.values, theirs.values, "values")
+    assert_near(our_state, their_state, "state")
+    if not greedy:
+        assert_gradient_is_autograds(where, engine, policy, ours, agents, SameActivations())
+
+
+@over(
+    [("muon", 64, 118), ("adam", 32, 4)], [("muon", 128, 300), ("muon", 32, 4), ("adam", 128, 118)]
+)
+def test_steps_move_the_weights_as_the_optimizer_defines(where, case):
+    kind, hidden, features = case
+    layout = Layout(features, heads=(3,), continuous=2)
+    policy = policy_of(Case("", hidden, 1), Spaces.from_layout(layout))
+    exact_engine, engine = reference_of(policy, kind), where.engine(policy, kind)
+    ours, theirs = engine.optimizer, exact_engine.optimizer
+    start = theirs.parameters.clone()
+    for size in (0, 1, 1e-3):  # no gradient, clipped, not clipped
+        gradient = size * torch.randn(len(start))
+        engine.step(where(gradient))
+        exact_engine.step(gradient.double())
+    for block in ours.blocks:
+        moved = (side.parameters.cpu()[block.span] - start[block.span] for side in (ours, theirs))
+        assert_near(*moved, block.name, TOLERANCE if kind == "muon" and block.is_matrix else 1e-5)
+    assert_near(ours.first_moment, theirs.first_moment, tolerance=1e-5)
+    assert_near(ours.second_moment, theirs.second_moment, tolerance=1e-5)
+    assert int(ours.updates) == 3
+    assert torch.equal(engine._packed, FusedCudaEngine(engine.policy, None)._packed)
+
+
+def test_an_observation_that_is_not_finite_is_reported(where):
+    case = CASES[1]
+    collector = where.collector(case, where.engine(policy_of(case)))
+    collector.collect()
+    collector.environment.raise_fault()
+    collector.environment.worlds[5, 40:] = 255  # NaN throughout one game
+    collector.collect()
+    with pytest.raises(RunError, match=r"drone.*observation"):
+        collector.environment.raise_fault()
+
+
+@pytest.mark.parametrize(
+    ("case", "layout", "precision", "reason"),
+    [
+        (Case("", 64, 2), Layout(118, (3,)), "bfloat16", None),
+        (Case("", 96, 2), Layout(118, (3,)), "bfloat16", "hidden_size of 32, 64 or 128"),
+        (Case("", 64, 5), Layout(118, (3,)), "bfloat16", "at most 4 layers"),
+        (Case("", 64, 2), Layout(118, (3,)), "float32", "precision = bfloat16"),
+        (Case("", 64, 2), Layout(600, (3,)), "bfloat16", "at most 511 features"),
+        (Case("", 64, 2), Layout(118, (500,)), "bfloat16", "at most 63 logits"),
+        (Case("", 128, 2), Layout(118, (3,)), "bfloat16", "167 KB of shared memory"),
+    ],
+)
+def test_what_a_consumer_card_cannot_run_is_given_a_reason(case, layout, precision, reason):
+    found = unsupported(case.policy(Spaces.from_layout(layout)), precision, Card(89, 128, 101_376))
+    assert found is None if reason is None else reason in found

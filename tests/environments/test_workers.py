@@ -1,0 +1,240 @@
+"""Workers, and faults with and without them."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from python_envs import Counter, Faulty, Noise, OnlyOnce
+from scripted import means, play, playing
+
+from puffer_train.core.errors import RunError, UsageError
+from puffer_train.environments import placement, watchdog
+from puffer_train.environments.pool import share_out, split
+
+TESTS = Path(__file__).parents[1]
+
+
+@pytest.fixture(autouse=True)
+def no_process_is_left():
+    before = set(psutil.Process().children(recursive=True))
+    yield
+    assert set(psutil.Process().children(recursive=True)) <= before
+
+
+def test_a_seed_gives_eight_streams_and_the_same_on_any_number_of_workers():
+    alone, _ = play(Noise, agents=8, horizon=12, seed=5)
+    assert len(set(alone.observed.features[:, 0, 0].tolist())) == 8
+    for workers in (0, 1, 3):
+        again, _ = play(Noise, agents=8, horizon=12, seed=5, num_workers=workers)
+        assert torch.equal(again.observed.features, alone.observed.features)
+        for name in ("actions", "rewards", "next_values", "ended"):
+            assert torch.equal(getattr(again, name), getattr(alone, name))
+    other, _ = play(Noise, agents=8, horizon=12, seed=6)
+    assert not torch.isin(other.observed.features, alone.observed.features).any()
+
+
+def test_a_rank_plays_its_part_of_the_whole():
+    whole, part = play(Noise, agents=8)[0], play(Noise, agents=4, first_agent=4)[0]
+    assert torch.equal(part.observed.features, whole.observed.features[4:])
+    assert torch.equal(part.actions, whole.actions[4:])
+
+
+def test_every_instance_has_one_host_and_the_hosts_have_even_loads():
+    for instances in range(1, 20):
+        for hosts in range(1, instances + 1):
+            shares = share_out(split(range(instances), min(2, instances)), hosts)
+            owned = [[number for part in share for number in part] for share in shares]
+            assert sorted(number for own in owned for number in own) == list(range(instances))
+            assert max(map(len, owned)) - min(map(len, owned)) <= 1
+            assert 0 in owned[0]
+
+
+@pytest.mark.parametrize(("quick", "workers"), [(1e9, 2), (0, 3)])
+def test_a_slow_environment_gets_more_workers_than_a_quick_one(quick, workers, monkeypatch):
+    monkeypatch.setattr(placement, "allowed_cores", lambda: 3)
+    monkeypatch.setattr(placement, "QUICK_RESET_SECONDS", quick)
+    with playing(Counter, agents=6, num_workers=None) as (environment, _):
+        assert len(set(environment.call("pid"))) == workers
+
+
+def test_calls_and_parameters_reach_every_environment_in_order():
+    with playing(Counter, agents=5, num_workers=2) as (environment, collector):
+        environment.set_parameter("length", 2)
+        assert environment.call("add", 10, times=3) == [32] * 5
+        assert len(set(environment.call("pid")) - {os.getpid()}) == 2
+        with pytest.raises(UsageError, match="Did you mean 'length'"):
+            environment.set_parameter("lenght", 1)
+        collector.collect()
+        assert means(environment)["episode_length"] == 2
+
+
+def test_a_parameter_that_is_kept_under_another_name_cannot_change_mid_run():
+    with (
+        playing(lambda size=3: Counter(size)) as (environment, _),
+        pytest.raises(UsageError, match="takes 'size' when it is made.*self.size"),
+    ):
+        environment.set_parameter("size", 2)
+
+
+@pytest.mark.parametrize(
+    ("fault", "workers", "message"),
+    [
+        ("nan", 0, r"observation\[0\] is nan"),
+        ("nan", 1, r"observation\[0\] is nan"),
+        ("infinite", 0, "the reward is inf"),
+        ("list", 0, r"the reward is \[1, 2\]"),
+        ("mask", 0, "the action mask allows no action"),
+        ("shape", 0, r"observation is array\(\[0., 0.\]\).*declares shape \(1,\)"),
+        ("exit", 0, r"sys.exit\(\).*SystemExit"),
+        ("raise", 0, r"python_envs.py.*in step.*ZeroDivisionError: the solver diverged"),
+        ("raise", 1, r"python_envs.py.*in step.*ZeroDivisionError: the solver diverged"),
+    ],
+)
+def test_a_fault_names_the_environment_the_step_and_the_field(fault, workers, message):
+    with pytest.raises(RunError, match=rf"(?s)Faulty \(copy 0\) at step 500.*{message}"):
+        play(Faulty, horizon=600, parameters={"fault": fault, "at": 500}, num_workers=workers)
+
+
+def test_a_worker_that_dies_is_reported_with_its_signal():
+    with pytest.raises(RunError, match="Faulty: its worker was killed by SIGKILL"):
+        play(Faulty, agents=2, parameters={"fault": "die"}, num_workers=2)
+
+
+@pytest.mark.parametrize("fault", ["nan", "infinite", "mask", "raise"])
+def test_a_fault_can_end_just_its_episode(fault, caplog):
+    rollout, found = play(Faulty, horizon=5, parameters={"fault": fault, "at": 3}, on_fault="reset")
+    assert rollout.values[0].tolist() == [0, 101, 202, 0, 101]
+    assert rollout.next_values[0].tolist() == [101, 202, 202, 101, 202]
+    assert rollout.rewards[0].tolist() == [1, 1, 0, 1, 1]
+    assert (found["episodes"], found["env_faults"], found["episode_return"]) == (1, 1, 2)
+    assert "Faulty (copy 0) at step 3" in caplog.text
+
+
+def test_what_a_worker_prints_goes_to_the_trainers_current_stream(capsys):
+    play(Faulty, parameters={"fault": "print"}, num_workers=1)
+    assert capsys.readouterr().out == "hello from the simulator\n"
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_slow_reset_is_named_and_shown_but_not_killed(workers, monkeypatch, caplog, capsys):
+    parameters = {"fault": "slow reset", "seconds": 0.5}
+    monkeypatch.setattr(watchdog, "PATIENCE_SECONDS", 0.2)
+    with playing(Faulty, parameters=parameters, num_workers=workers) as (environment, collector):
+        environment.pool.watchdog.close()  # it may have used up its patience on the start
+        environment.pool.watchdog = watchdog.Watchdog("Faulty")
+        collector.collect()
+        assert means(environment)["episodes"] == 1
+        environment.pool.watchdog.close()
+    assert "Faulty has spent 0 s on step 5, or the reset after it" in caplog.text
+    assert "in reset" in caplog.text + capsys.readouterr().err
+
+
+def interrupt(collector):
+    def raise_it(*_):
+        raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGALRM, raise_it)
+    signal.setitimer(signal.ITIMER_REAL, 0.1)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            collector.collect()
+    finally:
+        signal.signal(signal.SIGALRM, before)
+
+
+def test_after_an_interrupt_the_next_rollout_starts_new_episodes():
+    parameters = {"fault": "slow reset", "seconds": 0.3}
+    with playing(Faulty, 2, horizon=6, parameters=parameters, num_workers=1) as (_, collector):
+        interrupt(collector)
+        assert collector.collect().values.tolist() == [[0, 101, 202, 303, 404, 505]] * 2
+
+
+def test_closing_does_not_wait_for_an_environment_that_hangs():
+    parameters = {"fault": "slow reset", "seconds": 3600}
+    with playing(Faulty, parameters=parameters, num_workers=1) as (environment, collector):
+        (worker,) = environment.call("pid")
+        interrupt(collector)
+    assert not psutil.pid_exists(worker)
+
+
+def test_a_worker_outlives_the_signals_that_stop_a_run():
+    with playing(Counter, num_workers=1) as (environment, collector):
+        for number in (signal.SIGINT, signal.SIGTERM):
+            os.kill(environment.call("pid")[0], number)
+        assert collector.collect().rewards.sum() == 7
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_environment_that_can_be_made_only_once_gets_a_process_each(
+    workers, monkeypatch, caplog
+):
+    monkeypatch.setattr(OnlyOnce, "made", False)
+    rollout, found = play(OnlyOnce, agents=8, num_workers=workers)
+    assert (rollout.agents, found["episode_return"]) == (max(workers, 1), 3)
+    assert "only once in a process (RuntimeError: the simulator is running" in caplog.text
+
+
+def test_what_cannot_be_sent_to_a_worker_stays_here_unless_workers_were_asked_for(
+    monkeypatch, caplog
+):
+    lock = threading.Lock()
+    monkeypatch.setattr(placement, "allowed_cores", lambda: 2)
+
+    def make():
+        with lock:
+            return Counter()
+
+    assert play(make, agents=8, num_workers=None)[1]["episodes"] == 16
+    assert "cannot be sent to a worker" in caplog.text
+    with pytest.raises(UsageError, match="cannot pickle.*num_workers = 0"):
+        play(make, agents=8, num_workers=2)
+
+
+SCRIPT = """
+import os, signal, time
+import gymnasium as gym
+from python_envs import Counter
+from scripted import play, playing
+
+print("the script runs")
+
+class Own(Counter):
+    def hang(self):
+        os.kill(os.getppid(), signal.SIGKILL)
+        time.sleep(3600)
+
+gym.register("Own-v0", entry_point="__main__:Own", kwargs={"length": 2})
+print(play("gym:Own-v0", num_workers=1)[1]["episode_length"])
+with playing(lambda: gym.make("Own-v0", length=5), num_workers=1) as (environment, _):
+    print(*environment.call("length"), *environment.call("pid"), flush=True)
+    environment.call("hang")
+"""
+
+
+def test_a_script_needs_no_guard_and_its_workers_die_with_it(tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    path = os.pathsep.join([str(TESTS), str(TESTS.parent)])
+    command = [sys.executable, tmp_path / "script.py"]
+    run = subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True
+    )
+    *lines, last = run.stdout.splitlines()
+    assert (lines, last.split()[0]) == (["the script runs", "2.0"], "5"), run.stderr
+
+    def alive():
+        try:
+            return psutil.Process(int(last.split()[1])).status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + 30
+    while alive() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert not alive()

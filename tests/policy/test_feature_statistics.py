@@ -1,0 +1,43 @@
+"""The scaler's statistics, from the kernels and from PyTorch, against NumPy."""
+
+import numpy as np
+import pytest
+import torch
+
+from puffer_train.backend import cpu
+from puffer_train.policy.feature_statistics import largest_magnitudes, zone_moments
+
+SHAPES = [(1, 1, 1), (7, 5, 3), (70, 33, 37)]
+
+
+@pytest.fixture(params=[*cpu.supported_isas(), "torch"])
+def implementation(request, monkeypatch):
+    if request.param == "torch":
+        monkeypatch.setattr(cpu, "unavailable", lambda: "not built")
+    with cpu.using_isa(request.param):
+        yield
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_largest_magnitude_is_each_features_own(implementation, shape):
+    features = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    features[-1, -1, -1] = -9
+    found = largest_magnitudes(torch.from_numpy(features))
+    assert found.tolist() == np.abs(features).max((0, 1)).tolist()
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("share_valid", [1, 0.7])
+def test_each_valid_value_is_counted_in_its_zone(implementation, shape, share_valid):
+    random = np.random.default_rng(0)
+    features = random.normal(1000, 1, size=shape).astype(np.float32)
+    valid = random.random(shape[:2]) < share_valid
+    low, high = features[0, 0].astype(np.float64), np.full(shape[2], 1005.0)
+    features[-1, -1] += 7
+    given = None if share_valid == 1 else torch.from_numpy(valid)
+    found = zone_moments(torch.from_numpy(features), given, torch.tensor(low), torch.tensor(high))
+    for column in range(shape[2]):
+        values = features[valid][:, column].astype(np.float64)
+        zones = 1 - (values < low[column]) + (values > high[column])
+        expected = [np.bincount(zones, values**power, minlength=3) for power in range(3)]
+        np.testing.assert_allclose(found[:, :, column].T, expected, rtol=1e-13)

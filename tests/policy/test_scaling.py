@@ -1,0 +1,103 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from puffer_train.backend.group import Group
+from puffer_train.learn.reward_scaling import RewardScaler
+from puffer_train.ops import reference
+from puffer_train.policy.scaling import ObservationScaler
+
+
+def rollouts(count=10, features=1):
+    return torch.randn(count, 64, 32, features, generator=torch.Generator().manual_seed(0))
+
+
+def fitted(batches, valid=None, scaled=None):
+    scaler = ObservationScaler("standard", np.array(scaled or [True] * batches.shape[-1]))
+    for batch in batches:
+        scaler.observe(batch, valid, Group())
+    return scaler
+
+
+def test_standard_scaling_finds_the_mean_and_deviation_in_any_units():
+    batches = rollouts(features=4) * torch.tensor([1, 1e-8, 1e12, 1]) + torch.tensor([0, 0, 0, 1e3])
+    scaler, rows = fitted(batches), batches.flatten(0, 2).double().numpy()
+    np.testing.assert_allclose(scaler.center, rows.mean(0), rtol=1e-5)
+    np.testing.assert_allclose(scaler.scale, 1 / rows.std(0), rtol=1e-5)
+
+
+def test_a_constant_is_only_centred_and_a_one_hot_column_is_left_alone():
+    batches = torch.cat([torch.full((3, 4, 5, 1), 0.1), 100 * torch.rand(3, 4, 5, 1)], -1)
+    scaled = fitted(batches, scaled=[True, False])(torch.tensor([2.1, 77.0]))
+    assert scaled.tolist() == pytest.approx([2, 77])
+
+
+def test_invalid_rows_count_for_nothing():
+    batches, valid = rollouts() + 3, torch.arange(64 * 32).reshape(64, 32) % 2 == 0
+    scaler = fitted(batches * valid[..., None], valid)
+    assert (scaler.center.item(), scaler.scale.item()) == pytest.approx((3, 1), abs=0.03)
+
+
+@pytest.mark.parametrize(
+    "place",
+    [(5, 0, 0), (5, slice(None), 7), (5, 9), (0, 0, 0)],
+    ids=["one", "step", "agent", "first"],
+)
+@pytest.mark.parametrize("size", [1e6, -3e38])
+def test_wild_observations_hardly_move_the_scale(place, size):
+    batches = rollouts()
+    batches[place] = size
+    scaler = fitted(batches)
+    assert (scaler.center.item(), scaler.scale.item()) == pytest.approx((0, 1), abs=0.15)
+
+
+def test_a_feature_that_really_moves_is_followed_at_once():
+    batches = rollouts()
+    batches[9] += 1000
+    assert fitted(batches).center.item() == pytest.approx(100, abs=0.1)
+
+
+@pytest.mark.parametrize("unit", [1e-4, 1.0, 1e6])
+def test_rewards_are_divided_by_the_deviation_of_discounted_returns(unit):
+    random = torch.Generator().manual_seed(0)
+    rewards, resets = (
+        torch.randn(3, 12, generator=random),
+        torch.rand(3, 12, generator=random) < 0.2,
+    )
+    scaler = RewardScaler(3, torch.device("cpu"))
+    for half in (slice(0, 6), slice(6, 12)):
+        rollout = SimpleNamespace(resets=resets[:, half], valid=torch.ones(3, 6, dtype=torch.bool))
+        scaler.observe(unit * rewards[:, half], rollout, torch.tensor(0.9), reference, Group())
+    running, returns = np.zeros(3), []
+    for step in range(12):
+        running = 0.9 * running * ~resets[:, step].numpy() + unit * rewards[:, step].numpy()
+        returns.append(running)
+    assert scaler.scale.item() == pytest.approx(1 / np.std(returns), rel=1e-5)
+
+
+def reward_scale(rollouts):
+    """Episodes of 16 steps."""
+    scaler, resets = (
+        RewardScaler(32, torch.device("cpu")),
+        (torch.arange(64) % 16 == 0).repeat(32, 1),
+    )
+    rollout = SimpleNamespace(resets=resets, valid=torch.ones_like(resets))
+    for rewards in rollouts:
+        scaler.observe(rewards, rollout, torch.tensor(0.99), reference, Group())
+    return scaler.scale.item()
+
+
+def test_one_wild_reward_does_not_ruin_the_scale():
+    rewards = torch.ones(10, 32, 64)
+    usual = reward_scale(rewards)
+    rewards[2, 0, 0] = -1e6
+    assert usual / 10 < reward_scale(rewards) < usual
+
+
+def test_a_rare_prize_that_keeps_coming_sets_the_scale():
+    rewards = torch.full((60, 32, 64), -0.01)
+    rewards[5:, :2, 15] = 100
+    deviation = (110 * 100**2 / rewards.numel()) ** 0.5
+    assert reward_scale(rewards) == pytest.approx(1 / deviation, rel=0.1)
