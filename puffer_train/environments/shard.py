@@ -10,7 +10,7 @@ import numpy as np
 from puffer_train.core.errors import RunError
 from puffer_train.core.spaces import SpaceError, Spaces
 from puffer_train.core.spaces.description import spell
-from puffer_train.environments.adapters import Adapter, metrics_in
+from puffer_train.environments.adapters.base import Adapter, metrics_in
 from puffer_train.environments.buffers import (
     TERMINATED,
     TRUNCATED,

@@ -15,7 +15,7 @@ from puffer_train.core.spaces.description import assemble, pick, spell
 from puffer_train.core.spaces.observations import MASK_KEY
 from puffer_train.core.spaces.tensors import TensorCodec
 from puffer_train.engines.base import Engine, HiddenState, RngKey
-from puffer_train.environments.adapters import MASK_METHOD, checked_step, mask_in, metrics_in
+from puffer_train.environments.adapters.base import MASK_METHOD, checked_step, mask_in, metrics_in
 from puffer_train.environments.adapters.gym import (
     DISABLED,
     NEXT_STEP,

@@ -9,7 +9,7 @@ import numpy as np
 from puffer_train.core.spaces import ObservedArrays, Spaces
 from puffer_train.core.spaces.actions import write_mask
 from puffer_train.core.spaces.observations import MASK_KEY
-from puffer_train.environments.adapters import (
+from puffer_train.environments.adapters.base import (
     MASK_METHOD,
     Adapter,
     as_reward,

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from puffer_train.environments.adapters import MASK_METHOD, Adapter
+from puffer_train.environments.adapters.base import MASK_METHOD, Adapter
 from puffer_train.environments.buffers import TERMINATED, TRUNCATED_UNSEEN
 from puffer_train.environments.wrappers import find_attribute
 

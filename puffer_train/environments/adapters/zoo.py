@@ -6,7 +6,7 @@ import numpy as np
 
 from puffer_train.core.errors import UsageError
 from puffer_train.core.spaces import SpaceError, Spaces
-from puffer_train.environments.adapters import (
+from puffer_train.environments.adapters.base import (
     MASK_METHOD,
     Adapter,
     as_reward,
