@@ -34,6 +34,24 @@ def card(device: torch.device) -> Card:
     return Card(architecture, found.multi_processor_count, found.shared_memory_per_block_optin)
 
 
+def unavailable(device: torch.device) -> str | None:
+    """Why the CUDA kernels cannot run on this device, if they cannot."""
+    if device.type != "cuda":
+        return f"there are no GPU kernels for {device.type}"
+    if torch.version.hip:
+        return "the kernels need an NVIDIA GPU, and this is a ROCm build of PyTorch"
+    if (architecture := card(device).architecture) < OLDEST_ARCHITECTURE:
+        return (
+            "the kernels need a GPU of compute capability 8.0 or newer, and this one has "
+            f"{architecture / 10}"
+        )
+    if reason := nvrtc.unavailable():
+        # The bindings look for the NVRTC of their own major version, and torch brings its own.
+        major = (torch.version.cuda or "13").split(".")[0]
+        return f"{reason}; `pip install 'cuda-bindings=={major}.*'` mends that"
+    return None
+
+
 class Module:
     """The kernels of one file. It is compiled for a device when it is first launched there."""
 
@@ -65,6 +83,8 @@ class Module:
     def _launch(
         self, name: str, device: torch.device, sizes: Sequence[int], shared: int, arguments: int
     ) -> None:
+        if not self._loaded and (reason := unavailable(device)):
+            raise UsageError(f"{self.source.file} cannot run, as {reason}. Use --device cpu.")
         driver = _driver()
         index = torch.cuda.current_device() if device.index is None else device.index
         stream = torch.cuda.current_stream(index).cuda_stream
@@ -80,13 +100,7 @@ class Module:
         if (index, name) not in self._functions:
             driver = _driver()
             if index not in self._loaded:
-                architecture = card(torch.device("cuda", index)).architecture
-                if architecture < OLDEST_ARCHITECTURE:
-                    raise UsageError(
-                        "the kernels need a GPU of compute capability 8.0 or newer, and this one "
-                        f"has {architecture / 10}. Use --device cpu."
-                    )
-                code = nvrtc.cubin(self.source, architecture)
+                code = nvrtc.compiled(self.source, card(torch.device("cuda", index)).architecture)
                 loaded = driver.cuModuleLoadData(code)
                 self._loaded[index] = _checked(loaded, f"loading {self.source.file}")
             found = driver.cuModuleGetFunction(self._loaded[index], name.encode())
@@ -138,10 +152,8 @@ def _primary_context(index: int) -> Any:
 
 @functools.cache
 def _driver() -> Any:
-    try:
-        from cuda.bindings import driver
-    except ImportError as error:
-        raise UsageError("GPU kernels need CUDA's bindings: pip install cuda-bindings") from error
+    from cuda.bindings import driver
+
     return driver
 
 

@@ -5,12 +5,30 @@ import re
 
 import torch
 
+from puffer_train.backend import cuda
 from puffer_train.core.errors import UsageError
+from puffer_train.core.notes import note
 
 
-def choose_device(name: str | torch.device, local_rank: int | None = None) -> torch.device:
-    """Resolve `auto`, `cpu`, `cuda` or `cuda:N`. Under torchrun each process has its own GPU."""
-    name = str(name)
+def choose_device(
+    name: str | torch.device, local_rank: int | None = None, *, native_game: bool = False
+) -> torch.device:
+    """Resolve `auto`, `cpu`, `cuda` or `cuda:N`. Under torchrun each process has its own GPU.
+
+    PyTorch can stand in for every kernel but a `native_game`'s.
+    """
+    device = _named_device(str(name), local_rank)
+    if native_game and device.type == "cuda" and (reason := cuda.unavailable(device)):
+        if name != "auto":
+            raise UsageError(
+                f"A native game cannot run on {device}, as {reason}. Pass --device cpu."
+            )
+        note(f"Running the game on the CPU, which is slower, as {reason}.")
+        return torch.device("cpu")
+    return device
+
+
+def _named_device(name: str, local_rank: int | None) -> torch.device:
     match = re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", name)
     if match is None:
         raise UsageError(f"Unknown device {name!r}. Choose auto, cpu, cuda or cuda:N.")

@@ -55,16 +55,30 @@ def include_folders() -> tuple[Path, ...]:
     return paths.SOURCES, paths.GAMES
 
 
-def cubin(source: Source, architecture: int) -> bytes:
-    """Machine code for an architecture such as 90, from the cache if it is there."""
-    key = source.digest(architecture, _OPTIONS, _version())
+def compiled(source: Source, architecture: int) -> bytes:
+    """What a GPU of an architecture such as 90 can load, from the cache if it is there."""
+    key = source.digest(_target(architecture), _OPTIONS, _checked(_library().nvrtcVersion()))
     return cached(f"{source.file}-{key}", lambda: compile_source(source, architecture)[0])
 
 
+def known_architectures() -> list[int]:
+    return list(*_checked(_library().nvrtcGetSupportedArchs()))
+
+
+def _target(architecture: int) -> str:
+    """Machine code where NVRTC knows the GPU, else PTX, which the driver compiles for any later."""
+    known = known_architectures()
+    # CUDA 13 renumbered 101 as 110, so it comes after the 103 that it seems to precede.
+    earlier = [number for number in known if number < architecture and number != 101]
+    return (
+        f"compute_{max(earlier)}" if earlier and architecture not in known else f"sm_{architecture}"
+    )
+
+
 def compile_source(source: Source, architecture: int, *options: str) -> tuple[bytes, str]:
-    """The machine code and the compiler's messages."""
-    nvrtc = _library()
-    flags = [f"--gpu-architecture=sm_{architecture}", *_OPTIONS, *options]
+    """The machine code or PTX, and the compiler's messages."""
+    nvrtc, target = _library(), _target(architecture)
+    flags = [f"--gpu-architecture={target}", *_OPTIONS, *options]
     flags += [f"-I{folder}" for folder in include_folders()]
     (program,) = _checked(nvrtc.nvrtcCreateProgram(source.text.encode(), b"module.cu", 0, [], []))
     try:
@@ -73,30 +87,36 @@ def compile_source(source: Source, architecture: int, *options: str) -> tuple[by
         _checked(nvrtc.nvrtcGetProgramLog(program, log))
         messages = log.rstrip(b"\0").decode(errors="replace").strip()
         if int(status):
-            raise UsageError(f"{source.file} does not compile for sm_{architecture}:\n{messages}")
-        code = bytearray(*_checked(nvrtc.nvrtcGetCUBINSize(program)))
-        _checked(nvrtc.nvrtcGetCUBIN(program, code))
+            raise UsageError(f"{source.file} does not compile for {target}:\n{messages}")
+        if target.startswith("sm_"):
+            size, read = nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN
+        else:
+            size, read = nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX
+        code = bytearray(*_checked(size(program)))
+        _checked(read(program, code))
         return bytes(code), messages
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
 
 @functools.cache
-def _version() -> tuple[int, ...]:
-    return tuple(_checked(_library().nvrtcVersion()))
-
-
-@functools.cache
-def _library() -> Any:
+def unavailable() -> str | None:
+    """Why NVRTC cannot be used, if it cannot."""
     try:
         from cuda.bindings import nvrtc
 
         nvrtc.nvrtcVersion()
-    except (ImportError, RuntimeError) as error:
-        raise UsageError(
-            f"GPU kernels are compiled with NVRTC, which did not load ({error}). torch's CUDA "
-            "builds bring it; otherwise run: pip install cuda-bindings nvidia-cuda-nvrtc"
-        ) from error
+    except (ImportError, RuntimeError, OSError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        return f"NVRTC, which compiles the GPU kernels, did not load ({cause})"
+    return None
+
+
+def _library() -> Any:
+    if reason := unavailable():
+        raise UsageError(f"{reason}. Run: pip install 'cuda-bindings[all]'")
+    from cuda.bindings import nvrtc
+
     return nvrtc
 
 

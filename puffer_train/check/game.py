@@ -188,7 +188,7 @@ def _check_seeding(check: GameCheck, seed: int, steps: int) -> None:
 def _check_gpu_build(check: GameCheck) -> None:
     source = nvrtc.Source.of("game.cu", check.game.kernel_constants | {"PT_STAGED": 0})
     try:
-        nvrtc.cubin(source, 80)
+        nvrtc.compiled(source, 80)
     except UsageError as error:
         if lines := [line for line in str(error).splitlines() if re.search(r"\): .*error", line)]:
             check.report.warning(

@@ -64,10 +64,8 @@ def _obstacle(name: str, policy: Policy, precision: str, device: torch.device) -
     if device.type == "cpu":
         if reason := cpu.unavailable():
             return reason.rstrip(".")
-    elif device.type != "cuda":
-        return f"there are no kernels for {device.type}"
-    elif cuda.card(device).architecture < cuda.OLDEST_ARCHITECTURE:
-        return "the kernels need a GPU of compute capability 8.0 or newer"
+    elif reason := cuda.unavailable(device):
+        return reason
     if name == "fused":
         if device.type == "cuda":
             return fused_cuda_shape.unsupported(policy, precision, cuda.card(device))

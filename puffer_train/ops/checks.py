@@ -30,11 +30,6 @@ def leading(
         raise UsageError(f"{name} must have the shape ({shape}), not {tuple(tensor.shape)}")
     if tensor.dtype not in dtypes:
         raise UsageError(f"{name} must be {_names(dtypes)}, not {_names([tensor.dtype])}")
-    if not (tensor.is_cuda or tensor.is_cpu or tensor.is_meta):
-        raise UsageError(
-            f"{name} is on {tensor.device}, but the kernels run on CUDA and the CPU. "
-            "Use puffer_train.ops.reference there."
-        )
     return tensor.shape
 
 

@@ -8,12 +8,13 @@ from torch import Tensor
 from puffer_train.ops import kernels
 from puffer_train.ops.checks import FLAGS, FLOATS, expect, expect_scalar, leading
 from puffer_train.ops.kernels import WARP, Call, dense_rows, parts_of
-from puffer_train.ops.library import define, without_gradient
+from puffer_train.ops.library import define, or_reference, without_gradient
 
 _SETTINGS = ("gamma", "gae_lambda", "rho_clip", "c_clip")
 _ROWS_PER_BLOCK = 4
 
 
+@or_reference
 def advantages(
     rewards: Tensor,
     values: Tensor,

@@ -19,7 +19,7 @@ from puffer_train.ops.checks import (
     leading,
 )
 from puffer_train.ops.kernels import WARP, Call, dense_rows, parts_of, power_of_two_above
-from puffer_train.ops.library import define, with_gradient, without_gradient
+from puffer_train.ops.library import define, or_reference, with_gradient, without_gradient
 
 CHUNK = 8  # kDeltaChunk
 CPU_COLUMNS = 32  # kColumns
@@ -27,6 +27,7 @@ ROWS_PER_THREAD = 16  # of the state, on a GPU
 THREADS = 128
 
 
+@or_reference
 def gated_delta_update(
     A_log: Tensor,
     dt_bias: Tensor,
@@ -55,6 +56,7 @@ def gated_delta_update(
     return out
 
 
+@or_reference
 def gated_delta_scan(
     A_log: Tensor,
     dt_bias: Tensor,

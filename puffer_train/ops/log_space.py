@@ -5,16 +5,18 @@ from typing import Any
 from torch import Tensor
 
 from puffer_train.ops.checks import FLOATS, expect, leading
-from puffer_train.ops.library import define, with_gradient
+from puffer_train.ops.library import define, or_reference, with_gradient
 from puffer_train.ops.scans import new_saved, run_scan
 
 
+@or_reference
 def log_coeffs_and_values(gate: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
     """log(1 - sigmoid(gate)) and log sigmoid(gate) + log candidate(hidden), element by element."""
     log_coeffs, log_values = _gates(gate, hidden)
     return log_coeffs, log_values
 
 
+@or_reference
 def fused_scan(log_coeffs: Tensor, log_values: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
     """h = exp(log_coeff) * h + exp(log_value) along T, for inputs of (B, T, H).
 
@@ -24,6 +26,7 @@ def fused_scan(log_coeffs: Tensor, log_values: Tensor, state: Tensor) -> tuple[T
     return out, final
 
 
+@or_reference
 def logcumsumexp(x: Tensor) -> Tensor:
     """`torch.logcumsumexp(x, 1)` for `x` of (B, T, H)."""
     out: Tensor = _sums(x)[0]

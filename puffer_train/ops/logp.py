@@ -10,7 +10,7 @@ from puffer_train.core.errors import UsageError
 from puffer_train.ops import kernels
 from puffer_train.ops.checks import INDICES, LOGITS, expect, leading
 from puffer_train.ops.kernels import Call, parts_of, power_of_two_above
-from puffer_train.ops.library import define, with_gradient
+from puffer_train.ops.library import define, or_reference, with_gradient
 
 # The most threads on a row, and the 16-byte loads that each has in flight.
 FORWARD_THREADS, FORWARD_LOADS = 512, 4
@@ -18,6 +18,7 @@ BACKWARD_THREADS, BACKWARD_LOADS = 256, 4
 _INTEGERS = (*INDICES, torch.int16, torch.int8, torch.uint8)
 
 
+@or_reference
 def batch_invariant_logp(
     logits: Tensor, target_ids: Tensor, ignore_index: int = -100, validate: bool = True
 ) -> Tensor:

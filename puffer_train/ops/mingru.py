@@ -6,12 +6,13 @@ from torch import Tensor
 
 from puffer_train.core.errors import UsageError
 from puffer_train.ops.checks import FLAGS, FLOAT32, FLOATS, expect, leading
-from puffer_train.ops.library import define, with_gradient
+from puffer_train.ops.library import define, or_reference, with_gradient
 from puffer_train.ops.scans import new_saved, run_scan
 
 _CELL = "MinGruCell"
 
 
+@or_reference
 def mingru_gate(
     state: Tensor, combined: Tensor, reset: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -24,6 +25,7 @@ def mingru_gate(
     return out, state
 
 
+@or_reference
 def mingru_scan(
     combined: Tensor, state: Tensor, reset: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from puffer_train.ops import kernels
 from puffer_train.ops.checks import FLOATS, expect, leading
 from puffer_train.ops.kernels import WARP, Call, dense_rows, parts_of, power_of_two_above
-from puffer_train.ops.library import define, with_gradient
+from puffer_train.ops.library import define, or_reference, with_gradient
 
 THREADS = 256
 VECTORS_PER_THREAD = 2  # of a row, where a warp or less takes one
@@ -17,6 +17,7 @@ GPU_PARTS = 264
 CPU_PARTS = 64
 
 
+@or_reference
 def rmsnorm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     """As `torch.nn.functional.rms_norm` over the last dimension. `weight` may be None."""
     out: Tensor = _forward(x, weight, eps)

@@ -10,7 +10,7 @@ from puffer_train.ops import kernels
 from puffer_train.ops.checks import FLAGS, FLOAT32, INDICES, LOGITS, expect, expect_scalar, leading
 from puffer_train.ops.heads import check_heads, describe_heads, is_wide, present
 from puffer_train.ops.kernels import WARP, Call, dense_rows, parts_of
-from puffer_train.ops.library import define, with_gradient
+from puffer_train.ops.library import define, or_reference, with_gradient
 
 THREADS = 256
 FINISH_THREADS = 768
@@ -18,6 +18,7 @@ _CPU_ROWS_PER_PART = 512
 _STATISTICS = 6
 
 
+@or_reference
 def fused_ppo_loss(
     logits: Tensor,
     newvalue: Tensor,
@@ -45,6 +46,7 @@ def fused_ppo_loss(
     return loss
 
 
+@or_reference
 def ppo_loss(
     head: Tensor,
     newvalue: Tensor,

@@ -10,7 +10,7 @@ from puffer_train.ops import kernels
 from puffer_train.ops.checks import LOGITS, expect, expect_scalar, expect_writable, leading
 from puffer_train.ops.heads import check_heads, describe_heads, present
 from puffer_train.ops.kernels import WARP, Call, dense_rows, parts_of
-from puffer_train.ops.library import define, without_gradient
+from puffer_train.ops.library import define, or_reference, without_gradient
 
 THREADS = 128
 
@@ -20,6 +20,7 @@ _TICKETS = 16384  # kTickets in csrc/cuda/sampling.cu
 _tickets: dict[int, int] = {}
 
 
+@or_reference
 def sample_logits(
     logits: Tensor,
     value: Tensor,
@@ -41,6 +42,7 @@ def sample_logits(
     _sample(logits, value, *outputs, _signed(seed), offset, heads, None, None, first_row, False)
 
 
+@or_reference
 def sample_actions(
     head: Tensor,
     value: Tensor,

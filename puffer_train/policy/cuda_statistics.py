@@ -17,10 +17,8 @@ _MOST_BLOCKS = 528  # fixed, and so is the order of a sum
 
 
 def serves(values: Tensor) -> bool:
-    """An older card is left to PyTorch, so that the reference engine runs on it."""
-    if not (values.is_cuda and values.dtype == torch.float32):
-        return False
-    return 10 * torch.cuda.get_device_capability(values.device)[0] >= cuda.OLDEST_ARCHITECTURE
+    """A GPU without kernels is left to PyTorch, so that the reference engine runs on it."""
+    return values.is_cuda and values.dtype == torch.float32 and not cuda.unavailable(values.device)
 
 
 def observe_features(

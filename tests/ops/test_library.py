@@ -1,5 +1,6 @@
 """What holds for every operator: PyTorch's tools take it, it repeats, and it checks its input."""
 
+import contextlib
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from puffer_train import nn, ops
 from puffer_train.backend import cpu, graphs
+from puffer_train.ops import library
 
 NAMES = sorted(set(ops.__all__) - {"reference"})
 every_operator = pytest.mark.parametrize("name", NAMES)
@@ -241,3 +243,25 @@ def test_the_module_gives_the_same_by_steps_as_by_sequences_and_learns(device):
         for y in (narrow, out)
     )
     assert_near(found, expected, 1e-2)
+
+
+@every_operator
+def test_without_kernels_it_gives_the_same_and_says_once_that_it_is_slower(
+    name, device, monkeypatch, caplog, request
+):
+    expected = effects(name, arguments_of(name, device))
+    library._obstacle.cache_clear()
+    request.addfinalizer(library._obstacle.cache_clear)
+    monkeypatch.setattr(cpu, "_extension", lambda: "the CPU extension is not built")
+    monkeypatch.setattr(torch.version, "hip", "6.3")
+    functions = [getattr(ops, name)]
+    if name == "rmsnorm":
+        torch.compiler.reset()
+        functions.insert(0, torch.compile(ops.rmsnorm, fullgraph=True, backend="aot_eager"))
+    for function in functions:
+        with Recorder() if function is functions[-1] else contextlib.nullcontext() as recorder:
+            found = effects(name, arguments_of(name, device), function)
+        for pair in zip(found, expected, strict=True):
+            assert_near(*(x.double() for x in pair), 2e-5)  # each is within 1e-5 of float64
+    assert not recorder.calls
+    assert caplog.text.count("slower") == 1

@@ -273,7 +273,7 @@ def test_on_a_gpu_other_continuous_values_compile_nothing(tmp_path, capfd, monke
     keys = {"vec.total_agents": 64, "policy.hidden_size": 64, "train.horizon": 32}
     keys |= {"train.minibatch_size": 1024, "train.total_timesteps": 8192}
     sweep(capfd, tmp_path, *flags, "--trials=1", env="breakout", keys=keys)
-    monkeypatch.setattr(nvrtc, "cubin", lambda source, _: pytest.fail(f"asked for {source}"))
+    monkeypatch.setattr(nvrtc, "compiled", lambda source, _: pytest.fail(f"asked for {source}"))
     trials = sweep(capfd, tmp_path, *flags, "--trials=6", env="breakout", keys=keys)["trials"]
     assert states(trials) == ["scored"] * 6
 

@@ -82,6 +82,7 @@ def ppo_loss(
     means of the policy loss, value loss, entropy, approximate KL, clipping and |log ratio|.
     """
     clip, value_clip, vf_coef, ent_coef = (coefficients[index] for index in range(4))
+    actions = actions[..., None] if actions.dim() == 2 else actions
     logprob, entropy = logprob_and_entropy(head, actions, heads, log_std, masks)
     log_ratio = logprob - old_logprobs
     if valid is not None:
@@ -132,15 +133,6 @@ def fused_ppo_loss(
     ent_coef: float,
 ) -> Tensor:
     """The loss alone, for one categorical head: `logits` (B, T, A) and `actions` (B, T)."""
-    rows = (
-        logits,
-        newvalue,
-        actions[..., None],
-        old_logprobs,
-        advantages,
-        prio,
-        values,
-        returns,
-    )
+    rows = (logits, newvalue, actions, old_logprobs, advantages, prio, values, returns)
     coefficients = (clip_coef, vf_clip_coef, vf_coef, ent_coef)
     return ppo_loss(*rows, (adv_mean, adv_std), coefficients, heads=(logits.shape[-1],))[0]

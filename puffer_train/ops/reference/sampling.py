@@ -76,6 +76,7 @@ def sample_actions(
 ) -> None:
     """Draw a row of `actions` (B, len(heads) + C) from each of `head` (B, sum(heads) + C)."""
     rows, count = head.shape[0], len(heads)
+    actions = actions[:, None] if actions.dim() == 1 else actions
     logits, means = widened(head).tensor_split([sum(heads)], dim=-1)
     continuous = means.shape[-1]
     if not greedy:
@@ -94,7 +95,7 @@ def sample_actions(
             noise = (-2 * (1 - pairs[:, ::2]).log()).sqrt() * (2 * math.pi * pairs[:, 1::2]).cos()
         actions[:, count:] = means + log_std.exp() * noise
         total += gaussian_logprob(noise, log_std)
-    logprobs.copy_(total)
+    logprobs.copy_(total.reshape(logprobs.shape))
     value_out.copy_(value.reshape(value_out.shape))
     offset.add_(1)
 
@@ -111,16 +112,5 @@ def sample_logits(
     first_row: int = 0,
 ) -> None:
     """Draw `actions` (B,) from `logits` (B, A)."""
-    heads = (logits.shape[-1],)
-    column = actions[:, None]
-    sample_actions(
-        logits,
-        value,
-        column,
-        logprobs,
-        value_out,
-        seed,
-        offset,
-        heads=heads,
-        first_row=first_row,
-    )
+    outputs, heads = (actions, logprobs, value_out), (logits.shape[-1],)
+    sample_actions(logits, value, *outputs, seed, offset, heads=heads, first_row=first_row)
