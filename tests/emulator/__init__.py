@@ -32,8 +32,11 @@ def compiler(*arguments, text):
     return done.stdout.decode()
 
 
-def load(text, mode=ctypes.RTLD_LOCAL):
+def load(text, mode=ctypes.RTLD_LOCAL, edit=None):
     expanded = compiler("-E", "-P", text=text)
+    if edit:
+        assert edit[0] in expanded, f"the kernels no longer say {edit[0]!r}"
+        expanded = expanded.replace(*edit)
     names = re.findall(r'extern "C" +void\s+(\w+)\s*\([^;{]*\{', expanded)
     for name in names:
         expanded += f'extern "C" void run_{name}(void** v) {{ emulator::call({name}, v); }}\n'
@@ -55,9 +58,9 @@ def runtime():
 
 
 @functools.cache
-def library(source):
+def library(source, edit=None):
     runtime()
-    return load(f'#include "runtime.h"\n{source.text}')
+    return load(f'#include "runtime.h"\n{source.text}', edit=edit)
 
 
 def launch(module, name, device, sizes, shared_bytes, arguments):
@@ -73,3 +76,8 @@ def launch(module, name, device, sizes, shared_bytes, arguments):
 def install(monkeypatch, card=CARD):
     monkeypatch.setattr(cuda.Module, "_launch", launch)
     monkeypatch.setattr(cuda, "card", lambda device: card)
+
+
+def plant(monkeypatch, right, wrong):
+    """Kernels launched from now on have the text `wrong` in place of `right`."""
+    monkeypatch.setitem(globals(), "library", functools.partial(library, edit=(right, wrong)))

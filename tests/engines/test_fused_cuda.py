@@ -18,6 +18,7 @@ from engine_cases import (
     rng_at,
     widened,
 )
+from rounding import assert_within_rounding, expectations
 
 from puffer_train.backend.buffers import Rollout
 from puffer_train.backend.cuda import Card
@@ -26,13 +27,14 @@ from puffer_train.config import load_config
 from puffer_train.core.errors import RunError
 from puffer_train.core.schema import Layout
 from puffer_train.core.spaces import Spaces
-from puffer_train.engines.base import HiddenState
+from puffer_train.engines.base import STATISTICS, HiddenState
 from puffer_train.engines.choice import make_engine
 from puffer_train.engines.fused_cuda import FusedCudaEngine
 from puffer_train.engines.fused_cuda_shape import unsupported
 from puffer_train.engines.stepwise import collect_stepwise
 from puffer_train.ops import reference
 from puffer_train.ops.reference.ppo import logprob_and_entropy
+from puffer_train.ops.reference.sampling import row_uniforms
 from puffer_train.policy.arithmetic import PLAIN, Arithmetic
 from puffer_train.trainer import Trainer
 
@@ -195,24 +197,48 @@ def minibatch_with_a_lesson(rollout, sequences):
     return replace(minibatch, advantages=advantages, returns=returns)
 
 
-def assert_gradient_is_autograds(where, engine, policy, rollout, sequences, arithmetic):
+def parts_of(engine, gradient, minibatch):
+    """Each result alone, so that a small one cannot hide beside a large one."""
+    parts = {"ratios": minibatch.ratios, **dict(zip(STATISTICS, minibatch.statistics, strict=True))}
+    weights = engine.policy.trained()
+    for block in engine.optimizer.blocks:
+        own = gradient[block.span].view_as(weights[block.name])
+        if "decoder" in block.name:
+            pieces = {"head": own[:-1], "value": own[-1]}
+        elif "encoder" in block.name:
+            pieces = {"features": own[:, :-1], "bias": own[:, -1]}
+        elif block.is_matrix and engine.policy.config.cell == "mingru":
+            pieces = dict(zip(("hidden", "gate", "proj"), own.chunk(3), strict=True))
+        else:
+            pieces = {"whole": own}
+        parts |= {f"{block.name} ({name})": piece for name, piece in pieces.items()}
+    return parts
+
+
+def lesson_from(policy, rollout, sequences):
+    """A rollout and a minibatch, and what their gradient is expected to be."""
     # Each clip bites on some rows, and no row lies so near a limit that rounding decides.
     rollout = converted(rollout, torch.Tensor.cpu)
     for stored in (rollout.logprobs, rollout.values):
         stored += 0.6 * torch.randint_like(stored, -1, 2)
     minibatch = minibatch_with_a_lesson(rollout, sequences)
-    expected, minibatch, rollout = widened(minibatch), where(minibatch), where(rollout)
-    exact = reference_of(policy)
-    exact.arithmetic = arithmetic
-    gradient = exact.gradient(widened(rollout), expected)
+    minibatch.ratios.zero_()  # rows that are left out then add nothing to the length
+    exact, wide_rollout = reference_of(policy), widened(rollout)
+
+    def by_autograd(arithmetic):
+        exact.arithmetic, wide = arithmetic, widened(minibatch)
+        return parts_of(exact, exact.gradient(wide_rollout, wide), wide)
+
+    return rollout, minibatch, expectations(by_autograd)
+
+
+def assert_gradient_is_autograds(where, engine, rollout, minibatch, expected):
+    rollout, minibatch = where(rollout), where(minibatch)
     first = engine.gradient(rollout, minibatch).clone()
-    for buffer in (*engine._scratch[sequences, rollout.horizon], engine._gradient):
+    for buffer in (*engine._scratch[len(minibatch.rows), rollout.horizon], engine._gradient):
         buffer.view(torch.uint8).fill_(255)  # NaN
     assert torch.equal(engine.gradient(rollout, minibatch), first)
-    for block in engine.optimizer.blocks:
-        assert_near(first[block.span], gradient[block.span], block.name)
-    assert_near(minibatch.ratios, expected.ratios, "ratios")
-    assert_near(minibatch.statistics, expected.statistics, "statistics")
+    assert_within_rounding(parts_of(engine, first, minibatch), expected)
 
 
 @over(CASES, MORE_CASES)
@@ -227,7 +253,7 @@ def test_the_gradient_is_that_of_autograd(where, case):
     replayed = where(minibatch_for(converted(rollout, torch.Tensor.cpu), sequences))
     engine.gradient(rollout, replayed)
     assert replayed.statistics[-1] < 1e-5  # replay_error
-    assert_gradient_is_autograds(where, engine, policy, rollout, sequences, SameActivations())
+    assert_gradient_is_autograds(where, engine, *lesson_from(policy, rollout, sequences))
 
 
 @over([], [replace(case, agents=512, horizon=32) for case in CASES])
@@ -236,7 +262,9 @@ def test_a_whole_minibatch_has_the_gradient_of_plain_float64(where, case):
     engine = where.engine(policy)
     collector = where.collector(case, engine)
     collector.collect()
-    assert_gradient_is_autograds(where, engine, policy, collector.collect(), case.agents, PLAIN)
+    assert_gradient_is_autograds(
+        where, engine, *lesson_from(policy, collector.collect(), case.agents)
+    )
 
 
 @pytest.mark.gpu
@@ -266,35 +294,127 @@ def test_a_trained_policy_is_as_near_to_float64_as_under_the_bfloat16_reference(
         assert our_error <= their_error, name
 
 
-@pytest.mark.parametrize("greedy", [False, True])
-def test_mixed_masked_actions_are_drawn_and_learned_as_the_reference_does(where, greedy):
-    layout, agents = Layout(features=19, heads=(3, 1, 21), continuous=2, masked=True), 67
-    policy = policy_of(Case("", 32, 2), Spaces.from_layout(layout))
-    start = Rollout.allocate(layout, agents, 3, 64, CPU)
+MIXED = Layout(features=19, heads=(3, 1, 21), continuous=2, masked=True)
+FIRST_STEP = 2**33
+
+
+def mixed_start():
+    """A policy, and three steps' observations."""
+    policy = policy_of(Case("", 32, 2), Spaces.from_layout(MIXED))
+    start = Rollout.allocate(MIXED, 67, 3, 64, CPU)
     start.observed.features.normal_()
     start.observed.masks.bernoulli_(0.5)[..., [2, 3, 10]] = True
     start.initial_state.uniform_()
     start.resets.bernoulli_(0.3)
+    return policy, start
 
-    def play(engine, rollout, rng):
-        state = rollout.initial_state.clone()
+
+def acted(where, engine, start, greedy):
+    rollout, rng = where(start), where(rng_at(FIRST_STEP, greedy=greedy))
+    state = rollout.initial_state.clone()
+    for step in range(3):
+        hidden = HiddenState(state, rollout.resets[:, step])
+        engine.act(rollout.observed[:, step], hidden, rng, rollout.decision(step))
+    assert int(rng.step) == FIRST_STEP + 3
+    return converted(rollout, torch.Tensor.cpu), state
+
+
+def assert_acted_as_float64_does(policy, rollout, state, greedy):
+    """A choice may differ only where rounding can move an edge past its uniform number."""
+    policy, wide, key = copy.deepcopy(policy).double(), widened(rollout), rng_at()
+    masks, choices = wide.observed.masks, wide.actions[..., :3]
+    spaces = {"heads": MIXED.heads, "log_std": policy.log_std}
+
+    @torch.no_grad()
+    def decided(arithmetic):
+        head, values, last = policy(wide.observed, wide.initial_state, wide.resets, arithmetic)
+        actions, unused = torch.empty_like(wide.actions), torch.empty(2, len(head))
         for step in range(3):
-            hidden = HiddenState(state, rollout.resets[:, step])
-            engine.act(rollout.observed[:, step], hidden, rng, rollout.decision(step))
-        assert int(rng.step) == 2**33 + 3
-        return converted(rollout, torch.Tensor.cpu), state
+            reference.sample_actions(
+                *(head[:, step], values[:, step], actions[:, step], *unused),
+                *(key.seed, torch.tensor([FIRST_STEP + step])),
+                **spaces,
+                masks=masks[:, step],
+                first_row=key.first_agent,
+                greedy=greedy,
+            )
+        actions[..., :3] = choices
+        logprobs, _ = logprob_and_entropy(head, actions, **spaces, masks=masks)
+        results = {"values": values, "state": last, "logprobs": logprobs}
+        legal = head[..., : sum(MIXED.heads)].masked_fill(~masks, -math.inf)
+        for number, logits in enumerate(legal.split(MIXED.heads, -1)):
+            chosen = choices[..., number, None].long()
+            edges = torch.nn.functional.pad(logits.softmax(-1).cumsum(-1), (1, 0))
+            results[f"edges {number}"] = edges.gather(-1, torch.cat([chosen, chosen + 1], -1))
+            results[f"leads {number}"] = (logits - logits.gather(-1, chosen)).nan_to_num(neginf=0)
+        return results | {"gaussians": actions[..., 3:]}
 
-    engine, rng = where.engine(policy), rng_at(2**33, greedy=greedy)
-    ours, our_state = play(engine, where(start), where(rng))
-    theirs, their_state = play(make_engine("reference", policy, None), start, rng)
-    same = (ours.actions[..., :3] == theirs.actions[..., :3]).all(-1)
-    assert same.float().mean() > 0.9  # a draw near a boundary may fall either way
-    assert_near(ours.actions[same], theirs.actions[same], "actions")
-    assert_near(ours.logprobs[same], theirs.logprobs[same], "logprobs")
-    assert_near(ours.values, theirs.values, "values")
-    assert_near(our_state, their_state, "state")
+    assert masks.gather(-1, choices.long() + torch.tensor([0, 3, 4])).all(), "an illegal action"
+    expected = expectations(decided)
+    steps = [torch.tensor([FIRST_STEP + step]) for step in range(3)]
+    uniforms = torch.stack([row_uniforms(key.seed, key.first_agent, 67, x, 3) for x in steps], 1)
+    for number in range(3):
+        if greedy:  # by how much another action is ahead of the chosen one
+            leads = expected[f"leads {number}"]
+            beyond, bounds = leads.exact, leads.bounds
+        else:  # by how much the uniform number is outside the chosen action's interval
+            edges = expected[f"edges {number}"]
+            beyond = (edges.exact - uniforms[..., number, None]) * torch.tensor([1, -1])
+            bounds = edges.bounds
+        wrong = beyond > bounds
+        print(f"head {number}: {(beyond > 0).sum()} choices differ, bounds to {bounds.max():.1e}")
+        assert not wrong.any(), f"head {number}: off by {beyond[wrong]}, bounds {bounds[wrong]}"
+    found = {"values": rollout.values, "state": state, "logprobs": rollout.logprobs}
+    found["gaussians"] = rollout.actions[..., 3:]
+    assert_within_rounding(found, expected, each_element=True)
+
+
+@pytest.mark.parametrize("greedy", [False, True])
+def test_mixed_masked_actions_are_drawn_and_learned_as_the_reference_does(where, greedy):
+    policy, start = mixed_start()
+    engine = where.engine(policy)
+    rollout, state = acted(where, engine, start, greedy)
+    assert_acted_as_float64_does(policy, rollout, state, greedy)
     if not greedy:
-        assert_gradient_is_autograds(where, engine, policy, ours, agents, SameActivations())
+        assert_gradient_is_autograds(where, engine, *lesson_from(policy, rollout, rollout.agents))
+
+
+@pytest.mark.parametrize("where", ["emulated"], indirect=True)
+@pytest.mark.parametrize(
+    ("right", "wrong", "named"),
+    [
+        ("(bits + 0x7FFFu + (bits >> 16 & 1)) >> 16", "bits >> 16", r"decoder.weight \(value\)"),
+        ("(1.0f - gates.output)", "(1.02f - gates.output)", r"layers.0.weight \(proj\)"),
+        ("(ratio - 1.0f - log_ratio)", "(ratio - 1.005f - log_ratio)", "approx_kl"),
+    ],
+    ids=["truncation", "a gate's slope", "one statistic"],
+)
+def test_a_small_fault_planted_in_the_gradient_is_found(where, monkeypatch, right, wrong, named):
+    policy, start = mixed_start()
+    engine = where.engine(policy)
+    lesson = lesson_from(policy, acted(where, engine, start, greedy=False)[0], start.agents)
+    emulator.plant(monkeypatch, right, wrong)
+    with pytest.raises(AssertionError, match=f"(?s)beyond rounding.*{named}"):
+        assert_gradient_is_autograds(where, engine, *lesson)
+
+
+@pytest.mark.parametrize("where", ["emulated"], indirect=True)
+@pytest.mark.parametrize(
+    ("right", "wrong", "greedy", "named"),
+    [
+        ("uniform * distribution.total", "uniform * 0.99f * distribution.total", False, "off by"),
+        ("logit(i) > chosen ?", "logit(i) > chosen + 0.1f ?", True, "off by"),
+        ("fast_exp(spread) * noise", "fast_exp(spread) * 1.02f * noise", False, "gaussians"),
+    ],
+    ids=["a few draws", "a near tie", "the spread"],
+)
+def test_a_small_fault_planted_in_acting_is_found(where, monkeypatch, right, wrong, greedy, named):
+    policy, start = mixed_start()
+    engine = where.engine(policy)
+    emulator.plant(monkeypatch, right, wrong)
+    rollout, state = acted(where, engine, start, greedy)
+    with pytest.raises(AssertionError, match=named):
+        assert_acted_as_float64_does(policy, rollout, state, greedy)
 
 
 @over(
