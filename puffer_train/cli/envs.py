@@ -1,6 +1,7 @@
 """List the bundled environments, or the parameters of one."""
 
 import argparse
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from puffer_train.config import load_config
@@ -23,10 +24,7 @@ def run(args: argparse.Namespace) -> Any:
         return _describe(Game(args.name, {}))
     games = [_describe(Game(name, {})) for name in bundled_names()]
     configs = sorted(paths.CONFIGS.glob("gym/*.ini"))
-    return games + [
-        {"name": load_config(path).base.env_name, "native": False, "config": f"gym/{path.name}"}
-        for path in configs
-    ]
+    return games + [_describe_config(path) for path in configs]
 
 
 def show(result: Any) -> None:
@@ -36,8 +34,9 @@ def show(result: Any) -> None:
     print(f"{'game':10}{'features':>8}  {'actions':14}summary")
     for game in (entry for entry in result if entry["native"]):
         print(f"{game['name']:10}{game['features']:8}  {_actions(game):14}{game['summary']}")
-    if others := [entry["name"] for entry in result if not entry["native"]]:
-        print("\nPython environments with a tuned config:", *others, sep="\n  ")
+    print("\nPython environments with a bundled config:")
+    for entry in (entry for entry in result if not entry["native"]):
+        print(f"  {entry['name']:42}{'tuned' if entry['tuned'] else 'the defaults'}")
     print("\n`puffer train NAME` trains one, and `puffer envs GAME` lists a game's parameters.")
 
 
@@ -63,6 +62,13 @@ def _describe(game: "Game") -> dict[str, Any]:
             for key, p in game.parameters.items()
         },
     }
+
+
+def _describe_config(path: Path) -> dict[str, Any]:
+    config = load_config(path)
+    name = config.base.env_name
+    tuned = config != load_config().replace({"base.env_name": name})
+    return {"name": name, "native": False, "config": f"gym/{path.name}", "tuned": tuned}
 
 
 def _actions(game: dict[str, Any]) -> str:

@@ -120,11 +120,12 @@ class Flag(Kind):
 
 
 class Choice(Kind):
-    def __init__(self, *choices: str) -> None:
-        self.choices = choices
+    def __init__(self, *choices: str, **synonyms: str) -> None:
+        self.choices, self._synonyms = choices, synonyms
 
     def read(self, value: Any) -> str:
         choice = str(value).strip().lower().replace("-", "_")
+        choice = self._synonyms.get(choice, choice)
         if choice not in self.choices:
             raise BadValueError
         return choice

@@ -67,7 +67,8 @@ _DEFAULTS = {
     "train.prio_beta0": 0.2,
     "train.vtrace_rho_clip": 1,
     "train.vtrace_c_clip": 1,
-    # These four are fixed in its code, not in its config.
+    # These are fixed in its code, not in its config.
+    "train.prio_beta_rise": "alpha",
     "train.vtrace": True,
     "train.normalize_advantages": True,
     "train.normalize_rewards": False,
@@ -88,7 +89,7 @@ VERSIONS = {
         derived=_keys(base="rnn_name", vec="num_envs", train="batch_size"),
         ignored=_IGNORED
         | _keys(
-            base="package policy_name",
+            base="package policy_name max_suggestion_cost",
             vec="backend batch_size zero_copy seed overwork",
             rnn="input_size hidden_size",
             train="""name project torch_deterministic cpu_offload adam_beta2 adam_eps data_dir
@@ -129,7 +130,8 @@ VERSIONS = {
             train="""anneal_ent_coef min_ent_coef_ratio verb_eps verb_eps_anneal_start
                 verb_eps_anneal_end""",
         ),
-        defaults=_DEFAULTS_SINCE_4 | {"train.prio_alpha": 0, "train.vtrace": False},
+        defaults=_DEFAULTS_SINCE_4
+        | {"train.prio_alpha": 0, "train.vtrace": False, "train.normalize_advantages": False},
     ),
 }
 

@@ -24,6 +24,9 @@ from puffer_train.core import paths
 # What `auto` is in [train], unless the environment calls for another value.
 USUAL = {"gamma": 0.99, "ent_coef": 0.01}
 
+# Keys that release 0.1.0 lacked, each with the value that its runs and sweeps had in effect.
+ADDED_KEYS = {"train.prio_beta_rise": "full"}
+
 _DEFAULT = object()
 _FRACTION = Real(0, 1)
 _POSITIVE = Real(0, open_low=True)
@@ -190,10 +193,14 @@ class TrainConfig(Section):
     prio_alpha: float = key(
         _NOT_NEGATIVE, "Above 0, sequences with large advantages are trained on more often."
     )
-    prio_beta0: float = key(_FRACTION, "The first correction for priorities; it rises to 1.")
+    prio_beta0: float = key(_FRACTION, "The correction for priorities at the start.")
+    prio_beta_rise: str = key(
+        Choice("full", "alpha"),
+        "How far that correction rises towards 1: all the way, or prio_alpha of the way.",
+    )
     vtrace: bool = key(Flag(), "Recomputes advantages with V-trace before each update.")
     vtrace_rho_clip: float | None = key(OrNone(_POSITIVE), "Caps V-trace's weight on an error.")
-    vtrace_c_clip: float | None = key(OrNone(_POSITIVE), "Caps V-trace's weight on the trace.")
+    vtrace_c_clip: float | None = key(OrNone(_NOT_NEGATIVE), "Caps V-trace's weight on the trace.")
     precision: str = key(
         Choice("bfloat16", "float32"), "Of matrix products on a GPU; a CPU always uses float32."
     )
@@ -210,7 +217,13 @@ class SweepRange:
 
 RANGE_KEYS = {
     "distribution": Key(
-        Choice("uniform", "int_uniform", "uniform_pow2", "log_normal", "logit_normal"),
+        Choice(
+            *("uniform", "int_uniform", "uniform_pow2", "log_normal", "logit_normal"),
+            # PufferLib's "normal" ranges are spread evenly too, so these say the same.
+            log_uniform="log_normal",
+            log_uniform_values="log_normal",
+            logit_uniform="logit_normal",
+        ),
         "How trials spread over the range.",
     ),
     "min": Key(Real(), "The lowest value to try."),

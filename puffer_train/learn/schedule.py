@@ -57,7 +57,8 @@ class Schedule:
 
     def configure(self, train: "TrainConfig", iterations: int) -> None:
         terms = {name: [getattr(train, name, None), 0.0, 0.0] for name in NAMES}
-        terms["prio_beta"] = [train.prio_beta0, 0.0, (1 - train.prio_beta0) / math.pi]
+        rise = train.prio_alpha if train.prio_beta_rise == "alpha" else 1
+        terms["prio_beta"] = [train.prio_beta0, 0.0, rise * (1 - train.prio_beta0) / math.pi]
         if train.anneal_lr:
             for name in ("learning_rate", "vector_learning_rate"):
                 rate, last = getattr(train, name), train.min_lr_ratio

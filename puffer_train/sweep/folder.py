@@ -13,6 +13,7 @@ from typing import Any
 import filelock
 
 from puffer_train.config import Config, parse_config
+from puffer_train.config.sections import ADDED_KEYS
 from puffer_train.core.atomic import write_atomically
 from puffer_train.core.errors import UsageError
 from puffer_train.runs.folder import CONFIG, folder_stem
@@ -35,6 +36,8 @@ class Question:
 
     def facts(self) -> dict[str, Any]:
         keys = {k: v for k, v in self.config.to_flat().items() if k not in _LOCAL_KEYS}
+        # The facts name the folder, and a sweep that an earlier release began must be found again.
+        keys = {k: v for k, v in keys.items() if (k, v) not in ADDED_KEYS.items()}
         for name, bounds in self.config.sweep.ranges.items():
             keys[f"[sweep.{name}]"] = f"{bounds.distribution} from {bounds.min} to {bounds.max}"
         flags = {"--device": self.device_type, "--episodes": self.episodes, "--greedy": self.greedy}

@@ -2,7 +2,7 @@
 
 import io
 
-from matplotlib.decimal import Figure
+from matplotlib.figure import Figure
 
 from puffer_train.config import Config
 from puffer_train.report.text import printable, rounded, short_name

@@ -136,3 +136,15 @@ def test_an_escape_code_in_a_name_is_shown_as_text(capfd):
     err = capfd.readouterr().err
     assert "\x1b" not in err
     assert "[2J[bold].h" in err
+
+
+def test_envs_says_which_bundled_configs_are_only_the_defaults(capfd):
+    assert main(["envs"]) == 0
+    plain = re.findall(r"(\S+) +the defaults", capfd.readouterr().out)
+    assert [re.split("[:.]", name)[1][:7] for name in plain] == [
+        "Acrobot",
+        "HalfChe",
+        "LunarLa",
+        "simple_",
+    ]
+    assert all(load_config(name).train == load_config().train for name in plain)

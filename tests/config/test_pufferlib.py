@@ -1,7 +1,11 @@
 import pytest
+import torch
 
+from puffer_train import Trainer
+from puffer_train.backend.settings import Settings
 from puffer_train.config import SweepRange, load_config
 from puffer_train.core.errors import UsageError
+from puffer_train.learn.schedule import Schedule
 
 VERSION_3 = """[base]
 package = ocean
@@ -125,3 +129,38 @@ def test_one_of_its_keys_among_ours_is_answered_with_our_name(load):
 def test_what_cannot_be_honoured_is_refused(load, text, preset, message):
     with pytest.raises(UsageError, match=message):
         load(text, preset=preset)
+
+
+@pytest.mark.parametrize(("text", "normalized"), [(VERSION_3, 1), (VERSION_4, 1), (VERSION_5, 0)])
+def test_advantages_are_normalized_before_version_5(load, text, normalized):
+    assert load(text).train.normalize_advantages == normalized
+
+
+@pytest.mark.parametrize(
+    ("text", "halfway"), [(VERSION_3, 0.4), (VERSION_4, 0.4), (VERSION_5, 0.4), ("", 0.6)]
+)
+def test_under_a_preset_beta_rises_by_alpha_of_the_way_to_1(load, text, halfway):
+    settings = Settings(torch.device("cpu"))
+    schedule = Schedule(settings)
+    schedule.configure(load(text, {"train.prio_alpha": 0.5, "train.prio_beta0": 0.2}).train, 10)
+    schedule.apply(torch.tensor([5]))
+    assert settings["prio_beta"].item() == pytest.approx(halfway)
+
+
+@pytest.mark.parametrize("engine", ["fused", "reference"])
+def test_a_trace_clipped_to_0_learns_as_one_step_advantages_do(load, engine):
+    def weights(line):
+        config = load(VERSION_4 + line, {"base.engine": engine, "train.horizon": 8})
+        with Trainer(config, run_folder=False) as trainer:
+            next(iter(trainer))
+            return torch.cat([weight.flatten() for weight in trainer.policy.parameters()])
+
+    clipped = weights("vtrace_c_clip = 0")
+    assert torch.equal(clipped, weights("gae_lambda = 0"))
+    assert not torch.equal(clipped, weights(""))
+
+
+@pytest.mark.parametrize("name", ["log_uniform", "Log-Uniform", "log_uniform_values"])
+def test_a_range_may_be_called_log_uniform(load, name):
+    config = load(f"[sweep.train.learning_rate]\ndistribution = {name}\nmin = 1e-3\nmax = 1")
+    assert config.sweep.ranges == {"train.learning_rate": SweepRange("log_normal", 1e-3, 1)}
