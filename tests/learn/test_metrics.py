@@ -13,27 +13,30 @@ def check_a_row(device, use_cuda):
     with pt.Trainer(small(base__device=str(device), **changes), run_folder=False) as trainer:
         training = trainer._training
     learner, totals = training.learner, training.environment.totals
-    rollout, generator = training.collector.rollout, torch.Generator().manual_seed(0)
-    for tensor in (learner.statistics, rollout.rewards, rollout.values, totals):
-        tensor.copy_(torch.rand(tensor.shape, generator=generator))
-    rollout.valid.copy_(rollout.rewards > 0.25)
+    rollout, rows, agents = training.collector.rollout, torch.arange(21_000), torch.arange(700)
+    # All but each fourth row count, and those that do lie evenly about row 10,500.
+    rollout.valid.copy_(rows.view(700, 30) % 4 > 0)
+    rollout.rewards.copy_(rows.view(700, 30)).mul_(rollout.valid)
+    rollout.values.copy_(2 * rollout.rewards)
+    totals[::2, 0], totals[:, 1], totals[:, -1] = 2, agents, 3
+    learner.statistics[:, 0] = torch.tensor([1, 2, 6])
+    learner.statistics[:, -1] = torch.tensor([0.5, 7, 9])
     learner.iteration.fill_(RING_SIZE + 3)
     learner.settings["learning_rate"] = 0.125
     learner.reward_scaler.scale.fill_(4)
-    sums, rows = totals.sum(0).tolist(), rollout.valid.sum().item()
 
     ring = MetricsRing(training.environment, learner, use_cuda=use_cuda)
     ring.record(rollout)
     (metrics,) = ring.read(range(RING_SIZE + 3, RING_SIZE + 4))
     expected = {
-        "episodes": round(sums[0]),
-        "episode_return": sums[1] / sums[0],
-        "frames": sums[-1] / sums[0],
-        "policy_loss": learner.statistics[:, 0].mean().item(),
-        "replay_error": learner.statistics[0, -1].item(),
+        "episodes": 700,
+        "episode_return": 349.5,
+        "frames": 3,
+        "policy_loss": 3,
+        "replay_error": 0.5,  # of the first update alone
         "learning_rate": 0.125,
-        "reward_per_step": rollout.rewards.sum().item() / rows,
-        "value_mean": rollout.values.sum().item() / rows / 4,
+        "reward_per_step": 10_500,
+        "value_mean": 5250,  # in the environment's own rewards
     }
     assert {name: metrics[name] for name in expected} == pytest.approx(expected, rel=1e-5)
     assert not totals.any()

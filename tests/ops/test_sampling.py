@@ -5,9 +5,9 @@ import torch
 from operator_checks import BF16, F16, F32, assert_near, exact
 
 from puffer_train import ops
-from puffer_train.ops.reference.sampling import philox
+from puffer_train.ops.reference.sampling import philox, row_uniforms
 
-SEED = 2**63 + 12345
+SEED, OFFSET = 2**63 + 12345, 2**62 + 3
 
 
 def draw_logits(logits, offset=5, action_type=torch.int64, library=ops, **options):
@@ -25,11 +25,30 @@ def draw_actions(library, decoded, heads, **options):
     width = decoded.shape[1] - 1 - sum(heads) + len(heads)
     rollout = torch.full((len(decoded), 3, width + 2), math.nan, device=decoded.device)
     outputs = rollout[:, 1, :width], rollout[:, 1, -2], rollout[:, 1, -1]
-    offset = torch.tensor([2**62 + 3], device=decoded.device)
+    offset = torch.tensor([OFFSET], device=decoded.device)
     head, value = decoded[:, :-1], decoded[:, -1:]
     library.sample_actions(head, value, *outputs, SEED, offset, heads=heads, **options)
-    assert offset.item() == 2**62 + 4 and rollout[:, ::2].isnan().all()
+    assert offset.item() == OFFSET + 1 and rollout[:, ::2].isnan().all()
     return outputs
+
+
+def assert_each_choice_holds_its_uniform(actions, decoded, heads, options):
+    """An edge between two actions is a ratio of two float32 sums, and only so sharp.
+
+    Each of a sum's n roundings is within 2⁻²⁴, so 4√n of that is seven deviations. A term is
+    exp(x) with x above −30, which is good to 64 · 2⁻²⁴ after x · log₂e has been rounded.
+    """
+    offset, logits = torch.tensor([OFFSET]), decoded[:, : sum(heads)]
+    uniforms = row_uniforms(SEED, options["first_row"], len(actions), offset, len(heads))
+    if "masks" in options:
+        logits = logits.masked_fill(~options["masks"], -math.inf)
+    for number, own in enumerate(logits.split(list(heads), 1)):
+        chances, chosen = own.softmax(1), actions[:, number, None]
+        places = torch.arange(heads[number])
+        start, end = (chances * (places < chosen)).sum(1), (chances * (places <= chosen)).sum(1)
+        beyond = torch.maximum(start - uniforms[:, number], uniforms[:, number] - end).max()
+        bound = 2 * (4 * math.sqrt(heads[number]) + 64) * 2.0**-24
+        assert beyond <= bound, f"head {number}: off by {beyond:.1e}, bound {bound:.1e}"
 
 
 def test_philox_gives_its_published_answers():
@@ -61,8 +80,11 @@ def test_draws_are_those_of_float64(backend, heads, continuous, masked, dtype, g
     actions, logprobs, values = map(exact, draw_actions(ops, decoded, heads, **options))
     wide = {name: exact(option) for name, option in options.items()}
     expected, _, _ = draw_actions(ops.reference, exact(decoded), heads, **wide)
-    # Rounding can move a point across the edge between two actions.
-    assert (actions != expected)[:, : len(heads)].any(1).sum() <= (0 if greedy else 2)
+    if greedy:
+        assert torch.equal(actions[:, : len(heads)], expected[:, : len(heads)])
+    else:
+        assert_each_choice_holds_its_uniform(actions, exact(decoded), heads, wide)
+        assert_each_choice_holds_its_uniform(expected, exact(decoded), heads, wide)
     assert_near(actions[:, len(heads) :], expected[:, len(heads) :], 1e-5)
     true, _ = ops.reference.ppo.logprob_and_entropy(
         exact(decoded)[:, :-1], actions, heads, wide.get("log_std"), wide.get("masks")

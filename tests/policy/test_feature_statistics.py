@@ -38,6 +38,13 @@ def test_each_valid_value_is_counted_in_its_zone(implementation, shape, share_va
     found = zone_moments(torch.from_numpy(features), given, torch.tensor(low), torch.tensor(high))
     for column in range(shape[2]):
         values = features[valid][:, column].astype(np.float64)
-        zones = 1 - (values < low[column]) + (values > high[column])
+        edges = [-np.inf, low[column], np.nextafter(high[column], np.inf), np.inf]
+        zones = np.digitize(values, edges) - 1
         expected = [np.bincount(zones, values**power, minlength=3) for power in range(3)]
         np.testing.assert_allclose(found[:, :, column].T, expected, rtol=1e-13)
+
+
+def test_a_value_on_a_bound_is_between_the_bounds(implementation):
+    features, low, high = torch.tensor([[[-3.0], [1], [2], [4], [5], [6]]]), *torch.tensor([1.0, 4])
+    counts, sums, squares = zone_moments(features, None, low, high)[..., 0].T.tolist()
+    assert (counts, sums, squares) == ([1, 3, 2], [-3, 7, 11], [9, 21, 61])

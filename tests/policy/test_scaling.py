@@ -61,20 +61,14 @@ def test_a_feature_that_really_moves_is_followed_at_once():
 
 @pytest.mark.parametrize("unit", [1e-4, 1.0, 1e6])
 def test_rewards_are_divided_by_the_deviation_of_discounted_returns(unit):
-    random = torch.Generator().manual_seed(0)
-    rewards, resets = (
-        torch.randn(3, 12, generator=random),
-        torch.rand(3, 12, generator=random) < 0.2,
-    )
-    scaler = RewardScaler(3, torch.device("cpu"))
-    for half in (slice(0, 6), slice(6, 12)):
-        rollout = SimpleNamespace(resets=resets[:, half], valid=torch.ones(3, 6, dtype=torch.bool))
-        scaler.observe(unit * rewards[:, half], rollout, torch.tensor(0.9), reference, Group())
-    running, returns = np.zeros(3), []
-    for step in range(12):
-        running = 0.9 * running * ~resets[:, step].numpy() + unit * rewards[:, step].numpy()
-        returns.append(running)
-    assert scaler.scale.item() == pytest.approx(1 / np.std(returns), rel=1e-5)
+    """At a gamma of a half the returns are 2, 4, 4, 5 and 4, 5, 7, 9, whose deviation is 2."""
+    rewards = unit * torch.tensor([[2, 3, 2, 5], [4, 3, 7, 5.5]])
+    resets = torch.tensor([[True, False, False, True], [True, False, True, False]])
+    scaler = RewardScaler(2, torch.device("cpu"))
+    for half in (slice(0, 2), slice(2, 4)):
+        rollout = SimpleNamespace(resets=resets[:, half], valid=torch.ones(2, 2, dtype=torch.bool))
+        scaler.observe(rewards[:, half], rollout, torch.tensor(0.5), reference, Group())
+    assert scaler.scale.item() == pytest.approx(1 / (2 * unit), rel=1e-5)
 
 
 def reward_scale(rollouts):
