@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from puffer_train.cli import flags
+from puffer_train.config import Config
 from puffer_train.report.text import printable, rounded
 
 
@@ -15,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-steps", type=int, default=20_000, metavar="N", help="cut episodes off (20,000)")
     add("--greedy", action="store_true", help="take the likeliest action instead of sampling")
     add("--render", choices=("window", "terminal"), help="watch the first episode")
-    add("--video", metavar="FILE", help="record the first episode, as .mp4 or .gif")
+    add("--video", type=flags.absolute_path, metavar="FILE", help="record it, as .mp4 or .gif")
     add("--seed", type=int, default=0, metavar="N", help="decides the episodes and the actions")
     add("--device", default="auto", metavar="auto|cpu|cuda[:N]")
     add("--engine", default="auto", choices=("auto", "fused", "ops", "reference"))
@@ -38,7 +39,7 @@ def policy_code_from(args: argparse.Namespace) -> tuple[str | None, str | None]:
     for entry in args.keys:
         name = entry.name.lower()
         if name in ("policy.encoder", "policy.factory"):
-            given[name] = str(entry.value)
+            given[name] = Config().layered([entry])[name]
         elif name.startswith("policy."):
             raise entry.error("of [policy], only encoder and factory can be given here.")
     return given.get("policy.encoder"), given.get("policy.factory")
@@ -47,29 +48,30 @@ def policy_code_from(args: argparse.Namespace) -> tuple[str | None, str | None]:
 def run(args: argparse.Namespace) -> dict[str, Any]:
     from puffer_train.agent import agent_from
     from puffer_train.backend import cpu
-    from puffer_train.config import Config
     from puffer_train.evaluation.scoring import evaluate
     from puffer_train.runs.saved import open_run
 
     saved = open_run(args.run)
-    env = saved.environment(args.env)
+    checkpoint = saved.path.absolute()
     cpu.set_threads(None)
     # The environment's name decides how its keys are spelt.
-    parameters = Config().replace({"base.env_name": env} | flags.overrides_from(args)).env
+    config = Config().replace(
+        {"base.env_name": saved.environment(args.env)} | flags.overrides_from(args)
+    )
     result = evaluate(
         agent_from(saved, *policy_code_from(args)),
-        env,
+        config.base.env_name,
         episodes=args.episodes,
         max_steps=args.max_steps,
         greedy=args.greedy,
         seed=args.seed,
         device=args.device,
         engine=args.engine,
-        parameters=parameters,
+        parameters=config.env,
         video=args.video,
         render=args.render,
     )
-    return result.to_dict() | {"checkpoint": str(saved.path.absolute())}
+    return result.to_dict() | {"checkpoint": str(checkpoint)}
 
 
 def show(result: dict[str, Any]) -> None:

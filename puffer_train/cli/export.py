@@ -10,7 +10,9 @@ from puffer_train.report.text import printable
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_arguments(parser)
-    parser.add_argument("file", metavar="FILE.onnx", help="where to write the model")
+    parser.add_argument(
+        "file", type=flags.absolute_path, metavar="FILE.onnx", help="where to write the model"
+    )
     flags.accept_keys(parser, "policy")
 
 

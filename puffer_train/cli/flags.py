@@ -1,8 +1,10 @@
 """Config keys as flags, for the commands that take them."""
 
 import argparse
+import os
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from puffer_train.config import Config, load_config, names, reference
@@ -17,6 +19,11 @@ _SHORT_FLAGS = {
     "engine": "auto|fused|ops|reference",
     "run_dir": "DIR",
 }
+
+
+def absolute_path(text: str) -> Path:
+    """The type of a path that is used after the user's code has run, which may call os.chdir."""
+    return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (never raises)
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:

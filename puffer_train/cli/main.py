@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import io
 import logging
 import os
 import sys
@@ -18,6 +17,7 @@ from puffer_train.cli.parser import run_command
 from puffer_train.config import names, reference
 from puffer_train.core import notes
 from puffer_train.core.errors import PufferError, UsageError
+from puffer_train.core.streams import protect_standard_streams
 from puffer_train.report.background import any_is_stalled
 from puffer_train.report.text import printable
 
@@ -42,12 +42,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def entry_point() -> NoReturn:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a name that its encoding lacks
+    protect_standard_streams()
     status = main()
     # From here on, what a library prints as it shuts down must not follow the result.
-    with contextlib.suppress(OSError):
-        sys.stdout.flush()
+    sys.stdout.flush()
     os.dup2(2, 1)
     if any_is_stalled():
         os._exit(status)  # wandb's exit hook would wait for ever, and the run is already saved
@@ -66,8 +64,7 @@ def _outcome(words: list[str], wants_json: bool) -> tuple[int, Any]:
         print("Interrupted.", file=sys.stderr)
         return 130, {"error": "interrupted"}
     except Exception as error:
-        if not (isinstance(error, BrokenPipeError) and output.reader_has_gone()):
-            traceback.print_exc()
+        traceback.print_exc()
         return 1, {"error": f"{type(error).__name__}: {error}"}
     finally:
         notes.logger.removeHandler(handler)

@@ -5,7 +5,6 @@ import ctypes
 import json
 import math
 import os
-import select
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -41,12 +40,3 @@ def stdout_to_stderr() -> Iterator[None]:
             ctypes.CDLL(None).fflush(None)  # what printf has buffered
         os.dup2(saved, 1)
         os.close(saved)
-
-
-def reader_has_gone() -> bool:
-    """Whether standard output is a pipe that `head` or the like has closed."""
-    if not hasattr(select, "poll"):
-        return False
-    poll = select.poll()
-    poll.register(1, select.POLLERR)
-    return bool(poll.poll(0))

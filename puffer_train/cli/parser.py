@@ -14,6 +14,7 @@ from puffer_train.config import names
 from puffer_train.config.ini import Entry
 from puffer_train.config.sections import KEYS
 from puffer_train.core.errors import UsageError
+from puffer_train.core.paths import returning_here
 
 
 class Parser(argparse.ArgumentParser):
@@ -52,7 +53,8 @@ def run_command(
         return 0, None
     args.json, args.keys, args.exit_status = wants_json, keys, 0
     _check_keys(keys, getattr(args, "key_sections", None), title)
-    result = command.run(args)
+    with returning_here():
+        result = command.run(args)
     if not wants_json and hasattr(command, "show"):
         command.show(result)
     return args.exit_status, result

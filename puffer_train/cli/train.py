@@ -61,10 +61,12 @@ def show(result: Mapping[str, Any]) -> None:
         return
     outcome = "Stopped after" if result["stopped_by"] else "Trained"
     line = f"{outcome} {count(result['steps'])} steps in {duration(result['seconds'])}"
-    line += f" at {count(result['sps'])} steps/s"
+    print(f"{line} at {count(result['sps'])} steps/s.")
     if result["episode_return"] is not None:
-        line += f"; episode_return {rounded(result['episode_return'])}"
-    print(line + ".")
+        print(
+            f"episode_return was {rounded(result['episode_return'])} in training, which is not "
+            "the final policy's score."
+        )
     folder = printable(shlex.quote(short_path(Path(result["run_dir"]))))
     if result["stopped_by"]:
         print(f"Go on:    {program()} train --resume {folder}")

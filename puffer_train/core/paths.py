@@ -1,6 +1,8 @@
 """Where the bundled sources and configs lie, and where compiled code is cached."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -17,3 +19,17 @@ def cache_dir() -> Path:
     if chosen := os.environ.get("PUFFER_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "puffer-train"
+
+
+@contextlib.contextmanager
+def returning_here() -> Iterator[None]:
+    """Undo any os.chdir of the user's code, so that relative paths mean what they did before."""
+    try:
+        here = Path.cwd()
+    except OSError:  # it was deleted
+        here = Path()
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            os.chdir(here)

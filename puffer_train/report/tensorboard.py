@@ -22,7 +22,7 @@ class TensorBoardLogger:
         extras.require("tensorboard", extra="tensorboard", purpose="Logging to TensorBoard")
         self._files = importlib.import_module("tensorboard.summary.writer.event_file_writer")
         self._events = importlib.import_module("tensorboard.compat.proto.event_pb2")
-        self._folder = folder
+        self._folder = folder and Path(folder).absolute()
         self._background = Background("TensorBoard", patience)
         self._writer: Any = None
 

@@ -48,7 +48,7 @@ class WandbLogger:
 
     def add_video(self, path: str | os.PathLike[str]) -> None:
         """Log an .mp4 or .gif file. Call it before the trainer is closed."""
-        file, kind = os.fspath(path), Path(path).suffix[1:]
+        file, kind = str(Path(path).absolute()), Path(path).suffix[1:]
         self._background.submit(
             lambda: self._run.log({"video": self._wandb.Video(file, format=kind)})
         )

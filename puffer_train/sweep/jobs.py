@@ -19,6 +19,7 @@ import torch
 from puffer_train.backend import cpu
 from puffer_train.core.errors import PufferError, RunError, UsageError
 from puffer_train.core.notes import note
+from puffer_train.core.streams import protect_standard_streams
 from puffer_train.runs.signals import pass_on
 from puffer_train.sweep.folder import Question, SweepFolder
 from puffer_train.sweep.records import History, Options
@@ -94,6 +95,7 @@ def work_in_jobs(
 
 
 def _job(path: Path, question: Question, options: Options, threads: int, pipe: Connection) -> None:
+    protect_standard_streams()
     os.environ["OMP_NUM_THREADS"] = str(threads)  # what `auto` threads and workers go by
     os.setpgid(0, 0)  # so that a terminal's Ctrl-C arrives once, by way of the pipe
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)

@@ -12,6 +12,7 @@ import torch
 
 from puffer_train.core import notes
 from puffer_train.core.errors import PufferError, RunError, UsageError
+from puffer_train.core.paths import returning_here
 from puffer_train.report.wandb import WandbLogger
 from puffer_train.sweep.folder import FAILURES
 from puffer_train.sweep.pruning import PruningLimits
@@ -58,7 +59,8 @@ def _attempt(run: Run, study: Study, options: Options, history: History) -> None
     )
     logger = WandbLogger(**options.wandb) if options.wandb else None
     try:
-        perform(run, study.question, limits, logger, study.folder.path / "wandb" / run.name)
+        with returning_here():
+            perform(run, study.question, limits, logger, study.folder.path / "wandb" / run.name)
     except Exception as error:
         untried = not history.scored
         if untried and (isinstance(error, UnknownMetricError) or _is_the_configs(error, study)):
@@ -91,7 +93,8 @@ def _is_the_configs(error: Exception, study: Study) -> bool:
     if not isinstance(error, UsageError):
         return False
     try:
-        Trainer(study.question.config, reporters=[], run_folder=False).close()
+        with returning_here():
+            Trainer(study.question.config, reporters=[], run_folder=False).close()
     except Exception as own:
         return str(own) == str(error)
     return False

@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -148,3 +149,48 @@ def test_envs_says_which_bundled_configs_are_only_the_defaults(capfd):
         "simple_",
     ]
     assert all(load_config(name).train == load_config().train for name in plain)
+
+
+def test_the_summary_does_not_pass_trainings_return_off_as_the_score(capfd):
+    assert main(["train", "cartpole", *SMALL]) == 0
+    (line,) = (line for line in capfd.readouterr().out.splitlines() if "episode_return" in line)
+    assert "in training" in line and "not the final policy's score" in line
+
+
+WANDERING = """
+import os
+import puffer_train
+
+def wander():
+    os.makedirs("assets", exist_ok=True)
+    os.chdir("assets")
+
+def make(render_mode=None):
+    wander()
+    return puffer_train.make("cartpole", render_mode=render_mode)
+
+def encoder(space, hidden_size):
+    import torch
+    wander()
+    return torch.nn.Linear(space.shape[0], hidden_size)
+"""
+
+
+def test_paths_stay_right_when_the_users_code_changes_folder(tmp_path, capfd):
+    (tmp_path / "wandering.py").write_text(WANDERING)
+    code = ["--policy.encoder=wandering.py:encoder"]
+    small = [*SMALL, *code, "--vec.num_workers=0", "--vec.total_agents=2", "--train.horizon=64"]
+    assert main(["train", "wandering.py:make", *small, f"--run-dir={tmp_path}/runs/a"]) == 0
+    run = re.search(r"Score it: .* eval (runs/\S+)", capfd.readouterr().out)[1]
+    (file,) = Path(run).glob("checkpoints/*")
+
+    play = [str(file), *code, "--env=wandering.py:make", "--episodes=1", "--video=a.gif"]
+    assert main(["eval", *play, "--json"]) == 0
+    assert json.loads(capfd.readouterr().out)["checkpoint"] == str(tmp_path / file)
+    assert (tmp_path / "a.gif").is_file()
+
+    pytest.importorskip("optuna")
+    once = ["--trials=1", "--seeds=1", "--episodes=1", "--run-dir=search"]
+    assert main(["sweep", "wandering.py:make", *small, *once]) == 0
+    assert capfd.readouterr().out.endswith("--config search/best.ini\n")
+    assert not [path for path in (tmp_path / "assets").rglob("*") if path.is_file()]
