@@ -12,7 +12,7 @@ from puffer_train.backend import cpu, graphs
 from puffer_train.bench import players
 from puffer_train.core.environment import EnvOptions
 from puffer_train.core.errors import UsageError
-from puffer_train.environments.names import bundled_names
+from puffer_train.environments.recipe import bundled_names
 from puffer_train.games.environment import NativeEnvironment
 from puffer_train.report.text import count, rounded
 

@@ -7,7 +7,7 @@ from typing import Any
 from puffer_train.cli import flags
 from puffer_train.config import Config, load_config
 from puffer_train.core.errors import UsageError
-from puffer_train.environments.names import bundled_names
+from puffer_train.environments.recipe import bundled_names
 from puffer_train.evaluation.scoring import evaluate
 from puffer_train.report.text import count, duration, rounded
 from puffer_train.trainer import Trainer

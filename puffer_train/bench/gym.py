@@ -17,7 +17,7 @@ from puffer_train.cli import flags
 from puffer_train.config import Config, load_config
 from puffer_train.core import paths
 from puffer_train.core.notes import note
-from puffer_train.environments.names import find_factory
+from puffer_train.environments.recipe import find_factory
 from puffer_train.report.text import count
 
 if TYPE_CHECKING:

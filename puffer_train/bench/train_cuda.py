@@ -19,7 +19,7 @@ from puffer_train.bench.train_cpu import SHAPES
 from puffer_train.config import Config, load_config
 from puffer_train.core import paths
 from puffer_train.core.notes import note
-from puffer_train.environments.names import bundled_names
+from puffer_train.environments.recipe import bundled_names
 from puffer_train.evaluation.scoring import evaluate
 
 ENGINES = ("fused", "ops")

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    from puffer_train.environments.names import is_native_name
+    from puffer_train.environments.recipe import is_native_name
 
     config = load_config(args.config, flags.flag_entries(args)).for_device("cpu")
     name = config.base.env_name

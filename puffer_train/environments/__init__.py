@@ -5,7 +5,7 @@ Worker processes import this package, so importing it must not import torch.
 
 from typing import TYPE_CHECKING, Any
 
-from puffer_train.environments.names import is_native_name
+from puffer_train.environments.recipe import is_native_name
 
 if TYPE_CHECKING:
     from puffer_train.core.environment import Environment, EnvOptions

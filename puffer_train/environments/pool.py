@@ -1,23 +1,111 @@
 """All instances of a Python environment, spread over workers and stepped in groups."""
 
+import sys
+import threading
 import time
+import traceback
 import weakref
+from collections import deque
+from collections.abc import Callable
 from itertools import pairwise
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
+from puffer_train.core.errors import RunError
+from puffer_train.core.notes import note
 from puffer_train.environments.buffers import Buffers
-from puffer_train.environments.channel import SharedMemory
 from puffer_train.environments.host import EnvDescription, Host
-from puffer_train.environments.links import Link, LocalLink, WorkerLink
 from puffer_train.environments.recipe import Recipe
-from puffer_train.environments.shard import Outcome, Rules
-from puffer_train.environments.watchdog import Watchdog
+from puffer_train.environments.shard import Outcome, Rules, users_traceback
+from puffer_train.environments.worker import SharedMemory, WorkerLink
 
+PATIENCE_SECONDS = 10.0
 GROUPS = 2  # one steps while the policy works on the other
 CLOSING_SECONDS = 3.0  # for an idle worker to close its environments
 BUSY_CLOSING_SECONDS = 0.3  # for one that has not answered, and may never
+
+
+class Link(Protocol):
+    """Requests are answered in the order in which they were sent."""
+
+    def send(self, method: str, *args: Any) -> None: ...
+
+    def receive(self) -> Any:
+        """The next answer. Raises what the request raised."""
+
+    def forget(self) -> None:
+        """Drop the answers to all that has been sent."""
+
+    def whereabouts(self) -> str:
+        """For a warning: what it is busy with. Called from another thread."""
+
+
+class LocalLink:
+    """Does the work when the answer is asked for."""
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self._requests: deque[tuple[str, tuple[Any, ...]]] = deque()
+        self._thread = threading.get_ident()
+
+    def send(self, method: str, *args: Any) -> None:
+        self._requests.append((method, args))
+
+    def receive(self) -> Any:
+        method, args = self._requests.popleft()
+        self._thread = threading.get_ident()
+        try:
+            return getattr(self.host, method)(*args)
+        except SystemExit as error:
+            name = self.host.recipe.name
+            raise RunError(f"{name} raised an exception:\n{users_traceback(error)}") from error
+
+    def forget(self) -> None:
+        self._requests.clear()
+
+    def whereabouts(self) -> str:
+        return stack_of(self._thread)
+
+
+def stack_of(thread: int) -> str:
+    frame = sys._current_frames().get(thread)
+    return "It is at:\n" + "".join(traceback.format_stack(frame, limit=4)).rstrip()
+
+
+class Watchdog:
+    """Warns of an environment that takes long to answer, which it may do for a reason."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._wait: tuple[float, str | int, Callable[[], str]] | None = None
+        self._closed = threading.Event()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def begin(self, task: str | int, whereabouts: Callable[[], str]) -> None:
+        """`task` is a description, or the number of a step."""
+        self._wait = time.monotonic(), task, whereabouts
+
+    def end(self) -> None:
+        self._wait = None
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _watch(self) -> None:
+        patience = PATIENCE_SECONDS
+        while not self._closed.wait(PATIENCE_SECONDS / 5):
+            if (wait := self._wait) is None:
+                continue
+            since, task, whereabouts = wait
+            seconds = time.monotonic() - since
+            if seconds >= patience:
+                patience = 3 * seconds  # an environment that is always slow is named once
+                doing = f"step {task}, or the reset after it" if isinstance(task, int) else task
+                note(
+                    f"{self._name} has spent {seconds:.0f} s on {doing}. Still waiting; Ctrl-C "
+                    f"stops the run. {whereabouts()}"
+                )
 
 
 def split(whole: range, parts: int) -> list[range]:

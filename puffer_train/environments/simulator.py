@@ -25,8 +25,7 @@ from puffer_train.environments.adapters.gym import (
 )
 from puffer_train.environments.host import EnvDescription
 from puffer_train.environments.hosted import HostedEnvironment
-from puffer_train.environments.links import LocalLink
-from puffer_train.environments.pool import Pool
+from puffer_train.environments.pool import LocalLink, Pool
 from puffer_train.environments.shard import (
     FAULT_ADVICE,
     FAULT_METRIC,

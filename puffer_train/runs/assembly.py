@@ -6,20 +6,20 @@ from typing import Any
 
 import torch
 
+from puffer_train.backend import memory
 from puffer_train.config import Config
-from puffer_train.environments import open_environment
 from puffer_train.core.environment import Environment, EnvOptions
-from puffer_train.environments.names import is_native_name
 from puffer_train.core.errors import UsageError
+from puffer_train.core.schema import Layout
+from puffer_train.core.spaces import Spaces
+from puffer_train.core.user_code import load_callable
+from puffer_train.environments import open_environment
+from puffer_train.environments.recipe import is_native_name
 from puffer_train.learn.training import Training
 from puffer_train.policy import Policy, build_policy
-from puffer_train.backend import memory
 from puffer_train.runs import restoring
 from puffer_train.runs.ranks import Ranks
 from puffer_train.runs.saved import Code, SavedRun
-from puffer_train.core.spaces import Spaces
-from puffer_train.core.schema import Layout
-from puffer_train.core.user_code import load_callable
 
 
 @dataclass

@@ -8,12 +8,12 @@ from pathlib import Path
 from types import NoneType
 from typing import Any
 
-from puffer_train.runs.checkpoint import Checkpoint, DamagedCheckpointError, read_checkpoint
 from puffer_train.config import Config, ini
-from puffer_train.environments.names import names_user_code
 from puffer_train.core.errors import UsageError
-from puffer_train.runs.folder import CONFIG, newest_checkpoint
 from puffer_train.core.spaces import Spaces
+from puffer_train.environments.recipe import names_user_code
+from puffer_train.runs.checkpoint import Checkpoint, DamagedCheckpointError, read_checkpoint
+from puffer_train.runs.folder import CONFIG, newest_checkpoint
 
 RunPath = str | os.PathLike[str]
 Code = Callable[..., Any] | str | None  # a callable, or its name as in a config

@@ -15,7 +15,7 @@ from python_envs import Counter, Faulty, Noise, OnlyOnce
 from scripted import means, play, playing
 
 from puffer_train.core.errors import RunError, UsageError
-from puffer_train.environments import placement, watchdog
+from puffer_train.environments import placement, pool
 from puffer_train.environments.pool import share_out, split
 
 TESTS = Path(__file__).parents[1]
@@ -125,10 +125,10 @@ def test_what_a_worker_prints_goes_to_the_trainers_current_stream(capsys):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_slow_reset_is_named_and_shown_but_not_killed(workers, monkeypatch, caplog, capsys):
     parameters = {"fault": "slow reset", "seconds": 0.5}
-    monkeypatch.setattr(watchdog, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(pool, "PATIENCE_SECONDS", 0.2)
     with playing(Faulty, parameters=parameters, num_workers=workers) as (environment, collector):
         environment.pool.watchdog.close()  # it may have used up its patience on the start
-        environment.pool.watchdog = watchdog.Watchdog("Faulty")
+        environment.pool.watchdog = pool.Watchdog("Faulty")
         collector.collect()
         assert means(environment)["episodes"] == 1
         environment.pool.watchdog.close()
