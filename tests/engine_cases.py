@@ -13,7 +13,7 @@ from puffer_train.core.environment import EnvOptions
 from puffer_train.engines.base import STATISTICS, HiddenState, Minibatch, RngKey
 from puffer_train.engines.optimizer import Optimizer
 from puffer_train.games.environment import NativeEnvironment
-from puffer_train.ops.reference.ppo import logprob_and_entropy
+from puffer_train.ops.reference import logprob_and_entropy
 from puffer_train.policy import build_policy
 from puffer_train.policy.arithmetic import PLAIN
 

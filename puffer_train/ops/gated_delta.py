@@ -9,17 +9,20 @@ from torch import Tensor
 
 from puffer_train.core.errors import UsageError
 from puffer_train.ops import kernels
-from puffer_train.ops.checks import (
+from puffer_train.ops.kernels import WARP, Call, dense_rows, parts_of, power_of_two_above
+from puffer_train.ops.library import (
     FLAGS,
     FLOAT32,
     FLOATS,
     INDICES,
+    define,
     expect,
     expect_writable,
     leading,
+    or_reference,
+    with_gradient,
+    without_gradient,
 )
-from puffer_train.ops.kernels import WARP, Call, dense_rows, parts_of, power_of_two_above
-from puffer_train.ops.library import define, or_reference, with_gradient, without_gradient
 
 CHUNK = 8  # kDeltaChunk
 CPU_COLUMNS = 32  # kColumns

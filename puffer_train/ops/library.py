@@ -1,12 +1,17 @@
-"""Registration with `torch.library`, without the import of dynamo that `custom_op` costs."""
+"""Defining an operator: its entry in `torch.library`, and the checks that its kernels trust.
+
+`torch.library.custom_op` would do, but it imports dynamo.
+"""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import torch
+from torch import Tensor
 
 from puffer_train.backend import cpu, cuda
+from puffer_train.core.errors import UsageError
 from puffer_train.core.notes import note
 from puffer_train.ops import reference
 
@@ -14,6 +19,12 @@ _LIBRARY = torch.library.Library("puffer", "DEF")
 
 Function = Callable[..., Any]
 Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+
+FLOAT32 = (torch.float32,)
+FLOATS = (torch.float32, torch.bfloat16)
+LOGITS = (*FLOATS, torch.float16)
+INDICES = (torch.int32, torch.int64)
+FLAGS = (torch.bool,)
 
 
 def or_reference(operator: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -81,3 +92,56 @@ def with_gradient(operator: Any, keep: Function, backward: Function) -> None:
         return backward(ctx, *gradients)
 
     torch.library.register_autograd(operator, once, setup_context=setup, lib=_LIBRARY)
+
+
+def _names(dtypes: Sequence[torch.dtype]) -> str:
+    return " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+
+
+def leading(
+    name: str, tensor: Tensor, shape: str, dtypes: Sequence[torch.dtype]
+) -> tuple[int, ...]:
+    """Check the argument that sets the sizes and the device, and give its shape.
+
+    `shape` names the dimensions, as in "B, T, H"; "..., V" takes any number of leading ones.
+    """
+    dimensions = tensor.dim()
+    if dimensions == 0 or (dimensions != shape.count(",") + 1 and shape[0] != "."):
+        raise UsageError(f"{name} must have the shape ({shape}), not {tuple(tensor.shape)}")
+    if tensor.dtype not in dtypes:
+        raise UsageError(f"{name} must be {_names(dtypes)}, not {_names([tensor.dtype])}")
+    return tensor.shape
+
+
+def expect(
+    name: str,
+    tensor: Tensor | None,
+    shape: Sequence[int],
+    dtypes: Sequence[torch.dtype],
+    device: torch.device,
+) -> None:
+    """None passes."""
+    if tensor is None:
+        return
+    if tensor.shape != shape:
+        raise UsageError(f"{name} must have the shape {tuple(shape)}, not {tuple(tensor.shape)}")
+    if tensor.dtype not in dtypes:
+        raise UsageError(f"{name} must be {_names(dtypes)}, not {_names([tensor.dtype])}")
+    if tensor.device != device:
+        raise UsageError(f"{name} is on {tensor.device}, but must be on {device} with the others")
+
+
+def expect_scalar(
+    name: str, tensor: Tensor | None, dtypes: Sequence[torch.dtype], device: torch.device
+) -> None:
+    """One element, under any number of dimensions."""
+    if tensor is not None:
+        expect(name, tensor, (1,) * tensor.dim(), dtypes, device)
+
+
+def expect_writable(name: str, tensor: Tensor) -> None:
+    strides = tensor.stride()
+    if 0 in strides and any(
+        stride == 0 and size > 1 for size, stride in zip(tensor.shape, strides, strict=True)
+    ):
+        raise UsageError(f"{name} is written to, so it cannot be an expanded tensor")

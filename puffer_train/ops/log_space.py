@@ -4,9 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from puffer_train.ops.checks import FLOATS, expect, leading
-from puffer_train.ops.library import define, or_reference, with_gradient
-from puffer_train.ops.scans import new_saved, run_scan
+from puffer_train.ops.library import FLOATS, define, expect, leading, or_reference, with_gradient
+from puffer_train.ops.mingru import new_saved, run_scan
 
 
 @or_reference

@@ -8,9 +8,16 @@ from torch import Tensor
 
 from puffer_train.core.errors import UsageError
 from puffer_train.ops import kernels
-from puffer_train.ops.checks import INDICES, LOGITS, expect, leading
 from puffer_train.ops.kernels import Call, parts_of, power_of_two_above
-from puffer_train.ops.library import define, or_reference, with_gradient
+from puffer_train.ops.library import (
+    INDICES,
+    LOGITS,
+    define,
+    expect,
+    leading,
+    or_reference,
+    with_gradient,
+)
 
 # The most threads on a row, and the 16-byte loads that each has in flight.
 FORWARD_THREADS, FORWARD_LOADS = 512, 4

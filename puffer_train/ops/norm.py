@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from puffer_train.ops import kernels
-from puffer_train.ops.checks import FLOATS, expect, leading
 from puffer_train.ops.kernels import WARP, Call, dense_rows, parts_of, power_of_two_above
-from puffer_train.ops.library import define, or_reference, with_gradient
+from puffer_train.ops.library import FLOATS, define, expect, leading, or_reference, with_gradient
 
 THREADS = 256
 VECTORS_PER_THREAD = 2  # of a row, where a warp or less takes one

@@ -33,8 +33,7 @@ from puffer_train.engines.fused_cuda import FusedCudaEngine
 from puffer_train.engines.fused_cuda_shape import unsupported
 from puffer_train.engines.stepwise import collect_stepwise
 from puffer_train.ops import reference
-from puffer_train.ops.reference.ppo import logprob_and_entropy
-from puffer_train.ops.reference.sampling import row_uniforms
+from puffer_train.ops.reference import logprob_and_entropy, row_uniforms
 from puffer_train.policy.arithmetic import PLAIN, Arithmetic
 from puffer_train.trainer import Trainer
 

@@ -6,7 +6,7 @@ from operator_checks import BF16, F16, F32, Backend, assert_matches_float64, ass
 from torch.distributions import Categorical, Normal
 
 from puffer_train import ops
-from puffer_train.ops.reference.ppo import logprob_and_entropy
+from puffer_train.ops.reference import logprob_and_entropy
 
 
 def rows_of(backend, shape, logprobs, dtype, layout):

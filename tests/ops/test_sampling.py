@@ -5,7 +5,7 @@ import torch
 from operator_checks import BF16, F16, F32, assert_near, exact
 
 from puffer_train import ops
-from puffer_train.ops.reference.sampling import philox, row_uniforms
+from puffer_train.ops.reference import philox, row_uniforms
 
 SEED, OFFSET = 2**63 + 12345, 2**62 + 3
 
@@ -86,7 +86,7 @@ def test_draws_are_those_of_float64(backend, heads, continuous, masked, dtype, g
         assert_each_choice_holds_its_uniform(actions, exact(decoded), heads, wide)
         assert_each_choice_holds_its_uniform(expected, exact(decoded), heads, wide)
     assert_near(actions[:, len(heads) :], expected[:, len(heads) :], 1e-5)
-    true, _ = ops.reference.ppo.logprob_and_entropy(
+    true, _ = ops.reference.logprob_and_entropy(
         exact(decoded)[:, :-1], actions, heads, wide.get("log_std"), wide.get("masks")
     )
     assert true.min() > -1000, "an illegal action"
