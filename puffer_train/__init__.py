@@ -20,8 +20,8 @@ if TYPE_CHECKING:  # for editors and type checkers
     from puffer_train.games.gym import make as make
     from puffer_train.games.gym import make_vec as make_vec
     from puffer_train.report import progress_display as progress_display
-    from puffer_train.report.tensorboard import TensorBoardLogger as TensorBoardLogger
-    from puffer_train.report.wandb import WandbLogger as WandbLogger
+    from puffer_train.report.loggers import TensorBoardLogger as TensorBoardLogger
+    from puffer_train.report.loggers import WandbLogger as WandbLogger
     from puffer_train.trainer import Summary as Summary
     from puffer_train.trainer import Trainer as Trainer
 
@@ -39,8 +39,8 @@ _HOMES = {
     "make": "games.gym",
     "make_vec": "games.gym",
     "progress_display": "report",
-    "TensorBoardLogger": "report.tensorboard",
-    "WandbLogger": "report.wandb",
+    "TensorBoardLogger": "report.loggers",
+    "WandbLogger": "report.loggers",
     "PufferError": "core.errors",
     "RunError": "core.errors",
     "UsageError": "core.errors",

@@ -4,18 +4,25 @@ import argparse
 import importlib
 from typing import Any
 
-from puffer_train import bench
 from puffer_train.cli import flags
-from puffer_train.cli.discovery import commands_in
-from puffer_train.cli.parser import run_command
-from puffer_train.config.names import suggestion
-from puffer_train.core.errors import UsageError
 
+# Each is a module of puffer_train.bench, and has the form of a command.
+BENCHMARKS = {
+    "dashboard": "What the dashboard costs, beside plain lines.",
+    "envs": "The native games alone: steps a second, and what scripted players score.",
+    "games": "The score of each bundled game, trained on its own config.",
+    "group": "What the several-device path costs, in a process group of one.",
+    "gym": "Scores on Python environments, with the defaults and the bundled configs.",
+    "ops": "Each fused operator's time, beside its reference and a plain copy.",
+    "sb3": "The time to a return on Gymnasium's tasks, beside Stable-Baselines3.",
+    "train": "Breakout on each engine, beside the machine's own limits.",
+    "workers": "Training's speed on a Python environment, beside stepping it at random.",
+}
 _WITHOUT_A_NAME = ("ops", "envs", "train")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    listing = "\n".join(f"  {name:12}{summary}" for name, summary in commands_in(bench).items())
+    listing = "\n".join(f"  {name:12}{summary}" for name, summary in BENCHMARKS.items())
     parser.epilog = f"benchmarks (`puffer bench NAME --help` describes one):\n{listing}"
     parser.add_argument("name", nargs="?", help=f"without one: {', '.join(_WITHOUT_A_NAME)}")
     parser.add_argument("options", nargs=argparse.REMAINDER, help="the benchmark's own")
@@ -23,17 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Any:
-    known = commands_in(bench)
     if args.name is None:
-        return {name: _run_one(name, args) for name in _WITHOUT_A_NAME if name in known}
-    if args.name not in known:
-        advice = suggestion(args.name, known) or f" The benchmarks are {', '.join(known)}."
-        raise UsageError(f"unknown benchmark {args.name!r}.{advice}")
+        return {name: _run_one(name, args) for name in _WITHOUT_A_NAME}
+    flags.check_name(args.name, BENCHMARKS, "benchmark")
     return _run_one(args.name, args)
 
 
 def _run_one(name: str, args: argparse.Namespace) -> Any:
-    module = importlib.import_module(f"{bench.__name__}.{name}")
-    status, result = run_command(module, f"puffer bench {name}", args.options, args.keys, args.json)
-    args.exit_status = args.exit_status or status
-    return result
+    module = importlib.import_module(f"puffer_train.bench.{name}")
+    return flags.run_command(module, f"puffer bench {name}", args.options, args.keys, args.json)[1]

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE", help="take the environment and [env] from it")
     parser.add_argument("--seed", metavar="N", help="decides the episodes and the random actions")
     parser.add_argument(
-        "--steps", type=int, default=2000, metavar="N", help="steps of each agent (2000)"
+        "--steps", type=flags.count, default=2000, metavar="N", help="steps of each agent (2000)"
     )
     flags.accept_keys(parser, "env")
 
@@ -30,8 +30,6 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     name = config.base.env_name
     if name is None:
         raise UsageError("which environment? Name one, as in `puffer check my_env.py:make`.")
-    if args.steps < 1:
-        raise UsageError(f"--steps must be at least 1, not {args.steps}.")
     if is_native_name(name):
         from puffer_train.check.game import check_native
 

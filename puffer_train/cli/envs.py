@@ -82,7 +82,7 @@ def _show_parameters(game: dict[str, Any]) -> None:
         game["summary"] or game["name"],
         f"features: {game['features']}   actions: {_actions(game)}   agents: {game['agents']}   "
         f"time limit: {game['time_limit'] or 'none'}",
-        f"figures: {', '.join(game['figures']) or 'none'}",
+        f"metrics: {', '.join(game['figures']) or 'none'}",
     ]
     for key, parameter in game["parameters"].items():
         fixed = ", fixed for a run" if parameter["fixed"] else ""

@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--env", metavar="ENV", help="play in this environment, which must have the same spaces")
     add("--episodes", type=int, metavar="N", help="default: 1,024 of a native game, else 100")
-    add("--max-steps", type=int, default=20_000, metavar="N", help="cut episodes off (20,000)")
+    add("--max-steps", type=int, default=20_000, metavar="N", help="truncate episodes (20,000)")
     add("--greedy", action="store_true", help="take the likeliest action instead of sampling")
     add("--render", choices=("window", "terminal"), help="watch the first episode")
     add("--video", type=flags.absolute_path, metavar="FILE", help="record it, as .mp4 or .gif")

@@ -1,16 +1,19 @@
-"""Config keys as flags, for the commands that take them."""
+"""Parses a command's flags, the config keys among them, and runs it."""
 
 import argparse
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, NoReturn
 
 from puffer_train.config import Config, load_config, names, reference
 from puffer_train.config.ini import Entry, Written
-from puffer_train.config.pufferlib_versions import VERSIONS
+from puffer_train.config.pufferlib import VERSIONS
+from puffer_train.config.sections import KEYS
 from puffer_train.core.errors import UsageError
+from puffer_train.core.paths import returning_here
 
 _KEY_FLAG = re.compile(r"--([\w-]+(?:\.[\w-]+)*)\.([\w-]+)(?:=(.*))?", re.DOTALL)
 _SHORT_FLAGS = {
@@ -24,6 +27,20 @@ _SHORT_FLAGS = {
 def absolute_path(text: str) -> Path:
     """The type of a path that is used after the user's code has run, which may call os.chdir."""
     return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (never raises)
+
+
+def check_name(name: str, known: Collection[str], kind: str) -> None:
+    if name not in known:
+        advice = names.suggestion(name, known) or f" The {kind}s are {', '.join(known)}."
+        raise UsageError(f"unknown {kind} {name!r}.{advice}")
+
+
+def count(text: str) -> int:
+    """The type of a flag that says how many."""
+    number = int(text)
+    if not 1 <= number < 2**31:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 to 2^31, not {number}")
+    return number
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
@@ -98,3 +115,55 @@ def wandb_options_from(args: argparse.Namespace) -> dict[str, Any] | None:
     tags = [tag.strip() for tag in args.wandb_tags.split(",") if tag.strip()]
     options = {"project": args.wandb_project, "group": args.wandb_group, "tags": tags}
     return options if args.wandb or any(options.values()) else None
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        options.setdefault("formatter_class", argparse.RawDescriptionHelpFormatter)
+        options["allow_abbrev"] = False  # one that works today would break when a flag is added
+        super().__init__(**options)
+
+    def error(self, message: str) -> NoReturn:
+        sentence = message if message.endswith((".", "?")) else message + "."
+        raise UsageError(f"{sentence} See `{self.prog} --help`.")
+
+    def parse_all(self, words: Sequence[str]) -> argparse.Namespace:
+        args, unknown = self.parse_known_args(words)
+        if unknown:
+            word = unknown[0].partition("=")[0]
+            known = list(self._option_string_actions)
+            if hasattr(args, "key_sections"):
+                known += [f"--{name}" for name in KEYS]
+            whole = [flag for flag in known if flag.endswith("." + names.plain(word.lstrip("-")))]
+            advice = f" Did you mean {whole[0]!r}?" if whole else names.suggestion(word, known)
+            self.error(f"unknown argument {word!r}.{advice}")
+        return args
+
+
+def run_command(
+    command: ModuleType, title: str, words: Sequence[str], keys: list[Entry], wants_json: bool
+) -> tuple[int, Any]:
+    """The exit status and the result. `keys` are the `--SECTION.KEY` flags."""
+    parser = Parser(prog=title, description=command.__doc__)
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON value")
+    command.add_arguments(parser)
+    try:
+        args = parser.parse_all(words)
+    except SystemExit:  # --help
+        return 0, None
+    args.json, args.keys, args.exit_status = wants_json, keys, 0
+    _check_keys(keys, getattr(args, "key_sections", None), title)
+    with returning_here():
+        result = command.run(args)
+    if not wants_json and hasattr(command, "show"):
+        command.show(result)
+    return args.exit_status, result
+
+
+def _check_keys(keys: list[Entry], sections: Sequence[str] | None, title: str) -> None:
+    for entry in keys:
+        if sections is None:
+            raise entry.error(f"`{title}` takes no config keys.")
+        if sections and names.plain(entry.section) not in sections:
+            taken = " and ".join(f"--{section}.KEY" for section in sections)
+            raise entry.error(f"`{title}` takes only {taken}.")

@@ -1,25 +1,37 @@
 """Finds the command, runs it, and turns its outcome into output and an exit status."""
 
 import contextlib
+import ctypes
 import importlib
+import json
 import logging
+import math
 import os
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import puffer_train
-from puffer_train import cli
-from puffer_train.cli import flags, output
-from puffer_train.cli.discovery import commands_in
-from puffer_train.cli.parser import run_command
-from puffer_train.config import names, reference
+from puffer_train.cli import flags
+from puffer_train.config import reference
 from puffer_train.core import notes
-from puffer_train.core.errors import PufferError, UsageError
+from puffer_train.core.errors import PufferError
 from puffer_train.core.streams import protect_standard_streams
-from puffer_train.report.background import any_is_stalled
+from puffer_train.report.loggers import any_is_stalled
 from puffer_train.report.text import printable
+
+COMMANDS = {
+    "train": "Train a policy on an environment, or go on with a run.",
+    "eval": "Score a trained agent, and watch or record it.",
+    "bench": "Measure the figures in the docs on this machine.",
+    "check": "Test an environment against the contract.",
+    "envs": "List the bundled environments, or the parameters of one.",
+    "export": "Write a trained agent as one ONNX file.",
+    "new": "Write NAME.h and NAME.ini: a small game that already trains.",
+    "plot": "Draw runs' curves, in the terminal or to a file.",
+    "sweep": "Search for better settings, and write the best as a config.",
+}
 
 
 class NoteHandler(logging.Handler):
@@ -34,10 +46,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     words = list(sys.argv[1:] if arguments is None else arguments)
     wants_json = "--json" in words and not {"-h", "--help"} & set(words)
-    with output.stdout_to_stderr() if wants_json else contextlib.nullcontext():
+    with _stdout_to_stderr() if wants_json else contextlib.nullcontext():
         status, result = _outcome([word for word in words if word != "--json"], wants_json)
     if wants_json and os.environ.get("RANK", "0") == "0":  # under torchrun, one process speaks
-        print(output.to_json(result), flush=True)
+        print(json.dumps(_plain(result), allow_nan=False, default=str), flush=True)
     return status
 
 
@@ -71,27 +83,51 @@ def _outcome(words: list[str], wants_json: bool) -> tuple[int, Any]:
 
 
 def _run(words: list[str], wants_json: bool) -> tuple[int, Any]:
-    commands = commands_in(cli)
     if not words or words[0] in ("-h", "--help", "help"):
-        print(_overview(commands))
+        print(_overview())
         return (0 if words else 2), None
     name = words[0]
     if name == "--version":
         print(f"puffer-train {puffer_train.__version__}")
         return 0, {"version": puffer_train.__version__}
-    if name not in commands:
-        advice = names.suggestion(name, commands) or f" The commands are {', '.join(commands)}."
-        raise UsageError(f"unknown command {name!r}.{advice}")
-    command = importlib.import_module(f"{cli.__name__}.{name}")
+    flags.check_name(name, COMMANDS, "command")
+    command = importlib.import_module(f"puffer_train.cli.{name}")
     rest, keys = flags.split_key_flags(words[1:])
-    return run_command(command, f"puffer {name}", rest, keys, wants_json)
+    return flags.run_command(command, f"puffer {name}", rest, keys, wants_json)
 
 
-def _overview(commands: dict[str, str]) -> str:
-    order = sorted(commands, key=lambda name: (name != "train", name != "eval", name))
-    listing = "\n".join(f"  {name:8}{commands[name]}" for name in order)
+def _overview() -> str:
+    listing = "\n".join(f"  {name:8}{summary}" for name, summary in COMMANDS.items())
     return (
         "usage: puffer COMMAND [--json] ...     (`puffer COMMAND --help` describes one)\n\n"
         f"commands:\n{listing}\n\n{reference.help_text()}\n\n"
         "To begin:  puffer train breakout"
     )
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no NaN or infinity: they become null."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Divert the descriptor too, as C libraries and child processes write to that."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        if os.name == "posix":
+            ctypes.CDLL(None).fflush(None)  # what printf has buffered
+        os.dup2(saved, 1)
+        os.close(saved)

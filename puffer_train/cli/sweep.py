@@ -28,7 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_config_arguments(parser)
     for name, (default, meaning) in _COUNTS.items():
         meaning += f" ({default})" if default else ""
-        parser.add_argument(f"--{name}", type=int, default=default, metavar="N", help=meaning)
+        parser.add_argument(
+            f"--{name}", type=flags.count, default=default, metavar="N", help=meaning
+        )
     parser.add_argument(
         "--max-seconds", type=float, metavar="S", help="after this long, go on to the leaders"
     )
@@ -39,9 +41,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    for name in _COUNTS:
-        if (number := getattr(args, name)) is not None and not 1 <= number < 2**31:
-            raise UsageError(f"--{name} must be a whole number from 1 to 2^31, not {number}.")
     if args.max_seconds is not None and not 0 <= args.max_seconds < math.inf:
         raise UsageError(f"--max-seconds must be 0 or more, not {args.max_seconds}.")
     config = flags.config_from(args)

@@ -15,10 +15,9 @@ from puffer_train.cli import flags
 from puffer_train.core.errors import UsageError
 from puffer_train.core.notes import note
 from puffer_train.report import Reporter, progress_display
-from puffer_train.report.lines import PlainLines
-from puffer_train.report.tensorboard import TensorBoardLogger
+from puffer_train.report.loggers import TensorBoardLogger, WandbLogger
+from puffer_train.report.progress import PlainLines
 from puffer_train.report.text import count, duration, printable, rounded, short_path
-from puffer_train.report.wandb import WandbLogger
 
 if TYPE_CHECKING:
     from puffer_train.config import Config

@@ -9,7 +9,7 @@ from typing import Any
 from puffer_train.config import ini, names, pufferlib
 from puffer_train.config.config import Config, entries_of, is_bundled, named_environment, respelt
 from puffer_train.config.ini import Entry
-from puffer_train.config.pufferlib_versions import VERSIONS
+from puffer_train.config.pufferlib import VERSIONS
 from puffer_train.config.sections import default_entries
 from puffer_train.core import paths
 from puffer_train.core.errors import UsageError

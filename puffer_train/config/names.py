@@ -5,7 +5,7 @@ import difflib
 from collections.abc import Iterable
 
 from puffer_train.config.ini import Entry, shown
-from puffer_train.config.pufferlib_versions import VERSIONS
+from puffer_train.config.pufferlib import our_name_for
 from puffer_train.config.sections import KEYS, RANGE_KEYS, SECTIONS
 
 DEVICES = ("cpu", "cuda")
@@ -25,14 +25,6 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that starts with a space, or nothing."""
     close = difflib.get_close_matches(word[:100], list(known), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
-
-
-def our_name_for(name: str) -> str:
-    """For a key that PufferLib names otherwise, a sentence that starts with a space."""
-    for version in VERSIONS.values():
-        if name in version.renamed:
-            return f" Our name for it is {version.renamed[name]}."
-    return ""
 
 
 def respell(entry: Entry, *, env_keeps_case: bool) -> Entry:

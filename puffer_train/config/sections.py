@@ -113,7 +113,7 @@ class VecConfig(Section):
         "Processes that step Python environments; 0 steps them in the trainer's own.",
     )
     max_episode_steps: int | None = key(
-        OrNone(Integer(1)), "Cuts an episode off after this many steps, as a time limit does."
+        OrNone(Integer(1)), "Truncates an episode after this many steps, as a time limit does."
     )
     on_fault: str = key(
         Choice("stop", "reset"),
@@ -130,7 +130,7 @@ class PolicyConfig(Section):
     num_layers: int = key(Integer(1, 256), "Layers between the encoder and the heads.")
     cell: str = key(
         Choice("mingru", "gated_delta", "mlp"),
-        "A layer's memory: a vector (mingru), a matrix (gated_delta) or nothing (mlp).",
+        "A layer's hidden state: a vector (mingru), a matrix (gated_delta) or nothing (mlp).",
     )
     normalize_observations: str | None = key(
         OrNone(Choice("range", "standard")),

@@ -13,7 +13,7 @@ import torch
 from puffer_train.agent import Agent, load_agent
 from puffer_train.backend import memory
 from puffer_train.backend.devices import choose_device, selected
-from puffer_train.config.locations import anchored
+from puffer_train.config.config import anchored
 from puffer_train.core.environment import TOTALS, Environment, EnvOptions, metric_sums
 from puffer_train.core.errors import RunError, UsageError
 from puffer_train.core.notes import note

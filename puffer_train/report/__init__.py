@@ -14,11 +14,11 @@ def default_reporters() -> list[Reporter]:
 
 def progress_display() -> Reporter:
     """The dashboard in a terminal or a notebook, and plain lines anywhere else."""
-    from puffer_train.report import dashboard, lines, notebook
+    from puffer_train.report import dashboard, progress, terminal
 
     if _in_notebook():
-        return notebook.NotebookProgress()
-    return dashboard.Dashboard() if dashboard.terminal_can_show_it() else lines.PlainLines()
+        return dashboard.NotebookDashboard()
+    return dashboard.Dashboard() if terminal.can_be_drawn_on() else progress.PlainLines()
 
 
 def _in_notebook() -> bool:

@@ -17,7 +17,7 @@ class RunInfo:
     agents: int
     run_dir: Path | None
     config: Mapping[str, Any]  # by "SECTION.KEY"
-    figure_names: tuple[str, ...] = ()  # the environment's own figures, as far as they are known
+    figure_names: tuple[str, ...] = ()  # the environment's own metrics, as far as they are known
 
 
 class Reporter(Protocol):

@@ -1,11 +1,16 @@
-"""What the displays remember of a run: its latest figures, its curve and its pace."""
+"""A run's progress: what the displays keep of it, and the plainest of them."""
 
+import contextlib
+import itertools
 import math
+import sys
+import time
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
 from puffer_train.report.base import RunInfo
+from puffer_train.report.text import count, duration, printable, rounded, short_name
 
 LEARNING = (
     "policy_loss",
@@ -20,6 +25,7 @@ LEARNING = (
 _EPISODES = ("episode_length", "reward_per_step")
 _TRAINERS_OWN = {"step", "seconds", "sps", "iteration", "episodes", "episode_return", *LEARNING}
 _MAX_POINTS = 2048
+_PERIOD = 30.0  # seconds, at most, between plain lines
 
 
 def numbers_in(metrics: Mapping[str, Any]) -> dict[str, float]:
@@ -35,7 +41,7 @@ class Progress:
 
     def __init__(self, info: RunInfo) -> None:
         self.info = info
-        # A report in which no episode ended leaves the episodes' figures as they were.
+        # A report in which no episode ended leaves the episodes' metrics as they were.
         self.latest: dict[str, float] = {}
         self.curves: dict[str, list[tuple[float, float]]] = {
             "episode_return": [],
@@ -66,6 +72,10 @@ class Progress:
         return min(1.0, self.step / max(1, self.info.total_steps))
 
     @property
+    def outcome(self) -> str:
+        return "done" if self.fraction == 1 else "stopped"
+
+    @property
     def steps_per_second(self) -> float | None:
         """Over the last few reports."""
         recent = list(self._recent)
@@ -83,8 +93,8 @@ class Progress:
         """The metric to draw: the return, unless no episode has ended."""
         return "episode_return" if self.curves["episode_return"] else "reward_per_step"
 
-    def figures(self) -> dict[str, float]:
-        """The environment's own figures, then the episodes'."""
+    def environment_metrics(self) -> dict[str, float]:
+        """The environment's own, then the episodes'."""
         latest = self.latest
         own = [key for key in self.info.figure_names if key in latest]
         later = [key for key in latest if key not in _TRAINERS_OWN and not _is_phase(key)]
@@ -99,3 +109,45 @@ class Progress:
 
 def _is_phase(key: str) -> bool:
     return key.endswith("_seconds") and not key.startswith("env_")
+
+
+class PlainLines:
+    """A line on standard error for every tenth of the run, and more on a long one."""
+
+    def start(self, info: RunInfo) -> None:
+        self._progress = Progress(info)
+        self._tenth = -1
+        self._printed_at = time.monotonic()
+        _say(
+            f"Training {short_name(info.env_name)} to {count(info.total_steps)} steps: "
+            f"{info.engine} engine on {info.device}, {info.agents} agents, "
+            f"{count(info.parameters)} weights" + (f", in {info.run_dir}" if info.run_dir else "")
+        )
+
+    def report(self, metrics: Mapping[str, Any]) -> None:
+        progress = self._progress
+        progress.add(metrics)
+        tenth, now = int(progress.fraction * 10), time.monotonic()
+        if tenth == self._tenth and now - self._printed_at < _PERIOD:
+            return
+        self._tenth, self._printed_at = tenth, now
+        shown = {progress.headline: progress.latest.get(progress.headline)}
+        shown |= itertools.islice(progress.environment_metrics().items(), 2)
+        shown["entropy"] = progress.latest.get("entropy")
+        _say(
+            f"{int(progress.fraction * 100):3}%  step {count(progress.step):>5}  "
+            f"{count(progress.steps_per_second):>5} steps/s  "
+            f"{duration(progress.seconds_left):>5} left  "
+            + "  ".join(f"{name} {rounded(value)}" for name, value in shown.items())
+        )
+
+    def finish(self, summary: Mapping[str, Any]) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+def _say(line: str) -> None:
+    with contextlib.suppress(OSError):  # training goes on when its reader has gone
+        print(printable(line) + "\n", end="", file=sys.stderr, flush=True)  # in one write

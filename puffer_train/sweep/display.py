@@ -4,11 +4,11 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 
-from rich.console import Group, RenderableType
+from rich.console import RenderableType
 from rich.text import Text
 
-from puffer_train.report import frame
-from puffer_train.report.dashboard import Dashboard
+from puffer_train.report.dashboard import FAINT, LABEL, TITLE, VALUE
+from puffer_train.report.terminal import LivePicture
 from puffer_train.report.text import count, duration, printable, rounded
 from puffer_train.sweep.goal import Goal
 from puffer_train.sweep.leaders import Standings
@@ -55,22 +55,23 @@ class PlainRuns:
         return f"{run.name} {outcome}" + (f" | {settings(run.values)}" if run.rerun is None else "")
 
 
-class LiveTable(Dashboard):
-    """The dashboard's hold on the terminal, with another picture."""
-
+class LiveTable:
     def __init__(self, title: str, goal: Goal, options: Options) -> None:
-        super().__init__()
         self._title, self._goal, self._options = title, goal, options
         self._history, self._began = History([], []), time.monotonic()
+
+    def open(self) -> None:
+        self._live = LivePicture(self._picture)
 
     def show(self, history: History) -> None:
         self._history = history
 
-    def _picture(self, size: tuple[int, int], hint: str) -> RenderableType:
-        lines = self.lines(self._history)[: max(1, size[1] - 1)]
-        for line in lines:
-            line.truncate(size[0] - 1, overflow="ellipsis")
-        return Group(*lines)
+    def close(self) -> None:
+        self._live.close()
+
+    def _picture(self, width: int, height: int) -> RenderableType:
+        lines = self.lines(self._history)[: max(1, height - 1)]
+        return Text("\n", no_wrap=True, overflow="ellipsis").join(lines)
 
     def lines(self, history: History) -> list[Text]:
         goal, options = self._goal, self._options
@@ -84,8 +85,8 @@ class LiveTable(Dashboard):
             *sorted({f"{run.engine} on {run.device}" for run in history.scored}),
         ]
         lines = [
-            Text(printable(f"{self._title}: {goal}"), frame.TITLE),
-            Text(printable(" · ".join(status)), frame.LABEL),
+            Text(printable(f"{self._title}: {goal}"), TITLE),
+            Text(printable(" · ".join(status)), LABEL),
         ]
         if not history.trials:
             return lines
@@ -108,12 +109,10 @@ class LiveTable(Dashboard):
                 ]
             )
         header, *body = aligned(rows)
-        lines += [Text(), Text(header, frame.LABEL)]
-        lines += [
-            Text(row, frame.VALUE if i == 0 else "") for i, row in enumerate(body[: len(best)])
-        ]
-        lines += [Text("latest", frame.LABEL), *map(Text, body[len(best) :])]
-        return [*lines, Text("* no faster trial is as good · Ctrl-C stops", frame.FAINT)]
+        lines += [Text(), Text(header, LABEL)]
+        lines += [Text(row, VALUE if i == 0 else "") for i, row in enumerate(body[: len(best)])]
+        lines += [Text("latest", LABEL), *map(Text, body[len(best) :])]
+        return [*lines, Text("* no faster trial is as good · Ctrl-C stops", FAINT)]
 
 
 def _first_line(text: str | None) -> str:

@@ -14,7 +14,7 @@ from puffer_train.backend.devices import choose_device
 from puffer_train.config import Config
 from puffer_train.core.errors import RunError, UsageError
 from puffer_train.core.notes import note
-from puffer_train.report.dashboard import terminal_can_show_it
+from puffer_train.report import terminal
 from puffer_train.report.text import printable, rounded, short_name, short_path
 from puffer_train.sweep import folder as files
 from puffer_train.sweep.display import LiveTable, PlainRuns
@@ -61,7 +61,7 @@ def _run_trials(
     base, earlier = study.question.config.base, study.history()
     _introduce(study, earlier)
     display: LiveTable | PlainRuns = PlainRuns(study.goal, earlier)
-    if terminal_can_show_it() and not plain:
+    if terminal.can_be_drawn_on() and not plain:
         display = LiveTable(short_name(base.env_name or ""), study.goal, options)
         display.open()
     try:

@@ -13,7 +13,7 @@ import torch
 from puffer_train.core import notes
 from puffer_train.core.errors import PufferError, RunError, UsageError
 from puffer_train.core.paths import returning_here
-from puffer_train.report.wandb import WandbLogger
+from puffer_train.report.loggers import WandbLogger
 from puffer_train.sweep.folder import FAILURES
 from puffer_train.sweep.pruning import PruningLimits
 from puffer_train.sweep.records import History, Options, Run

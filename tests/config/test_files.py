@@ -38,6 +38,9 @@ VARIANTS = {
     "UTF-16": CLEAN.encode("utf-16"),
     "UTF-16, big-endian": codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"),
     "UTF-16 with no mark": CLEAN.encode("utf-16-le"),
+    "UTF-16, big-endian with no mark": CLEAN.encode("utf-16-be"),
+    "UTF-32": CLEAN.encode("utf-32"),
+    "UTF-32 with no mark": CLEAN.encode("utf-32-be"),
     "Windows-1252": CLEAN.encode("cp1252"),
     "CRLF": CLEAN.replace("\n", "\r\n").encode(),
     "CR": CLEAN.replace("\n", "\r").encode(),
@@ -69,6 +72,13 @@ def test_a_variant_gives_the_clean_files_result(tmp_path, variant):
         "train.total_timesteps": 20_000,
     }
     assert load_config(tmp_path / "a.ini") == load_config("breakout", expected)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("word", ["é", "ÉÈ", "½×²", "año", "Ångström", "€"])
+def test_the_shortest_file_keeps_its_letters(tmp_path, encoding, word):
+    (tmp_path / "a.ini").write_bytes(f"[env]\np={word}".encode(encoding))
+    assert load_config(tmp_path / "a.ini").env == {"p": word}
 
 
 def test_a_huge_file_is_refused_without_being_read(tmp_path):

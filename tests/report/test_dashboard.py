@@ -12,9 +12,8 @@ import pytest
 from rich.cells import cell_len
 from rich.console import Console
 
-from puffer_train.report import RunInfo, frame
-from puffer_train.report.lines import PlainLines
-from puffer_train.report.progress import LEARNING, Progress
+from puffer_train.report import RunInfo, dashboard
+from puffer_train.report.progress import LEARNING, PlainLines, Progress
 from puffer_train.report.text import count, duration, rounded
 from puffer_train.report.usage import Gauge, Usage
 
@@ -38,11 +37,11 @@ def picture(reports, width=80, height=24, name="breakout"):
     for metrics in reports:
         progress.add(metrics)
     console = Console(file=io.StringIO(), width=1000)
-    console.print(frame.draw(progress, GAUGES, width, height, "a hint"))
+    console.print(dashboard.draw(progress, GAUGES, width, height, "a hint"))
     return console.file.getvalue()
 
 
-def test_the_picture_holds_the_pace_the_figures_and_the_machine():
+def test_the_picture_holds_the_pace_the_metrics_and_the_machine():
     text = picture(map(report, range(1, 41)))
     for part in (
         "breakout .* fused · cuda:0",
@@ -68,8 +67,8 @@ def test_the_curve_rises_with_the_return_and_ends_where_the_run_is():
 @pytest.mark.parametrize(("width", "height"), [(80, 24), (200, 60), (60, 20), (30, 10), (12, 4)])
 @pytest.mark.parametrize("reports", [0, 1, 100])
 def test_the_picture_fits_the_terminal(width, height, reports):
-    figures = {f"図{'x' * 9 * index}": -1.2345e20 for index in range(12)}
-    rows = [report(index + 1, **figures) for index in range(reports)]
+    metrics = {f"図{'x' * 9 * index}": -1.2345e20 for index in range(12)}
+    rows = [report(index + 1, **metrics) for index in range(reports)]
     lines = picture(rows, width, height, name="長い" * 60).splitlines()
     assert len(lines) < height
     assert {cell_len(line) for line in lines} == {min(width, 120)}
@@ -153,7 +152,7 @@ def test_prints_and_notes_appear_above_one_whole_dashboard():
         subprocess.run(["echo", "from a worker"])
         note("a note")
         time.sleep(0.4)
-        board._file.write("^C")  # as the terminal echoes it
+        board._live._file.write("^C")  # as the terminal echoes it
     """)
     assert rows[:4] == ["from Python [bold]", r"100% from C \x1b[2J", "from a worker", "a note"]
     assert [row[0] for row in rows[4:-1]] == ["╭", *"│" * (len(rows) - 7), "╰"]
@@ -162,7 +161,7 @@ def test_prints_and_notes_appear_above_one_whole_dashboard():
 
 
 def test_the_dashboard_follows_a_resize():
-    rows = in_terminal("termios.tcsetwinsize(board._file, (20, 60))")
+    rows = in_terminal("termios.tcsetwinsize(board._live._file, (20, 60))")
     assert {len(row) for row in rows[:-1]} == {60}
     assert len(rows) <= 20
 

@@ -8,7 +8,7 @@ import pytest
 
 import puffer_train as pt
 from puffer_train.cli.main import main
-from puffer_train.report.background import Background, any_is_stalled
+from puffer_train.report.loggers import Background, any_is_stalled
 
 SMALL = {"vec.total_agents": 16, "train.horizon": 8, "train.total_timesteps": 1280}
 FLAGS = [f"--{key}={value}" for key, value in SMALL.items()]
@@ -128,7 +128,7 @@ class Interrupter:
         os.kill(os.getpid(), signal.SIGINT)
 
 config = pt.load_config("breakout", {SMALL!r} | {{"train.total_timesteps": 10**7}})
-trainer = pt.Trainer(config, reporters=[*pt.reporting.default_reporters(), Interrupter()])
+trainer = pt.Trainer(config, reporters=[*pt.report.default_reporters(), Interrupter()])
 trainer.run()
 """
     cells = [
