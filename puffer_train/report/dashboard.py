@@ -1,6 +1,9 @@
 """The dashboard, in a terminal and in a notebook. Names go in as plain text, never as markup."""
 
+import contextlib
+import dataclasses
 import io
+import os
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -35,6 +38,9 @@ class Dashboard:
     def __init__(self) -> None:
         self._live: LivePicture | None = None
         self._under_way = False
+        self._here = os.curdir
+        with contextlib.suppress(OSError):
+            self._here = str(Path.cwd())  # an environment may call os.chdir
 
     def open(self) -> LivePicture:
         """Take the terminal until `close`. Otherwise it is taken from `start` to `finish`."""
@@ -44,6 +50,8 @@ class Dashboard:
         return self._live
 
     def start(self, info: RunInfo) -> None:
+        if info.run_dir:
+            info = dataclasses.replace(info, run_dir=Path(short_path(info.run_dir, self._here)))
         self._closes_at_finish, self._under_way = self._live is None, True
         self._progress, self._usage = Progress(info), Usage(info.device)
         self.open().picture = self._picture("Ctrl-C saves and stops")

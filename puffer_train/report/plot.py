@@ -1,5 +1,6 @@
 """Runs' curves: read from their folders, joined over seeds, and drawn."""
 
+import contextlib
 import importlib
 import itertools
 import json
@@ -8,11 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import safetensors
 from rich.console import Console
 from rich.text import Text
 
 from puffer_train.config import ini
 from puffer_train.config.names import suggestion
+from puffer_train.config.sections import ADDED_KEYS
 from puffer_train.core import extras
 from puffer_train.core.errors import UsageError
 from puffer_train.core.notes import note
@@ -26,6 +29,7 @@ _NOT_A_DIFFERENCE = (
     "base.keep_checkpoints",
     "sweep.",
 )
+_UNNAMED = ("none", "environment")  # of an environment from Python: not saved yet, or a lambda
 _MAX_POINTS = 1000
 _MAX_LABEL_KEYS = 3
 
@@ -33,7 +37,8 @@ _MAX_LABEL_KEYS = 3
 @dataclass(frozen=True)
 class RunReports:
     folder: Path
-    settings: dict[str, str]
+    seed: str | None
+    settings: dict[str, str]  # all else that is known to have decided the run
     rows: list[dict[str, float]]
 
 
@@ -64,10 +69,10 @@ def read_curves(paths: Sequence[str], metric: str, against: str) -> list[Curve]:
         raise UsageError(f"none of these runs has a value for {metric!r}.{advice}")
     if lacking:
         note(f"Left out, as they have no value for {metric}: {', '.join(lacking)}.")
-    labels = _labels(list(groups.values()))
+    seeds = [part for group in groups.values() for part in _seeds_of_one_run(group)]
     return [
         _join(label, group, metric, against)
-        for label, group in zip(labels, groups.values(), strict=True)
+        for label, group in zip(_labels(seeds), seeds, strict=True)
     ]
 
 
@@ -94,27 +99,64 @@ def _read_run(folder: Path) -> RunReports:
             if line.strip() and line.endswith(b"\n"):  # a live run's last line may be half written
                 note(f"{folder / 'metrics.jsonl'}:{number} is not a report, and is skipped.")
     if not (folder / "config.ini").exists():
-        return RunReports(folder, {"run": folder.name}, rows)
-    entries = ini.read_file(folder / "config.ini")
-    settings = {e.name: str(e.value) for e in entries if not e.name.startswith(_NOT_A_DIFFERENCE)}
-    return RunReports(folder, settings, rows)
+        return RunReports(folder, None, {"base.env_name": str(folder)}, rows)
+    written = ADDED_KEYS | {e.name: str(e.value) for e in ini.read_file(folder / "config.ini")}
+    settings = {k: v for k, v in written.items() if not k.startswith(_NOT_A_DIFFERENCE)}
+    saved = _saved_facts(folder)
+    name = saved.pop("environment", "none")
+    if settings.get("base.env_name", "none") == "none":
+        settings["base.env_name"] = name
+    return RunReports(folder, written.get("base.seed"), settings | saved, rows)
+
+
+def _saved_facts(folder: Path) -> dict[str, str]:
+    """What the newest checkpoint knows of a run, and config.ini does not."""
+    files = folder.glob("checkpoints/step-*.safetensors")
+    for file in sorted(files, key=lambda file: (len(file.name), file.name), reverse=True):
+        damage = (OSError, ValueError, KeyError, TypeError, AttributeError)
+        with contextlib.suppress(safetensors.SafetensorError, *damage):
+            with safetensors.safe_open(file, "numpy") as checkpoint:
+                saved = checkpoint.metadata()
+            changes = json.loads(saved["changes"]).items()
+            return {
+                "environment": str(json.loads(saved["environment"])),
+                **{key: saved[key] for key in ("spaces", "state_layout", "own_code")},
+                **{f"{key}(set)": str(value) for key, value in changes},
+            }
+    return {}
+
+
+def _seeds_of_one_run(group: list[RunReports]) -> list[list[RunReports]]:
+    """`group` whole, or each run alone where equal settings do not show that they are seeds."""
+    if len(group) == 1:
+        return [group]
+    if len({run.seed for run in group}) < len(group):
+        reason = "some share a seed. To join them, name one run for each seed"
+    elif group[0].settings["base.env_name"] in _UNNAMED:
+        reason = "their environments have no name. To join such runs, give Trainer a named function"
+    else:
+        return [group]
+    note(f"{', '.join(run.folder.name for run in group)} are drawn apart, as {reason}.")
+    return [[run] for run in group]
 
 
 def _labels(groups: list[list[RunReports]]) -> list[str]:
-    """The environment and the few settings that differ; where many do, the folder's name."""
+    """The environment and the few settings that differ; where that is unclear, the folder."""
     labels = []
     for group in groups:
         own = group[0].settings
-        env = own.get("base.env_name", "none")
-        peers = [g[0].settings for g in groups if g[0].settings.get("base.env_name") == env]
-        keys = sorted({key for peer in peers for key, _ in peer.items() ^ own.items()})
+        env = own["base.env_name"]
+        peers = [g[0].settings for g in groups if g[0].settings["base.env_name"] == env]
+        differing = {key for peer in peers for key, _ in peer.items() ^ own.items()}
+        keys = sorted(key for key in differing if "." in key)
         words = [f"{key.rpartition('.')[2]}={own.get(key, 'default')}" for key in keys]
-        if env == "none" or len(words) > _MAX_LABEL_KEYS:
-            label = group[0].folder.name
-        else:
-            label = " ".join([short_name(env), *words])
-        labels.append(f"{label} (median of {len(group)})" if len(group) > 1 else label)
-    return labels
+        is_clear = env not in _UNNAMED and len(words) <= _MAX_LABEL_KEYS
+        labels.append(" ".join([short_name(env), *words]) if is_clear else "")
+    return [
+        (label if label and labels.count(label) == 1 else group[0].folder.name)
+        + f" (median of {len(group)})" * (len(group) > 1)
+        for label, group in zip(labels, groups, strict=True)
+    ]
 
 
 def _join(label: str, group: list[RunReports], metric: str, against: str) -> Curve:
@@ -125,7 +167,7 @@ def _join(label: str, group: list[RunReports], metric: str, against: str) -> Cur
     x = np.unique(np.concatenate([line[0] for line in lines]))
     if len(x) > _MAX_POINTS:
         x = x[np.linspace(0, len(x) - 1, _MAX_POINTS).astype(int)]
-    # A run counts only over the stretch that it has reported, and each x is some run's own.
+    # A run counts only over the steps that it has reported, and each x is some run's own.
     values = np.array([np.interp(x, own_x, y, left=np.nan, right=np.nan) for own_x, y in lines])
     return Curve(
         label,

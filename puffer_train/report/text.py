@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import re
 from pathlib import Path
 
@@ -46,10 +47,10 @@ def duration(seconds: float | None) -> str:
     return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s"
 
 
-def short_path(path: Path) -> str:
-    """From the current folder, where it lies within that."""
+def short_path(path: Path, start: str = os.curdir) -> str:
+    """From the folder `start`, where it lies within that."""
     with contextlib.suppress(ValueError, OSError):
-        return str(path.relative_to(Path.cwd()))
+        return str(path.relative_to(Path(start).absolute()))
     return str(path)
 
 

@@ -1,9 +1,12 @@
 import json
+from functools import partial
 from xml.etree import ElementTree
 
+import gymnasium
 import pytest
 from PIL import Image
 
+from puffer_train import Trainer
 from puffer_train.cli.main import main
 from puffer_train.config import load_config
 
@@ -75,3 +78,53 @@ def test_mistakes_exit_2_with_the_fix(make_run, tmp_path, capfd):
     ]:
         assert main(["plot", *arguments]) == 2
         assert message in capfd.readouterr().err
+
+
+def cart_pole():
+    return gymnasium.make("CartPole-v1")
+
+
+def mountain_car():
+    return gymnasium.make("MountainCar-v0")
+
+
+@pytest.fixture
+def train(tmp_path):
+    def train(seed, env, change=None, **options):
+        folder = tmp_path / f"run{len(list(tmp_path.iterdir()))}"
+        keys = {"vec.total_agents": 2, "vec.num_workers": 0, "train.horizon": 4}
+        keys |= {"train.total_timesteps": 16, "base.seed": seed, "base.run_dir": folder}
+        with Trainer(load_config(None, keys), env, **options) as trainer:
+            if change:
+                next(iter(trainer))
+                trainer.set(*change)
+            trainer.run()
+        return str(folder)
+
+    return train
+
+
+def labels(capfd, *runs):
+    return [curve["label"] for curve in curves(capfd, *runs, "--metric=entropy")]
+
+
+def test_environments_from_python_are_told_apart_by_name_and_by_spaces(train, capfd):
+    named = [train(0, cart_pole), train(1, cart_pole), train(2, mountain_car)]
+    assert labels(capfd, *named) == ["cart_pole (median of 2)", "mountain_car"]
+    names = ("CartPole-v1", "Acrobot-v1")
+    made = [train(seed, partial(gymnasium.make, name)) for seed, name in enumerate(names)]
+    assert labels(capfd, *made) == ["run3", "run4"]
+
+
+def test_runs_are_drawn_apart_where_nothing_shows_that_they_are_seeds(train, capfd, caplog):
+    lambdas = [train(0, lambda: cart_pole()), train(1, lambda: cart_pole())]
+    assert labels(capfd, *lambdas) == ["run0", "run1"]
+    assert "have no name" in caplog.text
+    twins = [train(0, partial(gymnasium.make, "CartPole-v1", max_episode_steps=n)) for n in (2, 3)]
+    assert labels(capfd, *twins) == ["run2", "run3"]
+    assert "share a seed" in caplog.text
+
+
+def test_a_run_that_was_changed_on_its_way_is_no_seed_of_the_others(train, capfd):
+    runs = [train(0, cart_pole), train(1, cart_pole, ("train.vf_coef", 0.5))]
+    assert labels(capfd, *runs) == ["cart_pole vf_coef(set)=default", "cart_pole vf_coef(set)=0.5"]
