@@ -13,6 +13,7 @@ unless PUFFER_WERROR=1, which makes warnings and failures fatal.
 import os
 import platform
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -123,9 +124,17 @@ def compile_steps(folder: Path) -> list[Step]:
     return steps
 
 
+def write_schema_header() -> None:
+    header, schema = Path("csrc/schema.h"), Path("puffer_train/core/schema.py")
+    text = runpy.run_path(str(schema))["c_header"]()
+    if not header.exists() or header.read_text() != text:
+        header.write_text(text)
+
+
 def build_library(folder: Path) -> Path:
     if platform.system() == "Windows":
         raise BuildError("it needs GCC or Clang on Linux or macOS; on Windows, use WSL")
+    write_schema_header()
     steps = compile_steps(folder)
     with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS") or min(os.cpu_count() or 1, 8))) as pool:
         list(pool.map(Step.make, steps))

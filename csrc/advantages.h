@@ -1,9 +1,14 @@
-// One step back in time of GAE or V-trace.
+// What the end of an episode means for values, and one step back in time of GAE or V-trace.
 #pragma once
 
 #include "elementary.h"
 
 namespace pt {
+
+// A row's `next_value`, as puffer_train/collect/base.py has it. A truncated episode has ended too.
+PT_INLINE float bootstrap(bool ended, bool truncated, float final_value, float following_value) {
+  return truncated ? final_value : ended ? 0.0f : following_value;
+}
 
 // In the order of `Settings`.
 struct AdvantageSettings {

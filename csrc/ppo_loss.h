@@ -2,20 +2,9 @@
 #pragma once
 
 #include "action_distribution.h"
-#include "settings.h"
+#include "schema.h"
 
 namespace pt {
-
-// The order of STATISTICS in puffer_train/engines/base.py.
-enum Statistic {
-  kPolicyLoss,
-  kValueLoss,
-  kEntropy,
-  kApproxKl,
-  kClipFraction,
-  kReplayError,
-  kStatistics
-};
 
 template <class T>
 struct PpoTargets {

@@ -7,24 +7,21 @@ import torch
 from torch import Tensor
 
 from puffer_train.backend.buffers import Observed
+from puffer_train.backend.devices import own_defaults
 from puffer_train.config import Config
 from puffer_train.core.errors import UsageError
 from puffer_train.core.spaces import SpaceError, Spaces
 from puffer_train.ops import reference
-from puffer_train.policy import Policy
-from puffer_train.runs import restoring
-from puffer_train.runs.assembly import make_policy, with_code
-from puffer_train.runs.checkpoint import DamagedCheckpointError
-from puffer_train.runs.saved import Code, RunPath, SavedRun, open_run
+from puffer_train.policy import Code, Policy
+from puffer_train.runs.saved import RunPath, TrainedPolicy, open_run
 
 
-class Agent:
+class Agent(TrainedPolicy):
     """Acts in plain PyTorch on the CPU. `seed` keys its sampled actions."""
 
     def __init__(self, policy: Policy, spaces: Spaces, config: Config, seed: int = 0) -> None:
-        self.policy = policy.eval()
-        self.spaces, self.config = spaces, config
-        self._seed, self._step = seed, torch.zeros(1, dtype=torch.int64)
+        super().__init__(policy.eval(), spaces, config)
+        self._seed, self._step = seed, torch.zeros(1, dtype=torch.int64, device="cpu")
 
     @property
     def observation_space(self) -> Any:
@@ -35,12 +32,13 @@ class Agent:
         return self.spaces.action_space
 
     @torch.no_grad()
+    @own_defaults()
     def act(
         self, observation: Any, state: Any = None, *, greedy: bool = False, mask: Any = None
     ) -> tuple[Any, Tensor]:
         """One agent's action and its next state. `state` is None when an episode begins."""
         observed = self._encode(observation, mask)
-        head, state = policy_step(self.policy, observed, self._checked(state))
+        head, state = self.policy.step(observed, self._checked(state))
         layout = self.spaces.layout
         row, unused = torch.empty(1, layout.action_size), torch.empty(2, 1)
         reference.sample_actions(
@@ -83,39 +81,9 @@ class Agent:
         return given.reshape(initial.shape).clone()
 
 
-def policy_step(policy: Policy, observed: Observed, state: Tensor) -> tuple[Tensor, Tensor]:
-    """The policy's head and the next state, for rows under one batch dimension."""
-    resets = torch.zeros(state.shape[0], 1, dtype=torch.bool)
-    head, _, state = policy(observed[:, None], state, resets)
-    return head[:, 0], state
-
-
 def load_agent(run: RunPath, *, encoder: Code = None, policy: Code = None, seed: int = 0) -> Agent:
     """From a run folder or a checkpoint file. It needs no environment, compiler or GPU."""
-    return agent_from(open_run(run), encoder, policy, seed)
-
-
-def agent_from(saved: SavedRun, encoder: Code, factory: Code, seed: int = 0) -> Agent:
-    config = with_code(saved.config, None, encoder, factory)
-    saved.check_policy_code(config, encoder, factory)
-    _check_size(saved)
-    policy = make_policy(saved.spaces, config, encoder, factory)
-    restoring.load_weights(policy, saved)
-    return Agent(policy, saved.spaces, config, seed)
-
-
-def _check_size(saved: SavedRun) -> None:
-    """A policy far larger than the file's tensors must not be built just to find that out."""
-    own, spaces, shape = saved.checkpoint.own_code, saved.spaces, saved.config.policy
-    rows = 0 if "factory" in own else shape.hidden_size * shape.num_layers + spaces.layout.head_size
-    if not own and not spaces.needs_encoder:
-        rows += spaces.layout.features
-    claimed = max(rows * shape.hidden_size, spaces.layout.features)
-    for part in () if own else spaces.observation_parts:
-        if part.leaf.use == "index":
-            claimed = max(claimed, int(part.leaf.counts.max()))
-    held = sum(tensor.numel() for tensor in saved.checkpoint.section("policy").values())
-    if claimed > max(held, 2**20):
-        raise DamagedCheckpointError(
-            saved.path, f"it describes a policy of {claimed:,} weights or more, and holds {held:,}"
-        )
+    trained = open_run(run).load_policy(encoder, policy)
+    agent = Agent(trained.policy, trained.spaces, trained.config, seed)
+    agent.config_file = trained.config_file
+    return agent

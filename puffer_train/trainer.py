@@ -1,8 +1,7 @@
-"""A run, from its config to its last checkpoint."""
+"""A run, from its config to its last checkpoint. `Trainer._loop` is where training happens."""
 
 import contextlib
 import copy
-import json
 import math
 import time
 import weakref
@@ -12,23 +11,28 @@ from typing import Any, Self
 
 from puffer_train.agent import Agent
 from puffer_train.backend import cpu, memory
-from puffer_train.backend.clock import Clock, startup_origin
+from puffer_train.backend.clock import Clock, PhaseTimer, startup_origin
 from puffer_train.backend.devices import choose_device, selected
 from puffer_train.config import Config
 from puffer_train.core.errors import PufferError, RunError, UsageError
+from puffer_train.core.hooks import Hook, Report, RunState
 from puffer_train.core.notes import note
 from puffer_train.core.results import Summary
+from puffer_train.environments.recipe import is_native
+from puffer_train.learn.diagnosis import Diagnosis
+from puffer_train.learn.metrics import MetricsReader
+from puffer_train.learn.schedule import checked_change, resolve_auto
+from puffer_train.policy import Code, with_code
 from puffer_train.report import Reporter, RunInfo, default_reporters
-from puffer_train.runs.assembly import assemble, is_native, with_code
-from puffer_train.runs.checkpoint import Checkpoint
-from puffer_train.runs.mid_run import checked_change, storable
-from puffer_train.runs.pacing import Pacer, Report
+from puffer_train.report.hook import Reporting
+from puffer_train.runs.assembly import assemble
+from puffer_train.runs.checkpoint import storable
+from puffer_train.runs.pacing import Pacer
 from puffer_train.runs.ranks import Ranks
 from puffer_train.runs.recorder import Recorder
-from puffer_train.runs.restoring import with_policy_shape
-from puffer_train.runs.resuming import Resumption, plan_resume
-from puffer_train.runs.saved import Code, RunPath, open_run
-from puffer_train.runs.signals import pass_on
+from puffer_train.runs.resume import Resumption, plan_resume, restore
+from puffer_train.runs.saved import RunPath, open_run
+from puffer_train.runs.signals import Abandoned, Interruptions, pass_on
 
 
 class Trainer:
@@ -51,7 +55,7 @@ class Trainer:
         run_folder: bool = True,
         _plan: Resumption | None = None,
     ) -> None:
-        self._origin = startup_origin()
+        self._origin, home = startup_origin(), Path.cwd()  # an environment may change the folder
         if not isinstance(config, Config):
             raise UsageError(
                 f"Trainer takes a config first, not a {type(config).__name__}. Write "
@@ -59,46 +63,159 @@ class Trainer:
             )
         plan = _plan or Resumption(config)
         self._ranks = ranks = Ranks.join()
-        self.device = choose_device(config.base.device, ranks.local_rank)
-        first_config = with_code(config, env, encoder, policy).for_device(self.device)
-        initial = None if init is None else ranks.by_first(lambda: open_run(init))
-        if initial:
-            first_config = with_policy_shape(first_config, initial, self.device)
-        self._changes = plan.changes
-        self.config = first_config.replace(plan.changes) if plan.changes else first_config
-        source = self.config.base.env_name or env
+        config = with_code(config, env, encoder, policy)
+        source = config.base.env_name or env
         if source is None:
             raise UsageError(
                 "No environment is named. Give one (puffer train breakout), set env_name in "
                 "[base], or in Python pass env=."
             )
-        cpu.set_threads(self.config.vec.num_threads)
-        with self._working(UsageError):
-            parts = assemble(
-                self.config, source, encoder, policy, self.device, ranks, initial, plan.saved
-            )
-        self.policy, self._parts = parts.policy, parts
-        self._environment, self._training = parts.environment, parts.training
-        self._close_parts = weakref.finalize(self, parts.close)
-        self._clock = Clock(self.device, plan.saved.checkpoint.seconds if plan.saved else 0.0)
-        interval = self.config.base.checkpoint_seconds
-        self._save_every = interval if run_folder and interval is not None else math.inf
-        self._pacer = Pacer(self._training, self._clock, ranks, is_native(source), self._save_every)
-        self._recorder = Recorder(default_reporters() if reporters is None else reporters, ranks)
+        device = choose_device(config.base.device, ranks.local_rank, native_game=is_native(source))
+        self.device, config = device, config.for_device(device)
+        initial = None if init is None else ranks.by_first(lambda: open_run(init))
+        if initial:
+            config = initial.lend_policy_shape(config, device)
+        in_force = config.replace(plan.changes)
+        cpu.set_threads(config.vec.num_threads)
+        with self._working(UsageError), contextlib.ExitStack() as on_failure:
+            parts = assemble(in_force, source, encoder, policy, device, ranks, initial, plan.saved)
+            self._parts, self.policy = parts, parts.policy
+            self._close_parts = weakref.finalize(self, parts.close)
+            on_failure.callback(self._close_parts)
+            config = config.replace(parts.automatic)
+            self._run = RunState(parts.learner.plan.steps, parts.learner.total_iterations)
+            self._clock = Clock(device, plan.saved.checkpoint.seconds if plan.saved else 0.0)
+            self._recorder = Recorder(parts, self._run, self._clock, ranks, config, plan.changes)
+            on_failure.callback(self._recorder.close)
+            self._add_hooks(default_reporters() if reporters is None else reporters, run_folder)
+            if plan.saved:
+                restore(parts, self._run, plan, ranks)
+                self._timer.go_on_from(self._run.latest)
+            if run_folder:
+                self._recorder.open(home, plan, initial)
+            on_failure.pop_all()
         self._startup_seconds: float | None = None
         self._under_way = self._failed = False
-        self._saved_at, self._saved = self._clock.seconds, self._progress()
-        try:
-            if run_folder:
-                self._recorder.open(first_config, parts.environment.name, self.step, plan.folder)
-                if initial or (plan.saved and not plan.in_place):
-                    self.save()  # so that the new folder can be resumed without the old one
-            if plan.saved:
-                self._recorder.latest = plan.saved.checkpoint.metrics
-                self._recorder.checkpoint = self._recorder.checkpoint or plan.saved.path.absolute()
-        except BaseException:
-            self.close()
-            raise
+
+    def _add_hooks(self, reporters: Sequence[Reporter], saves: bool) -> None:
+        parts, ranks, clock = self._parts, self._ranks, self._clock
+        self._timer = PhaseTimer(
+            self.device, parts.learner.graph.enabled and parts.environment.native
+        )
+        self._interruptions = Interruptions(parts, ranks, clock)
+        self._metrics = MetricsReader(parts.learner, clock, self._timer)
+        self._hooks: list[Hook] = [
+            self._interruptions,
+            self._metrics,
+            Pacer(clock, ranks, self._recorder.save_every if saves else math.inf),
+            Diagnosis(parts.learner, parts.collector.rollout),
+            self._recorder,
+            Reporting(reporters if ranks.rank == 0 else [], self._info, self.summary),
+        ]
+
+    def _loop(self, reports: list[Report]) -> None:
+        """On a GPU this only queues work, until a hook wants a sync."""
+        run, hooks, timer = self._run, self._hooks, self._timer
+        collector, learner = self._parts.collector, self._parts.learner
+        while not (run.finished or run.stopped_by or (run.pauses_at_reports and reports)):
+            for hook in hooks:
+                hook.before_rollout(run)
+            with timer.phase("rollout"):
+                rollout = collector.collect()
+            with timer.phase("update"):
+                learner.update(rollout)
+            run.iteration += 1
+            for hook in hooks:
+                hook.after_update(run)
+            if run.wants_sync or run.finished:
+                reports[:] = self._sync()
+
+    def _sync(self) -> list[Report]:
+        """Wait for the device, and give the reports that have fallen due."""
+        self._run.wants_sync = False
+        self._metrics.read(self._run)
+        reports = self._publish()
+        self._parts.take_up_policy()
+        for hook in self._hooks:
+            hook.after_sync(self._run)
+        return reports
+
+    def _publish(self, *, last: bool = False) -> list[Report]:
+        reports = self._metrics.take_reports(self._run, last=last)
+        for hook in self._hooks:
+            hook.on_reports(reports)
+        return reports
+
+    def run(self, *, reraise: bool = True) -> Summary:
+        """Train to the end. SIGINT or SIGTERM saves the run, which can go on later.
+
+        The signal then raises KeyboardInterrupt or SystemExit, unless `reraise` is false.
+        """
+        self._train(until_report=False, after_pause=True)
+        if self._run.stopped_by and reraise:
+            pass_on(self._run.stopped_by)
+        return self.summary()
+
+    def __iter__(self) -> Iterator[Report]:
+        """Training waits at each report, so `set` and `save` act at the step that it names."""
+        after_pause = True
+        while not self._run.finished:
+            reports = self._train(until_report=True, after_pause=after_pause)
+            after_pause = False
+            if self._run.stopped_by:
+                pass_on(self._run.stopped_by)
+            yield from reports
+
+    def _train(self, *, until_report: bool, after_pause: bool) -> list[Report]:
+        """The loop, between its beginning and whichever end it comes to."""
+        self._check_usable()
+        run, reports = self._run, list[Report]()
+        run.pauses_at_reports = until_report
+        with self._interruptions.listening(run), self._working(RunError):
+            try:
+                self._begin(after_pause)
+                try:
+                    self._loop(reports)
+                except Abandoned:
+                    self._interruptions.undo(run)
+                    self._sync()
+                if run.finished or run.stopped_by:
+                    self._finish()
+            except BaseException as error:
+                self._fail(error)
+                raise
+        return reports
+
+    def _begin(self, after_pause: bool) -> None:
+        self._failed = False
+        if not self._under_way:
+            for hook in self._hooks:
+                hook.start(self._run)
+            self._under_way = after_pause = True
+        self._parts.take_up_policy()
+        if after_pause:
+            self._clock.start()
+        if self._startup_seconds is None:
+            self._startup_seconds = time.perf_counter() - self._origin
+
+    def _finish(self) -> None:
+        self._publish(last=True)
+        self._under_way = False
+        for hook in self._hooks:
+            hook.finish(self._run)
+
+    def _fail(self, error: BaseException) -> None:
+        """Keep the last whole iteration, if it is still at hand."""
+        self._failed, self._under_way = True, False
+        if isinstance(error, Exception):
+            self._interruptions.undo(self._run)
+            if self._run.whole and self._ranks.size == 1:
+                with contextlib.suppress(Exception):  # the first failure is the one to report
+                    self._metrics.read(self._run)
+            with contextlib.suppress(Exception):
+                self._publish(last=True)
+        for hook in self._hooks:
+            hook.fail(self._run, error)
 
     @classmethod
     def resume(
@@ -114,8 +231,7 @@ class Trainer:
         """Go on in a run folder, or from one checkpoint file in a new folder."""
         plan = plan_resume(run, overrides, Ranks.join())
         try:
-            if plan.saved and env is None and plan.config.base.env_name is None:
-                env = plan.saved.environment(None)
+            plan.check_code(with_code(plan.config, env, encoder, policy), env)
             trainer = cls(
                 plan.config, env, encoder=encoder, policy=policy, reporters=reporters, _plan=plan
             )
@@ -123,51 +239,18 @@ class Trainer:
             if plan.folder:
                 plan.folder.unlock()
             raise
-        if trainer._pacer.finished:
+        if trainer._run.finished:
             note(f"The run is done. Raise train.total_timesteps above {trainer.step:,} for more.")
         return trainer
 
-    def run(self, *, reraise: bool = True) -> Summary:
-        """Train to the end. SIGINT or SIGTERM saves the run, which can go on later.
-
-        The signal then raises KeyboardInterrupt or SystemExit, unless `reraise` is false.
-        """
-        self._train(until_report=False, after_pause=True)
-        if self._pacer.stopped_by and reraise:
-            pass_on(self._pacer.stopped_by)
-        return self.summary()
-
-    def __iter__(self) -> Iterator[Report]:
-        """Training waits at each report, so `set` and `save` act at the step that it names."""
-        after_pause = True
-        while not self._pacer.finished:
-            reports = self._train(until_report=True, after_pause=after_pause)
-            after_pause = False
-            if self._pacer.stopped_by:
-                pass_on(self._pacer.stopped_by)
-            yield from reports
-
-    def _train(self, *, until_report: bool, after_pause: bool) -> list[Report]:
-        pacer, recorder = self._pacer, self._recorder
-        reports: list[Report] = []
-        with pacer.stop.listening(), self._working(RunError), self._keeping_what_is_good():
-            self._begin(after_pause)
-            while not (pacer.finished or pacer.stopped_by or (until_report and reports)):
-                pacer.play(until_report=until_report)
-                reports = pacer.take_reports()
-                recorder.add(reports, at_once=until_report)
-                due = self._clock.seconds - self._saved_at >= self._save_every
-                if pacer.agree(due) and not pacer.finished:
-                    self.save()
-            if pacer.finished or pacer.stopped_by:
-                self._end()
-        if pacer.finished:  # a signal that came during the last save is still the caller's
-            pacer.stopped_by = pacer.stopped_by or pacer.stop.received
-        return reports
+    @property
+    def config(self) -> Config:
+        """The settings in force."""
+        return self._recorder.config
 
     @property
     def step(self) -> int:
-        return self._training.iteration * self._training.steps_per_iteration
+        return self._run.step
 
     @property
     def run_dir(self) -> Path | None:
@@ -179,81 +262,64 @@ class Trainer:
         return self._ranks.rank
 
     def summary(self) -> Summary:
-        seconds, checkpoint = self._clock.seconds, self._recorder.checkpoint
+        run, seconds, checkpoint = self._run, self._clock.seconds, self._recorder.checkpoint
         fields = {
-            "steps": self.step,
+            "steps": run.step,
             "seconds": seconds,
             "startup_seconds": self._startup_seconds,
-            "sps": self.step / seconds if seconds else None,
-            "episode_return": self._recorder.latest.get("episode_return"),
-            "engine": self._training.engine.name,
+            "sps": run.step / seconds if seconds else None,
+            "episode_return": run.latest.get("episode_return"),
+            "engine": self._parts.engine.name,
             "device": str(self.device),
             "run_dir": self.run_dir and str(self.run_dir),
             "checkpoint": checkpoint and str(checkpoint),
-            "stopped_by": self._pacer.stopped_by and self._pacer.stopped_by.name,
+            "stopped_by": run.stopped_by and run.stopped_by.name,
         }
-        latest = {k: v for k, v in self._recorder.latest.items() if k not in (*fields, "step")}
+        latest = {k: v for k, v in run.latest.items() if k not in (*fields, "step")}
         return Summary(**fields, **latest)
 
     def set(self, key: str, value: Any) -> None:
         """Change "train.KEY" or "env.KEY" from the next iteration on. Checkpoints keep it."""
         self._check_usable()
+        environment, learner = self._parts.environment, self._parts.learner
         name, config = checked_change(self.config, key, value)
+        config = config.replace(resolve_auto(config.train, environment))
         with selected(self.device):
             if name.startswith("env."):
-                self._environment.set_parameter(name.removeprefix("env."), config[name])
+                environment.set_parameter(name.removeprefix("env."), config[name])
             else:
-                self._training.reconfigure(config)
-        self.config, self._changes = config, self._changes | {name: config[name]}
+                learner.configure(config.train)
+                self._run.total_iterations = learner.total_iterations
+        self._recorder.change(name, config)
 
     def call_env(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of every Python environment, in its worker, and list the results."""
         self._check_usable()
-        call = getattr(self._environment, "call", None)
-        if call is None:
-            raise UsageError(
-                f"{self._environment.name} is a native game, which has no methods to call. "
-                'Change its parameters with trainer.set("env.KEY", value).'
-            )
-        return call(name, *args, **kwargs)
+        results = self._parts.environment.call(name, *args, **kwargs)
+        self._recorder.remark("Trainer.call_env may have changed the environment")
+        return results
 
     def agent(self) -> Agent:
         """A copy of the policy as it is now."""
-        environment = self._environment
-        return Agent(copy.deepcopy(self.policy).cpu(), environment.spaces, self.config)
+        return Agent(copy.deepcopy(self.policy).cpu(), self._parts.environment.spaces, self.config)
 
     def save(self) -> Path:
+        """Write a checkpoint, which `keep_checkpoints` never deletes."""
         self._check_usable()
         if self.run_dir is None:
             raise UsageError("This Trainer has run_folder=False, so it has nowhere to save.")
         with self._working(RunError):
-            self._recorder.reclaim()
-            self._recorder.publish()
-            checkpoint = Checkpoint(
-                tensors=self._ranks.gather(self._training.state_tensors()),
-                step=self.step,
-                seconds=self._clock.seconds,
-                config=storable(self.config.to_flat() | {"base.run_dir": None}),
-                spaces=json.loads(self._environment.spaces.to_json()),
-                environment=self._environment.name,
-                state_layout=self._parts.state_layout,
-                changes=storable(self._changes),
-                own_code=self._parts.own_code,
-                metrics=self._recorder.latest,
-            )
-            path = self._recorder.save(checkpoint, self.config.base.keep_checkpoints)
-        self._saved_at, self._saved = self._clock.seconds, self._progress()
-        if not self._under_way:
-            self._recorder.release()
-        return path
+            return self._recorder.save(kept=True)
 
     def close(self) -> None:
         """Save what is unsaved, and free the environment and the run folder."""
         with contextlib.ExitStack() as stack:
-            stack.callback(self._recorder.close)
+            for hook in reversed(self._hooks):
+                stack.callback(hook.close)
             stack.callback(self._close_parts)
-            if self._close_parts.alive and self._pacer.whole and not self._failed:
-                self._end()
+            if self._close_parts.alive and self._run.whole and not self._failed:
+                with self._working(RunError):
+                    self._finish()
 
     def __enter__(self) -> Self:
         return self
@@ -263,72 +329,28 @@ class Trainer:
             self._failed = True
         self.close()
 
-    def _begin(self, after_pause: bool) -> None:
-        self._check_usable()
-        self._pacer.go_on()
-        self._failed = False
-        if not self._under_way:
-            self._recorder.reclaim()
-            self._recorder.start(self._info())
-            self._under_way = after_pause = True
-        if after_pause:
-            self._clock.start()
-        if self._startup_seconds is None:
-            self._startup_seconds = time.perf_counter() - self._origin
-
-    def _end(self) -> None:
-        self._recorder.add(self._pacer.take_reports(last=True), at_once=True)
-        stopped_unsaved = self._pacer.stopped_by and not self._recorder.checkpoint
-        if self.run_dir and (self._progress() != self._saved or stopped_unsaved):
-            self.save()
-        self._recorder.release()
-        if self._under_way:
-            self._under_way = False
-            self._recorder.finish(self.summary().to_dict())
-
     def _info(self) -> RunInfo:
-        training = self._training
+        environment = self._parts.environment
         return RunInfo(
-            env_name=self._environment.name,
-            engine=training.engine.name,
+            env_name=environment.name,
+            engine=self._parts.engine.name,
             device=str(self.device),
-            total_steps=training.total_iterations * training.steps_per_iteration,
+            total_steps=self._run.total_iterations * self._run.steps_per_iteration,
             first_step=self.step,
             parameters=sum(weight.numel() for weight in self.policy.parameters()),
-            agents=self._environment.num_agents * self._ranks.size,
+            agents=environment.num_agents * self._ranks.size,
             run_dir=self.run_dir,
             config=storable(self.config.to_flat()),
-            figure_names=self._environment.metric_names,
+            figure_names=environment.metric_names,
         )
-
-    def _progress(self) -> tuple[int, str]:
-        return self.step, json.dumps(storable(self._changes))
 
     def _check_usable(self) -> None:
         if not self._close_parts.alive:
             raise UsageError("This Trainer is closed. Go on with Trainer.resume.")
-        if not self._pacer.whole:
+        if not self._run.whole:
             raise RunError("This Trainer failed part-way. Go on with Trainer.resume.")
 
     @contextlib.contextmanager
     def _working(self, failure: type[PufferError]) -> Iterator[None]:
         with selected(self.device), self._ranks.together(), memory.explained(self.device, failure):
             yield
-
-    @contextlib.contextmanager
-    def _keeping_what_is_good(self) -> Iterator[None]:
-        """After a failure, save the last whole iteration if it is still at hand."""
-        try:
-            yield
-        except BaseException as error:
-            self._failed = True
-            if isinstance(error, Exception) and self.run_dir and self.rank == 0:
-                with contextlib.suppress(PufferError):  # the first failure is the one to report
-                    self._recorder.add(self._pacer.take_reports(last=True), at_once=True)
-                    if self._ranks.size == 1 and self._progress() != self._saved:
-                        self.save()
-                if self._recorder.checkpoint:
-                    note(f"The last good checkpoint is {self._recorder.checkpoint}.")
-            self._under_way = False
-            self._recorder.release()
-            raise

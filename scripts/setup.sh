@@ -47,8 +47,8 @@ install_pins() {
 # By content, as a checkout or a copy may leave changed files with old dates.
 native_state() {
   echo "$python ${CXX:-} ${CXXFLAGS:-} ${LDFLAGS:-}"
-  find setup.py csrc envs puffer_train/_native*.so -type f ! -name '*.cu' -exec cksum {} + \
-    2>/dev/null | sort || true
+  find setup.py csrc envs puffer_train/core/schema.py puffer_train/_native*.so -type f \
+    ! -name '*.cu' -exec cksum {} + 2>/dev/null | sort || true
 }
 
 build_native() (

@@ -6,11 +6,11 @@ from dataclasses import dataclass, fields
 
 import torch
 
-from puffer_train.backend.buffers import Observed, Rollout
-from puffer_train.backend.settings import Settings
+from puffer_train.backend.buffers import HiddenState, Minibatch, Observed, Rollout, Settings
 from puffer_train.config import PolicyConfig
 from puffer_train.core.environment import EnvOptions
-from puffer_train.engines.base import STATISTICS, HiddenState, Minibatch, RngKey
+from puffer_train.core.schema import STATISTICS
+from puffer_train.engines.base import ActingEngine, RngKey
 from puffer_train.engines.optimizer import Optimizer
 from puffer_train.games.environment import NativeEnvironment
 from puffer_train.ops.reference import logprob_and_entropy
@@ -85,7 +85,7 @@ def rng_at(step=0, **more):
     return RngKey(seed=5, step=torch.tensor([step]), first_agent=1000, **more)
 
 
-class Replay:
+class Replay(ActingEngine):
     """An engine that takes recorded actions, and judges them with the plain policy."""
 
     def __init__(self, policy, actions, arithmetic=PLAIN):

@@ -4,13 +4,15 @@ from contextlib import contextmanager
 
 import torch
 
-from puffer_train.core.environment import TOTALS, EnvOptions, metric_sums
-from puffer_train.engines.base import RngKey
+from puffer_train.collect.choice import make_collector
+from puffer_train.core.environment import EnvOptions
+from puffer_train.core.schema import TOTALS
+from puffer_train.engines.base import ActingEngine, RngKey
 from puffer_train.environments import open_environment
 
 
-class ScriptedEngine:
-    """Its memory counts its steps. Its value is the first feature + 100 × the steps before."""
+class ScriptedEngine(ActingEngine):
+    """Its state counts its steps. Its value is the first feature + 100 × the steps before."""
 
     name = "scripted"
     capturable = True
@@ -45,7 +47,7 @@ def playing(source, agents=1, horizon=7, parameters=None, device="cpu", **option
         engine = ScriptedEngine(environment.spaces.layout)
         rng = RngKey(0, torch.zeros(1, dtype=torch.int64, device=device), env_options.first_agent)
         state = torch.zeros(environment.num_agents, 1, device=device)
-        yield environment, environment.collector(engine, rng, state, horizon)
+        yield environment, make_collector(environment, engine, rng, state, horizon)
     finally:
         environment.close()
 
@@ -59,5 +61,5 @@ def play(source, *args, **options):
 def means(environment):
     episodes, *sums = totals = environment.totals.sum(0).tolist()
     ours = {name: total / max(episodes, 1) for name, total in zip(TOTALS[1:], sums, strict=False)}
-    own = {name: total / n for name, (total, n) in metric_sums(environment, totals).items() if n}
+    own = {name: total / n for name, (total, n) in environment.metric_sums(totals).items() if n}
     return {"episodes": episodes} | ours | own

@@ -13,7 +13,7 @@ from small_runs import STEPS, Counter, differing, reports, small, tensors, train
 
 import puffer_train as pt
 from puffer_train.cli.main import main
-from puffer_train.runs import pacing
+from puffer_train.learn.metrics import reports_at
 from puffer_train.runs.folder import list_checkpoints
 
 
@@ -60,7 +60,7 @@ def test_iterating_and_running_give_the_same_reports(tmp_path, device):
 
 @pytest.mark.parametrize("iterations", [50, 200, 5000, 100_000])
 def test_a_run_of_any_length_has_fifty_reports_and_not_thousands(iterations):
-    assert 50 <= sum(map(pacing.reports_at, range(1, iterations + 1))) < 1000
+    assert 50 <= sum(map(reports_at, range(1, iterations + 1))) < 1000
 
 
 def test_seconds_cover_the_steps_and_not_the_start_up_or_a_pause():
@@ -115,8 +115,7 @@ def test_the_metrics_ring_wraps_round(monkeypatch):
         return [heard[1]["learning_rate"] for heard in listener.heard if heard[0] == "report"]
 
     expected = rates()
-    monkeypatch.setattr("puffer_train.learn.metrics.RING_SIZE", 5)
-    monkeypatch.setattr("puffer_train.learn.training.Training.ring_size", 5)
+    monkeypatch.setattr("puffer_train.learn.ring.RING_SIZE", 5)
     assert rates() == expected == sorted(set(expected), reverse=True)
 
 
@@ -160,7 +159,6 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_checkpoint(t
         train_until(trainer, 2)
         with torch.no_grad():
             trainer.policy.network.decoder.weight[-1] = math.nan
-        trainer._training.engine.refresh()
         with pytest.raises(pt.RunError, match="diverged"):
             trainer.run()
         with pytest.raises(pt.RunError):

@@ -2,12 +2,13 @@
 // any other: a team of warps runs the network, and one more warp samples and plays.
 //   PT_TILES        of 16 agents in a block: 1 or 2
 //   PT_AGENTS       of a world, which must fit in a block
-//   PT_TIME_LIMIT   whether episodes can be cut off
+//   PT_TIME_LIMIT   whether episodes can be truncated
 //   PT_HELD         whether the weights fit in the team's registers
 //   PT_BLOCKS       how many blocks a multiprocessor should hold
 // Example constants: PT_HIDDEN=64 PT_LAYERS=2 PT_FEATURES=118 PT_MINGRU=1
 //   PT_ACTIONS=0,3 PT_MASKED=0 PT_GAME_HEADER="breakout.h" PT_AGENTS=1 PT_TIME_LIMIT=1
 //   PT_TILES=1 PT_HELD=1 PT_BLOCKS=1 PT_SHARED_BYTES=49152
+#include "advantages.h"
 #include "cuda/fused/actor.h"
 #include "game/device_game.h"
 #include "game/interface.h"
@@ -27,7 +28,6 @@ struct CollectArguments {
   i64 worlds, horizon;
   float* state;
   bool* resets;
-  u32* magnitudes;  // the bits of each feature's largest, which this raises
   const i64* step;
   u64 seed;
   i64 first_agent, greedy;
@@ -124,7 +124,7 @@ PT_INLINE void run_network(const Block& block) {
     columns.pass(block, features, (played ? recorded : block.game.features).from(block.first), step,
                  played);
   }
-  columns.report(block.a.magnitudes);
+  columns.report(reinterpret_cast<u32*>(block.rollout.magnitudes));
   actor.for_each_state([&](int agent, int i, float x) {
     if (agent < block.agents) block.a.state[(block.first + agent) * kStateSize + i] = x;
   });
@@ -184,9 +184,8 @@ PT_INLINE void run_games(const Block& block) {
 
     const float value = valid ? shared.board.value(own) : 0.0f;
     if (is_agent && step > 0) {
-      rollout.next_values[row - 1] = truncated ? shared.final_board.value(own)
-                                     : ended   ? 0.0f
-                                               : value;
+      const float final_value = truncated ? shared.final_board.value(own) : 0.0f;
+      rollout.next_values[row - 1] = bootstrap(ended, truncated, final_value, value);
     }
     if (!played) break;
     if (is_agent) {

@@ -26,7 +26,7 @@ static_assert(sizeof(Shared) <= PT_SHARED_BYTES);
 
 // No more blocks than bundles.
 extern "C" __global__ void __launch_bounds__(kTeam, 1)
-    fused_gradient(PolicyView policy, RolloutView rollout, MinibatchView batch) {
+    fused_gradient(PolicyView policy, RolloutView rollout, Minibatch batch) {
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
   const i64 bundles = (batch.sequences + kBundle - 1) / kBundle;
   const auto boundary = [&](i64 block) { return int(block * bundles / gridDim.x) * kBundleChunks; };

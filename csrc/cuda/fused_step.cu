@@ -6,7 +6,7 @@
 //   PT_ACTIONS=2,3,17 PT_MASKED=1 PT_METHOD=kAdam PT_SHARED_BYTES=8192
 #include "cuda/fused/muon.h"
 #include "cuda/fused/shape.h"
-#include "settings.h"
+#include "schema.h"
 
 namespace pt {
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "contract.h"
+#include "schema.h"
 
 namespace pt {
 
@@ -30,9 +31,6 @@ constexpr int max_agents_of() {
     return 1;
   }
 }
-
-// The columns of an agent's totals, as TOTALS in puffer_train/core/environment.py.
-enum Total { kEpisodes, kReturn, kReturnSquared, kLength, kCutOff, kFirstMetric };
 
 // All that a world is: plain data, in whole 8-byte words. A checkpoint holds these bytes.
 template <class Game>
@@ -144,8 +142,8 @@ class Runner {
     ++world.steps;
 
     const bool timed_out = reached(world.steps, spec_.time_limit);
-    const bool cut_off = !timed_out && reached(world.steps, limits_.max_episode_steps);
-    const Endings endings{acting & ~step.alive_, timed_out || cut_off ? step.alive_ : 0};
+    const bool unfinished = !timed_out && reached(world.steps, limits_.max_episode_steps);
+    const Endings endings{acting & ~step.alive_, timed_out || unfinished ? step.alive_ : 0};
     const bool counted = !reached(world.episodes, limits_.episode_quota);
     for (int agent = 0; agent < agents(); ++agent) {
       float reward = acting >> agent & 1 ? paid[agent] : 0.f;
@@ -156,7 +154,7 @@ class Runner {
       *rewards[agent] = reward;
       world.returns[agent] += reward;
       if (counted && (endings.terminated | endings.truncated) >> agent & 1) {
-        count_episode(world, agent, cut_off && endings.truncated >> agent & 1, totals[agent]);
+        count_episode(world, agent, unfinished && endings.truncated >> agent & 1, totals[agent]);
       }
     }
     world.alive = step.alive_ & ~endings.truncated;
@@ -215,14 +213,14 @@ class Runner {
     }
   }
 
-  PT_INLINE void count_episode(const World<Game>& world, int agent, bool cut_off,
+  PT_INLINE void count_episode(const World<Game>& world, int agent, bool unfinished,
                                double* totals) const {
     const double total = world.returns[agent];
     add_to_total(totals + kEpisodes, 1);
-    add_to_total(totals + kReturn, total);
-    add_to_total(totals + kReturnSquared, total * total);
-    add_to_total(totals + kLength, world.steps);
-    if (cut_off) add_to_total(totals + kCutOff, 1);
+    add_to_total(totals + kEpisodeReturn, total);
+    add_to_total(totals + kEpisodeReturnSquared, total * total);
+    add_to_total(totals + kEpisodeLength, world.steps);
+    if (unfinished) add_to_total(totals + kUnfinished, 1);
     if constexpr (HasReport<Game>::value) {
       puffer::Report report(totals + kFirstMetric, limits_.figures);
       world.game.report(p_, agent, report);

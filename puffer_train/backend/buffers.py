@@ -1,93 +1,100 @@
-"""The preallocated buffers that a collector fills and the learner reads."""
+"""The tables of the schema as tensors on a device."""
 
-from dataclasses import dataclass
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
+from puffer_train.backend import memory
+from puffer_train.core import schema
 from puffer_train.core.schema import Layout
 
 
-@dataclass
-class Observed:
-    """What agents see, raw, under any leading dimensions. Parts of width 0 are empty tensors."""
+class Buffers:
+    """A dataclass with a tensor for each field of its `table`."""
 
-    features: Tensor  # (..., features) float32
-    pixels: Tensor  # (..., pixels) uint8
-    masks: Tensor  # (..., logits) bool, or (..., 0) where every action is always legal
+    table: ClassVar[schema.Table]
+    sized_by: ClassVar[str] = memory.ROLLOUT_KEYS  # what to lower if they do not fit
+
+    def __init_subclass__(cls, table: schema.Table) -> None:
+        cls.table = table
+        cls.__annotations__ = dict.fromkeys(table, Tensor)
+        dataclasses.dataclass(cls, eq=False)
+
+    if TYPE_CHECKING:
+        __dataclass_fields__: ClassVar[dict[str, Any]]
+
+        def __init__(self, *tensors: Tensor | None, **named: Tensor | None) -> None: ...
+        def __getattr__(self, name: str) -> Tensor: ...
+        def __setattr__(self, name: str, tensor: Tensor) -> None: ...
+
+    @classmethod
+    def of_sizes(
+        cls, sizes: Mapping[str, int], device: torch.device, leading: tuple[int, ...] = ()
+    ) -> Self:
+        """`leading` axes come before each field's own."""
+        wanted = {name: field for name, field in cls.table.items() if not field.optional}
+        size = math.prod(leading) * sum(field.bytes(sizes) for field in wanted.values())
+        memory.require(size, device, cls.sized_by)
+        tensors = {
+            name: torch.full(
+                (*leading, *field.shape(sizes)), field.fill, dtype=dtype_of(field), device=device
+            )
+            for name, field in wanted.items()
+        }
+        return cls(*map(tensors.get, cls.table))
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in vars(self).items() if tensor is not None}
+
+    def saved(self) -> dict[str, Tensor]:
+        """Those that a checkpoint holds, by their names there."""
+        saved = {name: field.saved_in for name, field in self.table.items() if field.saved_in}
+        return {f"{section}.{name}": getattr(self, name) for name, section in saved.items()}
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        return type(self)(*[x if x is None else change(x) for x in vars(self).values()])
+
+    def __getitem__(self, index: int | slice | Tensor | tuple[int | slice | None, ...]) -> Self:
+        return self.map(lambda tensor: tensor[index])
+
+    def copy_(self, other: Self) -> None:
+        for name, tensor in other.tensors().items():
+            getattr(self, name).copy_(tensor)
+
+
+def dtype_of(field: schema.Field) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, field.dtype.name)
+    return dtype
+
+
+class Observed(Buffers, table=schema.OBSERVED):
+    """Under any leading axes."""
 
     @classmethod
     def allocate(cls, layout: Layout, shape: tuple[int, ...], device: torch.device) -> "Observed":
-        mask_size = layout.logits if layout.masked else 0
-        return cls(
-            features=torch.zeros(*shape, layout.features, device=device),
-            pixels=torch.zeros(*shape, layout.pixels, dtype=torch.uint8, device=device),
-            masks=torch.ones(*shape, mask_size, dtype=torch.bool, device=device),
-        )
-
-    def __getitem__(
-        self, index: int | slice | Tensor | tuple[int | slice | None, ...]
-    ) -> "Observed":
-        return Observed(self.features[index], self.pixels[index], self.masks[index])
-
-    def copy_(self, other: "Observed") -> None:
-        self.features.copy_(other.features)
-        self.pixels.copy_(other.pixels)
-        self.masks.copy_(other.masks)
+        return cls.of_sizes(layout.sizes(), device, shape)
 
 
-@dataclass
-class Decision:
+class Decision(Buffers, table=schema.DECISION):
     """Where a policy step writes its results. The rows may be strided views of a rollout."""
 
-    actions: Tensor  # (n, action_size) float32
-    logprobs: Tensor  # (n,)
-    values: Tensor  # (n,)
+
+class HiddenState(Buffers, table=schema.HIDDEN_STATE):
+    """What agents carry from one step to the next."""
 
 
-@dataclass
-class Rollout:
-    """N agents' sequences of T steps, each contiguous in memory.
-
-    A row that is not `valid` holds finite numbers, a mask that allows its action, and 0 for its
-    reward, value and next value. No advantage flows back through it.
-    """
-
-    initial_state: Tensor  # (N, state_size) the memory before step 0 and before its reset
-    observed: Observed  # (N, T, ...)
-    resets: Tensor  # (N, T) bool: the memory was cleared before this step
-    actions: Tensor  # (N, T, action_size)
-    logprobs: Tensor  # (N, T)
-    values: Tensor  # (N, T) in the learner's reward scale
-    rewards: Tensor  # (N, T) as the environment paid them
-    next_values: Tensor  # (N, T) 0 at termination, the final observation's at a time limit
-    ended: Tensor  # (N, T) bool: terminated or cut off
-    valid: Tensor  # (N, T) bool
-    # (features,) the largest since they were last zeroed, from an engine that finds them cheaply
-    magnitudes: Tensor | None = None
+class Rollout(Buffers, table=schema.ROLLOUT):
+    """What a collector fills and the learner reads: each agent's sequence, contiguous."""
 
     @classmethod
     def allocate(
         cls, layout: Layout, agents: int, horizon: int, state_size: int, device: torch.device
     ) -> "Rollout":
-        def numbers(*extra: int) -> Tensor:
-            return torch.zeros(agents, horizon, *extra, device=device)
-
-        def flags(value: bool) -> Tensor:
-            return torch.full((agents, horizon), value, device=device)
-
-        return cls(
-            initial_state=torch.zeros(agents, state_size, device=device),
-            observed=Observed.allocate(layout, (agents, horizon), device),
-            resets=flags(False),
-            actions=numbers(layout.action_size),
-            logprobs=numbers(),
-            values=numbers(),
-            rewards=numbers(),
-            next_values=numbers(),
-            ended=flags(False),
-            valid=flags(True),
-        )
+        return cls.of_sizes(layout.sizes(agents=agents, horizon=horizon, state=state_size), device)
 
     @property
     def agents(self) -> int:
@@ -97,7 +104,31 @@ class Rollout:
     def horizon(self) -> int:
         return self.rewards.shape[1]
 
-    def decision(self, step: int, agents: slice = slice(None)) -> Decision:
-        return Decision(
-            self.actions[agents, step], self.logprobs[agents, step], self.values[agents, step]
-        )
+    @property
+    def observed(self) -> Observed:
+        return Observed(*[getattr(self, name) for name in Observed.table])
+
+    def decision(self, step: int) -> Decision:
+        return Decision(*[getattr(self, name)[:, step] for name in Decision.table])
+
+
+class Minibatch(Buffers, table=schema.MINIBATCH):
+    pass
+
+
+class Settings:
+    """The continuous settings in force, on the device, so that changing one compiles nothing."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.data = torch.zeros(len(schema.SETTINGS), dtype=torch.float32, device=device)
+
+    def __getitem__(self, name: str) -> Tensor:
+        """A 0-d view."""
+        return self.data[schema.SETTINGS.index(name)]
+
+    def __setitem__(self, name: str, value: float | None) -> None:
+        self[name].fill_(math.inf if value is None else value)
+
+    @property
+    def loss_coefficients(self) -> Tensor:
+        return self.data[: len(schema.LOSS_COEFFICIENTS)]

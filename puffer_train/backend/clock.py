@@ -1,11 +1,13 @@
-"""The two times that a run reports: `startup_seconds` and `seconds`."""
+"""The times that a run reports, measured without making the host wait for a GPU."""
 
+import contextlib
 import itertools
 import os
 import time
-from collections.abc import Callable, Mapping
-from itertools import pairwise
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -40,7 +42,7 @@ class Clock:
 
     def start(self) -> None:
         """Go on from `seconds`."""
-        self._wait()
+        self.wait()
         self._origin = time.perf_counter() - self.seconds
 
     def mark(self) -> Mark:
@@ -53,11 +55,11 @@ class Clock:
     def settle(self, marks: list[Mark]) -> list[float]:
         """Wait for the device, and give the seconds at which it passed each mark."""
         last = self.mark()
-        self._wait()
+        self.wait()
         self.seconds = time.perf_counter() - self._origin
         return [self.seconds - _between(mark, last) for mark in marks]
 
-    def _wait(self) -> None:
+    def wait(self) -> None:
         if self.queues:
             torch.cuda.synchronize(self._device)
 
@@ -73,39 +75,41 @@ _SAMPLE_EVERY = 16  # iterations: an event between two graphs costs a GPU a few 
 
 
 class PhaseTimer:
+    """Where the time goes."""
+
     def __init__(self, device: torch.device, queued: bool) -> None:
         """`queued` says that the phases only queue work on a GPU."""
         self.seconds: dict[str, float] = {}
         self._device, self._queued = device, queued
-        self._samples: list[dict[str, tuple[torch.cuda.Event, torch.cuda.Event]]] = []
-        self._unsettled = 0
+        self._samples: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {}
+        self._calls = Counter[str]()  # since the last `settle`
 
-    def run(self, phases: Mapping[str, Callable[[], object]]) -> None:
-        if not self._queued:
-            for name, phase in phases.items():
-                began = time.perf_counter()
-                phase()
-                if self._device.type == "cuda":
-                    torch.cuda.synchronize(self._device)
-                self._add(name, time.perf_counter() - began)
-            return
-        sampled = self._unsettled % _SAMPLE_EVERY == 0
-        events = [_now()] if sampled else []
-        for phase in phases.values():
-            phase()
-            events += [_now()] if sampled else []
-        if sampled:
-            self._samples.append(dict(zip(phases, pairwise(events), strict=True)))
-        self._unsettled += 1
+    def go_on_from(self, report: Mapping[str, Any]) -> None:
+        for name, value in report.items():
+            if name.endswith("_seconds") and not name.startswith("env_"):
+                self.seconds[name.removesuffix("_seconds")] = value or 0.0
+
+    @contextlib.contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        if self._queued:
+            start = None if self._calls[name] % _SAMPLE_EVERY else _now()
+            yield
+            self._calls[name] += 1
+            if start is not None:
+                self._samples.setdefault(name, []).append((start, _now()))
+        else:
+            began = time.perf_counter()
+            yield
+            if self._device.type == "cuda":
+                torch.cuda.synchronize(self._device)
+            self._add(name, time.perf_counter() - began)
 
     def settle(self) -> None:
         """Bring `seconds` up to date, once the device has caught up."""
-        for sample in self._samples:
-            for name, (start, end) in sample.items():
-                self._add(
-                    name, start.elapsed_time(end) / 1e3 * self._unsettled / len(self._samples)
-                )
-        self._samples, self._unsettled = [], 0
+        for name, samples in self._samples.items():
+            mean = sum(start.elapsed_time(end) for start, end in samples) / 1e3 / len(samples)
+            self._add(name, mean * self._calls[name])
+        self._samples, self._calls = {}, Counter()
 
     def _add(self, name: str, seconds: float) -> None:
         self.seconds[name] = self.seconds.get(name, 0.0) + seconds

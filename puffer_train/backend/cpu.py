@@ -23,6 +23,8 @@ Kernel = Callable[..., Any]
 # In the order of `enum class Isa` in csrc/cpu/kernel.h.
 ISAS = ("baseline", "avx2", "avx512")
 
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
 _forced_isa: str | None = None
 
 
@@ -165,23 +167,30 @@ def default_threads() -> int:
     return max(1, int(min(cores or 1, cpu_quota())))
 
 
-def cpu_quota(
-    root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> float:
+def cpu_quota(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> float:
     """The cores' worth of time that the tightest control group above this process grants."""
-    quota = math.inf
+    limits = _limits("cpu", ("cpu.cfs_quota_us", "cpu.cfs_period_us"), root, membership)
+    return min((time / period for time, period in limits if time > 0), default=math.inf)
+
+
+def memory_quota(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> float:
+    """The bytes that the tightest control group above this process grants."""
+    limits = _limits("memory", ("memory.limit_in_bytes",), root, membership)
+    return min((size for (size,) in limits), default=math.inf)
+
+
+def _limits(
+    controller: str, version_1_files: tuple[str, ...], root: Path, membership: Path
+) -> Iterator[list[int]]:
+    """The numbers of each limit that is set, from this process's own group up to the root."""
     with suppress(OSError):
         for line in membership.read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if controllers and "cpu" not in controllers.split(","):
+            _, controllers, group = line.split(":", 2)  # only version 1 names its controllers
+            if controllers and controller not in controllers.split(","):
                 continue
-            # Version 1 names its controllers, and has two files for the one of version 2.
-            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            files = version_1_files if controllers else (f"{controller}.max",)
             inner = Path(group.lstrip("/"))
             for level in (inner, *inner.parents):
                 with suppress(OSError, ValueError):  # no such level here, or a limit of "max"
                     text = " ".join((root / controllers / level / f).read_text() for f in files)
-                    time, period = map(int, text.split())
-                    if time > 0:
-                        quota = min(quota, time / period)
-    return quota
+                    yield [int(number) for number in text.split()]

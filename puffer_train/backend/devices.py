@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections.abc import Iterator
 
 import torch
 
@@ -56,3 +57,15 @@ def _named_device(name: str, local_rank: int | None) -> torch.device:
 def selected(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Make a GPU the current one, as streams and graphs go by that."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def own_defaults() -> Iterator[None]:
+    """New tensors are float32 on the CPU, whatever defaults an environment has given torch."""
+    with contextlib.ExitStack() as stack:
+        if (dtype := torch.get_default_dtype()) is not torch.float32:
+            stack.callback(torch.set_default_dtype, dtype)
+            torch.set_default_dtype(torch.float32)
+        if torch.get_default_device().type != "cpu":
+            stack.enter_context(torch.device("cpu"))
+        yield

@@ -9,6 +9,28 @@ import torch
 from torch import Tensor
 
 
+class Replayed:
+    """Runs one function again and again: if `enabled`, as a graph once it has run."""
+
+    def __init__(self, enabled: bool) -> None:
+        self.enabled = enabled
+        self._replay: Callable[[], None] | None = None
+
+    def run(self, function: Callable[[], object]) -> None:
+        (self._replay or function)()
+        if self.enabled and self._replay is None:
+            self._replay = capture(function)
+
+    def capture(self, function: Callable[[], object]) -> None:
+        """Pay for the first run now. The caller puts back what two runs change."""
+        if self.enabled:
+            self._replay = capture(function, [])
+            self._replay()  # the first replay uploads it
+
+    def forget(self) -> None:
+        self._replay = None
+
+
 def capture(
     function: Callable[[], object], preserved: Iterable[Tensor] | None = None
 ) -> Callable[[], None]:

@@ -125,7 +125,7 @@ def _scores(game: str, device: torch.device) -> list[dict[str, Any]]:
     rows = []
     for name, player in scripts.items():
         means = players.first_episodes(game, player, 4096, device, max_steps=20_000)
-        hidden = ("episodes", "episode_return_squared", "cut_off")
+        hidden = ("episodes", "episode_return_squared", "unfinished")
         shown = {key: value for key, value in means.items() if key not in hidden}
         rows.append({"game": game, "player": name, "means": shown})
     return rows

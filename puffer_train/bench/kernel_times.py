@@ -5,11 +5,12 @@ from collections.abc import Callable
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from puffer_train.backend.group import Group
 from puffer_train.config import Config
 from puffer_train.core.environment import EnvOptions
 from puffer_train.games.environment import NativeEnvironment
-from puffer_train.learn.training import Training
 from puffer_train.policy import build_policy
+from puffer_train.runs.assembly import Parts
 
 KERNELS = ("fused_collect", "fused_gradient", "sum_shares", "fused_step")
 _ITERATIONS = 20
@@ -21,13 +22,17 @@ def kernel_times(config: Config, device: torch.device) -> dict[str, float]:
     environment = NativeEnvironment(str(config.base.env_name), env_options)
     policy = build_policy(environment.spaces, config.policy, config.base.seed).to(device)
     with torch.cuda.device(device):
-        training = Training(config, environment, policy, device)
-        training.warm_up()
-        for _ in range(training.total_iterations - 2 * _ITERATIONS):
-            training.iterate()
-        whole = _microseconds(training.iterate, _ITERATIONS)
+        parts = Parts(config, environment, policy, Group())
+        parts.warm_up()
+
+        def iterate() -> None:
+            parts.learner.update(parts.collector.collect())
+
+        for _ in range(parts.learner.total_iterations - 2 * _ITERATIONS):
+            iterate()
+        whole = _microseconds(iterate, _ITERATIONS)
         with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
-            _microseconds(training.iterate, _ITERATIONS)
+            _microseconds(iterate, _ITERATIONS)
         events = {event.key: event for event in profiler.key_averages() if event.key in KERNELS}
         found = {f"{name}, µs a call": events[name].device_time for name in KERNELS}
         in_kernels = sum(event.device_time_total for event in events.values()) / _ITERATIONS

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from puffer_train.backend import graphs
-from puffer_train.core.environment import TOTALS, EnvOptions
+from puffer_train.core.environment import EnvOptions
+from puffer_train.core.schema import TOTALS
 from puffer_train.games.environment import NativeEnvironment
 
 # Gives the (num_agents, action_size) rows of one step.
@@ -78,7 +79,7 @@ def first_episodes(
     """Means over each agent's first episode, so that short episodes are not favoured."""
 
     def open_worlds(count: int) -> NativeEnvironment:
-        env_options = EnvOptions(count, 0, device, parameters or {}, 0, max_steps, episode_quota=1)
+        env_options = EnvOptions(count, 0, device, parameters or {}, 0, max_steps, episodes=count)
         return NativeEnvironment(game, env_options)
 
     environment = open_worlds(agents)

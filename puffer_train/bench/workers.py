@@ -65,7 +65,7 @@ def _random_rate(config: Config) -> float:
 
     from puffer_train.core.environment import EnvOptions
     from puffer_train.environments import open_environment
-    from puffer_train.environments.hosted import PythonEnvironment
+    from puffer_train.environments.hosted import HostEnvironment
 
     vec, random = config.vec, np.random.default_rng(config.base.seed)
     env_options = EnvOptions(
@@ -77,7 +77,7 @@ def _random_rate(config: Config) -> float:
     )
     with contextlib.closing(open_environment(config.base.env_name, env_options)) as environment:
         layout = environment.spaces.layout
-        if not isinstance(environment, PythonEnvironment) or layout.masked:
+        if not isinstance(environment, HostEnvironment) or layout.masked:
             raise UsageError("this benchmark takes a Python environment without masks or tensors.")
         pool, shape = environment.pool, (256, environment.num_agents)
         choices = random.integers(layout.heads or 1, size=(*shape, len(layout.heads)))

@@ -10,16 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from puffer_train.backend.buffers import Decision, Observed
+from puffer_train.backend.buffers import Decision, HiddenState, Observed
 from puffer_train.check import Report
+from puffer_train.collect.choice import make_collector
 from puffer_train.core.environment import EnvOptions
 from puffer_train.core.errors import RunError
 from puffer_train.core.spaces import Layout, Spaces
 from puffer_train.core.spaces.actions import UNBOUNDED
 from puffer_train.core.spaces.description import spell
 from puffer_train.core.spaces.observations import image_shape
-from puffer_train.engines.base import Engine, HiddenState, RngKey
-from puffer_train.environments.hosted import HostedEnvironment
+from puffer_train.engines.base import ActingEngine, RngKey
+from puffer_train.environments.hosted import PythonEnvironment
 from puffer_train.environments.placement import open_python_environment
 from puffer_train.environments.recipe import Recipe
 from puffer_train.environments.shard import FAULT_ADVICE, name_feature
@@ -47,7 +48,7 @@ _FIXES = {
 }
 
 
-class RandomPlayer:
+class RandomPlayer(ActingEngine):
     """The acting half of an engine: any legal choice, and continuous values within the bounds."""
 
     name = "random"
@@ -72,7 +73,7 @@ class RandomPlayer:
 class _Play:
     """What some random play showed."""
 
-    environment: HostedEnvironment
+    environment: PythonEnvironment
     env_options: list[Tensor]  # the first rollout's observations and rewards
     lowest: np.ndarray  # of each feature, and then of each pixel
     highest: np.ndarray
@@ -103,10 +104,10 @@ def check_python(source: Any, parameters: Mapping[str, Any], steps: int, seed: i
 
 def _play(source: Any, env_options: EnvOptions, steps: int, action_seed: int = 0) -> _Play:
     with closing(open_python_environment(source, env_options)) as environment:
-        player = cast(Engine, RandomPlayer(environment.spaces.layout, action_seed))
+        player = RandomPlayer(environment.spaces.layout, action_seed)
         rng = RngKey(0, torch.zeros(1, dtype=torch.int64))
-        state = torch.zeros(environment.num_agents, 0)
-        collector = environment.collector(player, rng, state, HORIZON)
+        state = torch.zeros(environment.num_agents, 0, dtype=torch.float32, device="cpu")
+        collector = make_collector(environment, player, rng, state, HORIZON)
         first: list[Tensor] = []
         extremes: list[Tensor] = []
         rewards, seconds = [], 0.0
@@ -123,7 +124,7 @@ def _play(source: Any, env_options: EnvOptions, steps: int, action_seed: int = 0
                 break
         lowest, highest = (bound.numpy() for bound in torch.stack(extremes).aminmax(dim=0))
         paid = torch.cat(rewards).double().numpy()
-        hosted = cast(HostedEnvironment, environment)
+        hosted = cast(PythonEnvironment, environment)
         return _Play(hosted, first, lowest, highest, paid, len(paid) / seconds)
 
 
@@ -241,7 +242,7 @@ def _check_seeding(report: Report, source: Any, env_options: EnvOptions, play: _
         )
         return
     environment = play.environment
-    shares_a_process = environment.num_agents > environment.agents_per_instance
+    shares_a_process = environment.num_agents > environment.agents_per_world
     if env_options.num_workers and shares_a_process and not repeats(num_workers=2):
         report.error(
             "seeding",

@@ -24,13 +24,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    from puffer_train.environments.recipe import is_native_name
+    from puffer_train.environments.recipe import is_native
 
     config = load_config(args.config, flags.flag_entries(args)).for_device("cpu")
     name = config.base.env_name
     if name is None:
         raise UsageError("which environment? Name one, as in `puffer check my_env.py:make`.")
-    if is_native_name(name):
+    if is_native(name):
         from puffer_train.check.game import check_native
 
         report = check_native(name, config.env, args.steps, config.base.seed)

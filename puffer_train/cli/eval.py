@@ -46,7 +46,6 @@ def policy_code_from(args: argparse.Namespace) -> tuple[str | None, str | None]:
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    from puffer_train.agent import agent_from
     from puffer_train.backend import cpu
     from puffer_train.evaluation.scoring import evaluate
     from puffer_train.runs.saved import open_run
@@ -59,7 +58,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         {"base.env_name": saved.environment(args.env)} | flags.overrides_from(args)
     )
     result = evaluate(
-        agent_from(saved, *policy_code_from(args)),
+        saved.load_policy(*policy_code_from(args)),
         config.base.env_name,
         episodes=args.episodes,
         max_steps=args.max_steps,

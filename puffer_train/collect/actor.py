@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from puffer_train.backend.buffers import Decision, Observed
-from puffer_train.engines.base import Engine, HiddenState, RngKey
+from puffer_train.backend.buffers import Decision, HiddenState, Observed
+from puffer_train.backend.graphs import capture
+from puffer_train.engines.base import ActingEngine, RngKey
 from puffer_train.environments.buffers import Buffers
 
 # An array, its pinned copy as an array and as a tensor, and its copy on the device.
@@ -19,12 +19,12 @@ _Input = tuple[np.ndarray, np.ndarray, Tensor, Tensor]
 class Actor:
     """Acts for one group: `buffers` and `state` are its rows.
 
-    With `take_turns`, only those who are acting advance their memory.
+    With `take_turns`, only those who are acting advance their hidden state.
     """
 
     def __init__(
         self,
-        engine: Engine,
+        engine: ActingEngine,
         buffers: Buffers,
         state: Tensor,
         rng: RngKey,
@@ -41,28 +41,24 @@ class Actor:
 
         self._inputs: list[_Input] = []
         self._observed = Observed(*map(self._input, buffers.observed()))
-        self._memory = HiddenState(state, self._input(self.resets))
+        self._hidden = HiddenState(state, self._input(self.resets))
         self._acting = self._input(buffers.acting) if take_turns else None
         self._step_inputs = len(self._inputs)
         final = self._input(buffers.final_features), self._input(buffers.final_pixels)
         self._final = Observed(*final, torch.ones_like(self._observed.masks))
-        self._final_memory = HiddenState(state, torch.zeros_like(self._memory.resets))
+        self._final_hidden = HiddenState(state, torch.zeros_like(self._hidden.resets))
 
         # One block, so that it comes back in one transfer.
-        self._results = torch.zeros(agents, action_size + 2, device=self.device)
+        self._results = state.new_zeros(agents, action_size + 2)
         self._decision = Decision(self._results[:, :-2], self._results[:, -2], self._results[:, -1])
         self._host_results = self._on_host(self._results)
         results = self._host_results.numpy()
         self.actions, self.logprobs, self.values = results[:, :-2], results[:, -2], results[:, -1]
-        self._values = torch.zeros(agents, device=self.device)
+        self._values = state.new_zeros(agents)
         self._host_values = self._on_host(self._values)
-        arguments = self._observed, self._memory, self.rng, self._decision
-        prepare = getattr(engine, "prepared_act", None)
-        self._act = prepare(*arguments) if prepare else partial(engine.act, *arguments)
+        self._act = engine.prepared_act(self._observed, self._hidden, self.rng, self._decision)
         self._run_step: Callable[[], None] = self._step
-        if self.device.type == "cuda" and getattr(engine, "capturable", False):
-            from puffer_train.backend.graphs import capture
-
+        if self.device.type == "cuda" and engine.capturable:
             self._run_step = capture(self._step, [state, self.rng.step])
 
     def act(self) -> None:
@@ -77,15 +73,15 @@ class Actor:
 
     def current_values(self) -> np.ndarray:
         """Of the observations that `act` would answer. Good until the next call."""
-        return self._value(self._inputs[: self._step_inputs], self._observed, self._memory)
+        return self._value(self._inputs[: self._step_inputs], self._observed, self._hidden)
 
     def final_values(self) -> np.ndarray:
-        """Of the final observations, seen with the memory of the episodes that they end."""
-        return self._value(self._inputs[self._step_inputs :], self._final, self._final_memory)
+        """Of the final observations, seen with the hidden state of the episodes that they end."""
+        return self._value(self._inputs[self._step_inputs :], self._final, self._final_hidden)
 
     def _step(self) -> None:
         _upload(self._inputs[: self._step_inputs])
-        state = self._memory.state
+        state = self._hidden.state
         before = state.clone() if self.take_turns else state
         self._act()
         if self._acting is not None:

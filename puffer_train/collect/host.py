@@ -1,48 +1,33 @@
 """Fills a rollout from a Python environment: on the host, a group at a time."""
 
+from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from puffer_train.backend.buffers import Observed, Rollout
+from puffer_train.backend.buffers import Rollout
 from puffer_train.collect.actor import Actor
-from puffer_train.engines.base import Engine, RngKey
-from puffer_train.environments.buffers import TERMINATED, TRUNCATED, TRUNCATED_UNSEEN
-
-if TYPE_CHECKING:
-    from puffer_train.environments.hosted import PythonEnvironment
+from puffer_train.collect.base import Collector, bootstrap
+from puffer_train.environments.buffers import TRUNCATED, TRUNCATED_UNSEEN
+from puffer_train.environments.hosted import HostEnvironment
 
 # Below this many multiplications a step, a second thread only spins on a core that a worker needs.
 WORTH_THREADS = 1 << 22
 
 
-def _tensors(rollout: Rollout) -> dict[str, Tensor]:
-    own = {field.name: getattr(rollout, field.name) for field in fields(Rollout)}
-    observed = {field.name: getattr(rollout.observed, field.name) for field in fields(Observed)}
-    return {name: t for name, t in (own | observed).items() if isinstance(t, Tensor)}
-
-
 class Record:
-    """Some agents' rows of the host's rollout, as NumPy arrays."""
+    """Some agents' rows of the host's rollout, as a NumPy array for each of its fields."""
 
     def __init__(self, rollout: Rollout, endings: np.ndarray, rows: slice) -> None:
-        self.features = rollout.observed.features.numpy()[rows]
-        self.pixels = rollout.observed.pixels.numpy()[rows]
-        self.masks = rollout.observed.masks.numpy()[rows]
-        self.resets = rollout.resets.numpy()[rows]
-        self.actions = rollout.actions.numpy()[rows]
-        self.logprobs = rollout.logprobs.numpy()[rows]
-        self.values = rollout.values.numpy()[rows]
-        self.rewards = rollout.rewards.numpy()[rows]
-        self.next_values = rollout.next_values.numpy()[rows]
-        self.ended = rollout.ended.numpy()[rows]
-        self.valid = rollout.valid.numpy()[rows]
+        vars(self).update({name: x.numpy()[rows] for name, x in rollout.tensors().items()})
         self.endings = endings[rows]
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> np.ndarray: ...
 
     def write_step(self, place: tuple, actor: Actor, who: slice | np.ndarray) -> None:
         """What the agents `who` saw and did, at `place`: a pair of agents and steps."""
@@ -58,72 +43,56 @@ class Record:
         self.logprobs[place] = actor.logprobs[who]
         self.values[place] = actor.values[who]
 
-    def finish(self) -> None:
-        """`next_values` holds the value of whatever observation followed each row."""
-        self.next_values[self.endings == TERMINATED] = 0
-        np.copyto(self.next_values, self.values, where=self.endings == TRUNCATED_UNSEEN)
-        invalid = ~self.valid
-        self.ended[:] = (self.endings != 0) | invalid
-        self.rewards[invalid] = self.values[invalid] = self.next_values[invalid] = 0
 
+class HostCollector(Collector):
+    """Records on the host, with an actor for each group, and moves the whole rollout at its end."""
 
-class LockstepCollector:
-    """Every agent has a row at every step."""
+    environment: HostEnvironment
 
-    take_turns = False
-
-    def __init__(
-        self,
-        environment: "PythonEnvironment",
-        engine: Engine,
-        rng: RngKey,
-        state: Tensor,
-        horizon: int,
-    ) -> None:
-        self.environment, self.pool = environment, environment.pool
-        self.rng, self.state, self.horizon = rng, state, horizon
-        layout, (agents, state_size) = environment.spaces.layout, state.shape
-        self.rollout = Rollout.allocate(layout, agents, horizon, state_size, state.device)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        environment, state = self.environment, self.hidden.state
+        self.pool, self.horizon = environment.pool, self.rollout.horizon
         self._host = self.rollout
-        if state.device.type != "cpu":
-            self._host = _host_copy(self.rollout)
-        endings = np.zeros((agents, horizon), np.uint8)
-        self.records = [Record(self._host, endings, rows) for rows in self.pool.groups]
+        if state.is_cuda:
+            self._host = self.rollout.map(lambda tensor: tensor.cpu().pin_memory())
+        self._endings = np.zeros(self.rollout.ended.shape, np.uint8)
+        self.records = [Record(self._host, self._endings, rows) for rows in self.pool.groups]
+        buffers, turns = self.pool.buffers, environment.turn_based
         self.actors = [
-            Actor(engine, self.pool.buffers[rows], state[rows], rng, rows.start, self.take_turns)
+            Actor(self.engine, buffers[rows], state[rows], self.rng, rows.start, turns)
             for rows in self.pool.groups
         ]
-        work = (
-            agents * (layout.features + 64 * layout.pixels + 3 * state_size) * max(state_size, 64)
-        )
-        self._one_thread = work < WORTH_THREADS * len(self.actors)
+        layout, (agents, state_size) = environment.spaces.layout, state.shape
+        inputs = layout.features + 64 * layout.pixels + 3 * state_size
+        self._one_thread = agents * inputs * max(state_size, 64) < WORTH_THREADS * len(self.actors)
 
-    def state_tensors(self) -> dict[str, Tensor]:
-        """Not the memory: a Python environment cannot be restored, so its episodes start anew."""
-        return {"step": self.rng.step}
-
-    @torch.no_grad()
-    def collect(self) -> Rollout:
-        if self.environment.begin_collecting():
-            for actor in self.actors:
-                actor.resets[:] = True
-        self.rollout.initial_state.copy_(self.state)
+    def _play(self, restarted: bool) -> None:
+        host, endings = self._host, self._endings
         for actor in self.actors:
+            actor.resets |= restarted
             actor.rng.step.copy_(self.rng.step)
+        host.initial_state.copy_(self.hidden.state)
         with _threads(1 if self._one_thread else torch.get_num_threads()):
-            self._play()
+            following = self._take_steps()
+            host.ended.copy_(torch.from_numpy(endings != 0))
+            truncated = np.isin(endings, (TRUNCATED, TRUNCATED_UNSEEN))
+            unseen = endings == TRUNCATED_UNSEEN
+            bootstrap(host, *map(torch.from_numpy, (following, truncated, unseen)))
         self.rng.step.copy_(self.actors[0].rng.step)
-        for record in self.records:
-            record.finish()
-        if self._host is not self.rollout:
-            for name, tensor in _tensors(self._host).items():
-                if name != "initial_state":
-                    _tensors(self.rollout)[name].copy_(tensor)
-        self.environment.end_collecting()
-        return self.rollout
+        if host is not self.rollout:
+            self.rollout.copy_(host)
 
-    def _play(self) -> None:
-        everyone = slice(None)
+    @abstractmethod
+    def _take_steps(self) -> np.ndarray:
+        """Fill the records. Returns the (N, T) values of what followed each row."""
+
+
+class LockstepCollector(HostCollector):
+    """Every agent has a row at every step."""
+
+    def _take_steps(self) -> np.ndarray:
+        everyone, following = slice(None), []
         for step in range(self.horizon + 1):
             for group, (actor, record) in enumerate(zip(self.actors, self.records, strict=True)):
                 if step > 0:
@@ -133,9 +102,9 @@ class LockstepCollector:
                     actor.act()
                     record.write_step((everyone, step), actor, everyone)
                     self.pool.begin_step(group)
-                    continue
-                following = np.column_stack((record.values[:, 1:], actor.current_values()))
-                np.copyto(record.next_values, following, where=record.endings != TRUNCATED)
+                else:
+                    following += [np.column_stack((record.values[:, 1:], actor.current_values()))]
+        return np.concatenate(following)
 
     def _record_outcome(self, actor: Actor, record: Record, step: int) -> None:
         endings = actor.buffers.endings
@@ -147,7 +116,7 @@ class LockstepCollector:
         np.logical_or(endings, ~record.valid[:, step], out=actor.resets)
 
 
-class TurnCollector(LockstepCollector):
+class TurnCollector(HostCollector):
     """An agent's rows are its own moves, and a row is complete at its next turn or its end.
 
     A world makes `horizon` moves for each of its agents. Moves that find an agent's rows full are
@@ -155,10 +124,8 @@ class TurnCollector(LockstepCollector):
     a move is recorded is settled before it is made, so what is learned from is unbiased.
     """
 
-    take_turns = True
-
-    def _play(self) -> None:
-        players = self.environment.agents_per_instance
+    def _take_steps(self) -> np.ndarray:
+        players = self.environment.agents_per_world
         # For pictures, every move is a step; nothing is learned from those rollouts.
         recorded = self.horizon * (1 if self.environment.renders else players)
         longest = recorded if self.environment.renders else 2 * recorded + 8 * players
@@ -180,6 +147,7 @@ class TurnCollector(LockstepCollector):
                 self._move(group, own, on_the_record=False)
         for own in turns:
             own.drop_open_rows()
+        return self._host.next_values.numpy()
 
     def _move(self, group: int, turns: "_Turns", on_the_record: bool) -> None:
         actor = self.actors[group]
@@ -229,15 +197,6 @@ class _Turns:
         """Those of agents whose turn was too long in coming."""
         who = np.flatnonzero(self.is_open)
         self.record.valid[who, self.latest[who]] = False
-
-
-def _host_copy(rollout: Rollout) -> Rollout:
-    tensors = {
-        name: tensor.cpu().pin_memory() if tensor.is_cuda else tensor.cpu()
-        for name, tensor in _tensors(rollout).items()
-    }
-    observed = Observed(*(tensors.pop(field.name) for field in fields(Observed)))
-    return Rollout(observed=observed, **tensors)
 
 
 @contextmanager

@@ -50,6 +50,10 @@ def shown(value: object) -> str:
 
 
 def read_file(path: Path) -> list[Entry]:
+    return read_text(text_in(path), str(path), path.absolute().parent)
+
+
+def text_in(path: Path) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -57,7 +61,7 @@ def read_file(path: Path) -> list[Entry]:
         raise UsageError(f"cannot read the config {path}: {error.strerror}.") from error
     if len(data) > MAX_BYTES:
         raise UsageError(f"{path} is over 1 MB, so it cannot be a config. Is it the right file?")
-    return read_text(_decode(data, path), str(path), path.absolute().parent)
+    return _decode(data, path)
 
 
 def read_text(text: str, source: str, folder: Path | None = None) -> list[Entry]:

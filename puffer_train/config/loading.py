@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from puffer_train.config import ini, names, pufferlib
+from puffer_train.config import ini, names, pufferlib, recorded
 from puffer_train.config.config import Config, entries_of, is_bundled, named_environment, respelt
 from puffer_train.config.ini import Entry
 from puffer_train.config.pufferlib import VERSIONS
@@ -40,7 +40,7 @@ def load_config(
         from_file = [Entry("base", "env_name", os.fspath(path_or_name))]
     elif path_or_name is not None:
         file = find_file(os.fspath(path_or_name))
-        from_file = ini.read_file(file)
+        from_file = recorded.entries_to_repeat(file)
     env_name = named_environment(last) or named_environment(from_file)
     config = defaults()
     own = own_config(env_name) if env_name else None

@@ -169,7 +169,7 @@ class TrainConfig(Section):
     max_grad_norm: float | None = key(OrNone(_POSITIVE), "Limits the whole gradient's norm.")
     gamma: float | None = key(
         OrNone(_FRACTION, "auto"),
-        f"The discount per step; auto is {USUAL['gamma']}, or less under a short time limit.",
+        f"The discount per step; auto is {USUAL['gamma']}.",
     )
     gae_lambda: float = key(_FRACTION, "Advantages look one step ahead at 0, all the way at 1.")
     clip_coef: float | None = key(

@@ -2,18 +2,27 @@
 
 import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 PARTIAL_SUFFIX = ".partial"
 
 
 def write_atomically(path: Path, content: bytes | bytearray) -> None:
-    """Replace `path` with `content`. On any failure the old file stays as it was."""
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which then replaces `path`. On any failure the old file stays as it was."""
     partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
     try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
+        partial.touch()
+        mode = partial.stat().st_mode  # the user's own, which a library's temporary file lacks
+        yield partial
+        partial.chmod(mode)
+        with partial.open("r+b") as file:
             os.fsync(file.fileno())
         partial.replace(path)
     finally:

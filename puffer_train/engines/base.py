@@ -1,17 +1,19 @@
 """What an engine supplies: the heavy parts of acting and learning."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from functools import partial
+from types import ModuleType
 
 from torch import Tensor
 
-from puffer_train.backend.buffers import Decision, Observed, Rollout
-
-if TYPE_CHECKING:
-    from puffer_train.games.environment import NativeEnvironment
-
-# The order of `Minibatch.statistics`: means over the valid rows.
-STATISTICS = ("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction", "replay_error")
+from puffer_train import ops
+from puffer_train.backend.buffers import Decision, HiddenState, Minibatch, Observed, Rollout
+from puffer_train.engines.optimizer import Optimizer
+from puffer_train.games.environment import NativeEnvironment
+from puffer_train.policy import Policy
 
 
 @dataclass
@@ -24,50 +26,66 @@ class RngKey:
     greedy: bool = False
 
 
-@dataclass
-class HiddenState:
-    """What agents carry from one step to the next."""
-
-    state: Tensor  # (n, state_size) float32; a built-in policy's is its layers' end to end
-    resets: Tensor  # (n,) bool: clear the state before the next step
-
-
-@dataclass
-class Minibatch:
-    """The sequences of one update, with their targets, and where its by-products go."""
-
-    rows: Tensor  # (B,) int64 agents, which may repeat
-    weights: Tensor  # (B,) of each sequence's advantages
-    advantages: Tensor  # (N, T)
-    returns: Tensor  # (N, T)
-    advantage_moments: Tensor  # (2,) mean and deviation; 0 and 1 without normalisation
-    valid_count: Tensor  # (1,) float32, at least 1: what sums over rows are divided by
-    ratios: Tensor | None  # (N, T): the chosen rows receive new / stored probability
-    statistics: Tensor  # (len(STATISTICS),) overwritten
-
-
-class Engine(Protocol):
-    """On a GPU no method waits for the host, so each can be captured in a graph."""
+class ActingEngine(ABC):
+    """What a collector needs. On a GPU no method makes the host wait."""
 
     name: str
-    capturable: bool  # on a GPU, whether a CUDA graph may stand in for its calls
+    capturable = False  # on a GPU, whether a CUDA graph may stand in for its calls
 
-    def refresh(self) -> None:
-        """Take up parameters that something other than `step` has written."""
-
+    @abstractmethod
     def act(self, observed: Observed, hidden: HiddenState, rng: RngKey, out: Decision) -> None:
         """One policy step for n agents. Advances `hidden.state` and `rng.step` in place."""
 
+    @abstractmethod
     def value(self, observed: Observed, hidden: HiddenState, out: Tensor) -> None:
-        """Write the (n,) values of the observations, leaving the memory as it is."""
+        """Write the (n,) values of the observations, leaving the hidden state as it is."""
+
+    def prepared_act(
+        self, observed: Observed, hidden: HiddenState, rng: RngKey, out: Decision
+    ) -> Callable[[], None]:
+        """`act` on tensors that the caller keeps, so that they are checked only once."""
+        return partial(self.act, observed, hidden, rng, out)
+
+    def fixed_weights(self) -> AbstractContextManager[object]:
+        """Within it no weight changes."""
+        return nullcontext()
+
+    def fuses(self, game: NativeEnvironment) -> bool:
+        """Whether `collect` can play this game."""
+        return False
 
     def collect(
-        self, environment: "NativeEnvironment", hidden: HiddenState, rng: RngKey, rollout: Rollout
+        self, game: NativeEnvironment, hidden: HiddenState, rng: RngKey, rollout: Rollout
     ) -> None:
-        """Play a native game for the rollout's horizon, and fill all of the rollout."""
+        """Play the game for the rollout's horizon in one call, and fill all of the rollout."""
+        raise NotImplementedError
 
+
+class Engine(ActingEngine):
+    """What the learner needs too. Without an optimizer it only acts."""
+
+    ops: ModuleType = ops  # for the learner's own arithmetic
+
+    def __init__(self, policy: Policy, optimizer: Optimizer | None) -> None:
+        self.policy, self._optimizer = policy, optimizer
+
+    @property
+    def optimizer(self) -> Optimizer:
+        assert self._optimizer is not None, "this engine was made to act only"
+        return self._optimizer
+
+    def threads(self) -> AbstractContextManager[object]:
+        """The threads that suit a part of an iteration in which this engine does most work."""
+        return nullcontext()
+
+    @abstractmethod
+    def refresh(self) -> None:
+        """Take up parameters that something other than `step` has written."""
+
+    @abstractmethod
     def gradient(self, rollout: Rollout, minibatch: Minibatch) -> Tensor:
         """The PPO loss's gradient, laid out as the flat parameters. The next call may reuse it."""
 
+    @abstractmethod
     def step(self, gradient: Tensor) -> None:
         """Clip the gradient and move the parameters and the optimiser's moments, in place."""

@@ -8,7 +8,9 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from puffer_train.backend.settings import Settings
+from puffer_train.backend import memory
+from puffer_train.backend.buffers import Buffers, Settings
+from puffer_train.core import schema
 
 # csrc/optimizer.h has the same numbers.
 NEWTON_SCHULZ = (
@@ -43,6 +45,10 @@ class Block:
         return math.sqrt(max(1.0, self.rows / self.columns))
 
 
+class OptimizerState(Buffers, table=schema.OPTIMIZER_STATE):
+    sized_by = memory.POLICY_KEYS
+
+
 class Optimizer:
     """Moves the parameters into one buffer, of which they become views."""
 
@@ -60,13 +66,8 @@ class Optimizer:
             self.blocks.append(Block(name, offset, rows, weight.numel() // rows, is_matrix))
             weight.data = self.parameters[self.blocks[-1].span].view(weight.shape)
             offset += weight.numel()
-        self.first_moment = torch.zeros_like(self.parameters)  # Muon's is a sum, Adam's a mean
-        self.second_moment = torch.zeros_like(self.parameters)  # stays 0 under Muon
-        self.updates = torch.zeros(1, dtype=torch.int64, device=self.parameters.device)
-
-    def state_tensors(self) -> dict[str, Tensor]:
-        names = ("first_moment", "second_moment", "updates")
-        return {name: getattr(self, name) for name in names}
+        state = OptimizerState.of_sizes({"parameters": offset}, self.parameters.device)
+        self.state = state.map(lambda x: x.to(self.parameters) if x.is_floating_point() else x)
 
     def strays(self) -> list[tuple[Tensor, Tensor]]:
         """Each weight that its module has moved out of the buffer, with its place there.
@@ -83,30 +84,30 @@ class Optimizer:
     @torch.no_grad()
     def step(self, gradient: Tensor, dtype: torch.dtype | None = None) -> None:
         """`dtype` is that of Muon's matrix products."""
-        self.updates += 1
+        self.state.updates.add_(1)
         norm = torch.linalg.vector_norm(gradient)
         gradient = gradient * (self.settings["max_grad_norm"] / (norm + CLIP_EPS)).clamp(max=1.0)
-        for span, is_matrix in self._stretches:
+        for span, is_matrix in self._spans:
             if is_matrix and self.kind == "muon":
-                moment = self.first_moment[span]
+                moment = self.state.first_moment[span]
                 torch.addcmul(gradient[span], moment, self.settings["momentum"], out=moment)
             else:
                 rate = self.settings["learning_rate" if is_matrix else "vector_learning_rate"]
                 self._adam(span, gradient[span], rate)
         if self.kind == "muon":
-            ahead = torch.addcmul(gradient, self.first_moment, self.settings["momentum"])
+            ahead = torch.addcmul(gradient, self.state.first_moment, self.settings["momentum"])
             for batch in self._batches:
                 batch.move(self.parameters, ahead, self.settings["learning_rate"], dtype)
 
     def _adam(self, span: slice, gradient: Tensor, rate: Tensor) -> None:
-        beta1, count = self.settings["momentum"], self.updates.to(gradient.dtype)
-        first = self.first_moment[span].lerp_(gradient, 1 - beta1)
-        second = self.second_moment[span].lerp_(gradient.square(), 1 - ADAM_BETA2)
+        beta1, count = self.settings["momentum"], self.state.updates.to(gradient.dtype)
+        first = self.state.first_moment[span].lerp_(gradient, 1 - beta1)
+        second = self.state.second_moment[span].lerp_(gradient.square(), 1 - ADAM_BETA2)
         spread = (second / -torch.expm1(count * math.log(ADAM_BETA2))).sqrt_().add_(ADAM_EPS)
         self.parameters[span].addcmul_(first / spread, rate / (1 - beta1**count), value=-1)
 
     @cached_property
-    def _stretches(self) -> list[tuple[slice, bool]]:
+    def _spans(self) -> list[tuple[slice, bool]]:
         """Neighbouring blocks of one kind, joined."""
         joined: list[tuple[slice, bool]] = []
         for block in self.blocks:

@@ -1,23 +1,19 @@
 """The `reference` and `ops` engines: the same PyTorch code on two sets of operators."""
 
+from contextlib import AbstractContextManager
 from types import ModuleType
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from puffer_train.backend.buffers import Decision, Observed, Rollout
-from puffer_train.engines.base import HiddenState, Minibatch, RngKey
+from puffer_train.backend.buffers import Decision, HiddenState, Minibatch, Observed, Rollout
+from puffer_train.engines.base import Engine, RngKey
 from puffer_train.engines.optimizer import Optimizer
-from puffer_train.engines.stepwise import collect_stepwise
 from puffer_train.policy import Policy
 from puffer_train.policy.arithmetic import Arithmetic
 
-if TYPE_CHECKING:
-    from puffer_train.games.environment import NativeEnvironment
 
-
-class TorchEngine:
+class TorchEngine(Engine):
     def __init__(
         self,
         name: str,
@@ -26,7 +22,8 @@ class TorchEngine:
         optimizer: Optimizer | None,
         dtype: torch.dtype | None,
     ) -> None:
-        self.name, self.ops, self.policy, self.optimizer = name, ops, policy, optimizer
+        super().__init__(policy, optimizer)
+        self.name, self.ops = name, ops
         self.arithmetic = Arithmetic(ops, dtype)
         # The user's modules may wait for the host, or do more than a graph would repeat.
         self.capturable = name == "ops" and not policy.own_code
@@ -57,19 +54,15 @@ class TorchEngine:
     def value(self, observed: Observed, hidden: HiddenState, out: Tensor) -> None:
         out.copy_(self._one_step(observed, hidden, None)[1])
 
-    def collect(
-        self, environment: "NativeEnvironment", hidden: HiddenState, rng: RngKey, rollout: Rollout
-    ) -> None:
-        with self.arithmetic.holding_weights():
-            collect_stepwise(self, environment, hidden, rng, rollout)
+    def fixed_weights(self) -> AbstractContextManager[object]:
+        return self.arithmetic.holding_weights()
 
     @torch.enable_grad()
     def gradient(self, rollout: Rollout, minibatch: Minibatch) -> Tensor:
         def chosen(x: Tensor) -> Tensor:
             return x.index_select(0, minibatch.rows)
 
-        seen = rollout.observed
-        observed = Observed(chosen(seen.features), chosen(seen.pixels), chosen(seen.masks))
+        observed = rollout.observed.map(chosen)
         state, resets = chosen(rollout.initial_state), chosen(rollout.resets)
         head, value, _ = self.policy(observed, state, resets, self.arithmetic)
         loss, statistics, ratios = self.ops.ppo_loss(
@@ -82,7 +75,7 @@ class TorchEngine:
             chosen(rollout.values),
             chosen(minibatch.returns),
             minibatch.advantage_moments,
-            self._optimizer.settings.loss_coefficients,
+            self.optimizer.settings.loss_coefficients,
             heads=self.policy.layout.heads,
             log_std=self.policy.log_std,
             masks=observed.masks,
@@ -92,21 +85,16 @@ class TorchEngine:
         minibatch.statistics.copy_(statistics)
         if minibatch.ratios is not None:
             minibatch.ratios.index_copy_(0, minibatch.rows, ratios.to(minibatch.ratios.dtype))
-        parts = torch.autograd.grad(loss, self._optimizer.trained, materialize_grads=True)
+        parts = torch.autograd.grad(loss, self.optimizer.trained, materialize_grads=True)
         return torch.cat([part.flatten() for part in parts])
 
     def step(self, gradient: Tensor) -> None:
-        self._optimizer.step(gradient, self.arithmetic.dtype)
+        self.optimizer.step(gradient, self.arithmetic.dtype)
         for weight, place in self._strays():
             weight.copy_(place)
 
     def _strays(self) -> list[tuple[Tensor, Tensor]]:
-        return self.optimizer.strays() if self.optimizer and self.policy.own_code else []
-
-    @property
-    def _optimizer(self) -> Optimizer:
-        assert self.optimizer is not None, "this engine was made to act only"
-        return self.optimizer
+        return self.optimizer.strays() if self._optimizer and self.policy.own_code else []
 
     def _one_step(
         self, observed: Observed, hidden: HiddenState, state_out: Tensor | None

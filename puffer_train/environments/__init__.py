@@ -5,7 +5,7 @@ Worker processes import this package, so importing it must not import torch.
 
 from typing import TYPE_CHECKING, Any
 
-from puffer_train.environments.recipe import is_native_name
+from puffer_train.environments.recipe import is_native
 
 if TYPE_CHECKING:
     from puffer_train.core.environment import Environment, EnvOptions
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 def open_environment(source: Any, env_options: "EnvOptions") -> "Environment":
     """`source` is a name, a callable that makes a Python environment, or a ready one."""
-    if isinstance(source, str) and is_native_name(source):
+    if is_native(source):
         from puffer_train.games.environment import NativeEnvironment
 
         return NativeEnvironment(source, env_options)

@@ -1,26 +1,26 @@
-"""A Python environment that steps on the host, as training and evaluation see it."""
+"""A Python environment, as training and evaluation see it."""
 
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from puffer_train.collect.host import LockstepCollector, TurnCollector
-from puffer_train.core.environment import TOTALS, Collector, EnvOptions, Traits
+from puffer_train.core.environment import Environment, EnvOptions
 from puffer_train.core.notes import note
-from puffer_train.engines.base import Engine, RngKey
+from puffer_train.core.schema import TOTALS
 from puffer_train.environments.buffers import TRUNCATED_UNSEEN
 from puffer_train.environments.host import EnvDescription
 from puffer_train.environments.pool import Pool
 from puffer_train.environments.shard import FAULT_METRIC, Episode
-from puffer_train.environments.tally import Tally
 
 
-class HostedEnvironment(Tally):
-    """What all Python environments share, tensor simulators included."""
+class PythonEnvironment(Environment):
+    """What all Python environments share, tensor simulators included.
 
-    on_device = False
+    An episode need not give every metric, so in `totals` each one's sum is followed by its count.
+    """
+
+    native = False
 
     def __init__(
         self,
@@ -30,20 +30,38 @@ class HostedEnvironment(Tally):
         env_options: EnvOptions,
         on: torch.device,
     ) -> None:
-        super().__init__(agents, on, env_options.episode_quota)
         self.pool, self.name, self.spaces = pool, pool.name, description.spaces
-        self.kind = description.kind
-        self.num_agents, self.agents_per_instance = agents, description.agents
+        self.kind, self.turn_based = description.kind, description.turn_based
+        self.num_agents, self.agents_per_world = agents, description.agents
         self.frames_per_second, self.renders = description.frames_per_second, env_options.render
         self.survives_faults = env_options.on_fault == "reset"
         may_sit_out = self.survives_faults and description.batched
         self.all_rows_valid = description.always_acting and not may_sit_out
+        self.episode_quota, self.metric_names = env_options.episode_quota(agents), ()
+        self.totals = torch.zeros(agents, len(TOTALS), dtype=torch.float64, device=on)
+        self._columns: dict[str, int] = {}
         self._said: set[str] = set()
         if self.survives_faults:
             self.column_of(FAULT_METRIC)
 
+    @property
+    def board_game(self) -> bool:
+        layout, take_turns = self.spaces.layout, self.turn_based and self.agents_per_world > 1
+        return take_turns and layout.masked and not layout.continuous
+
+    def column_of(self, metric: str) -> int:
+        """That of its sum. A new metric makes `totals` anew."""
+        if metric not in self._columns:
+            self._columns[metric] = self.totals.shape[1]
+            self.metric_names += (metric,)
+            self.totals = torch.nn.functional.pad(self.totals, (0, 2))
+        return self._columns[metric]
+
+    def metric_sums(self, totals: list[float]) -> dict[str, tuple[float, float]]:
+        known = {name: at for name, at in self._columns.items() if at < len(totals)}
+        return {name: (totals[at], totals[at + 1]) for name, at in known.items()}
+
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        """A method's result, or an attribute's value, from each environment in order."""
         return self.pool.call(name, args, kwargs)
 
     def set_parameter(self, key: str, value: Any) -> None:
@@ -51,9 +69,6 @@ class HostedEnvironment(Tally):
 
     def frame(self) -> np.ndarray:
         return self.pool.frame()
-
-    def raise_fault(self) -> None:
-        """`collect` raises what there is to raise."""
 
     def close(self) -> None:
         self.pool.close()
@@ -78,7 +93,9 @@ class HostedEnvironment(Tally):
             note(message)
 
 
-class PythonEnvironment(HostedEnvironment):
+class HostEnvironment(PythonEnvironment):
+    """Steps on the host, in the groups and buffers of its pool."""
+
     def __init__(self, pool: Pool, description: EnvDescription, env_options: EnvOptions) -> None:
         agents = len(pool.buffers.rewards)
         super().__init__(pool, description, agents, env_options, torch.device("cpu"))
@@ -86,24 +103,8 @@ class PythonEnvironment(HostedEnvironment):
         self._finished = [0] * agents  # each agent's episodes
         self._episodes: list[Episode] = []
         self._collecting = False
-        self._truncated_lengths: set[int] = set()
 
-    @property
-    def traits(self) -> Traits:
-        # Episodes that are truncated at several lengths are so for another reason than time.
-        lengths, layout = self._truncated_lengths, self.spaces.layout
-        take_turns = self._description.turn_based and self.agents_per_instance > 1
-        return Traits(
-            time_limit=min(lengths) if len(lengths) == 1 else None,
-            board_game=take_turns and layout.masked and not layout.continuous,
-        )
-
-    def collector(self, engine: Engine, rng: RngKey, state: Tensor, horizon: int) -> Collector:
-        kind = TurnCollector if self._description.turn_based else LockstepCollector
-        return kind(self, engine, rng, state, horizon)
-
-    def begin_collecting(self) -> bool:
-        """Whether the last rollout was broken off, and all episodes have had to start anew."""
+    def begin_rollout(self) -> bool:
         broken_off, self._collecting = self._collecting, True
         if broken_off:
             self._episodes.clear()
@@ -121,11 +122,9 @@ class PythonEnvironment(HostedEnvironment):
             if TRUNCATED_UNSEEN in endings.tobytes():
                 self.note_missing_final_observation()
 
-    def end_collecting(self) -> None:
+    def end_rollout(self) -> None:
         totals, quota = self.totals.numpy(), self.episode_quota
-        for row, reward, length, truncated, cut_off, figures in self._episodes:
-            if truncated and length and len(self._truncated_lengths) < 2:
-                self._truncated_lengths.add(length)
+        for row, reward, length, cut_off, figures in self._episodes:
             self._finished[row] += 1
             if quota is not None and self._finished[row] > quota:
                 continue

@@ -1,6 +1,7 @@
 """Decides how many instances of a Python environment there are, and where they live."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 from puffer_train.backend import cpu
@@ -8,7 +9,7 @@ from puffer_train.core.environment import Environment, EnvOptions
 from puffer_train.core.errors import UsageError
 from puffer_train.core.notes import note
 from puffer_train.environments.host import EnvDescription, OnlyOnceError
-from puffer_train.environments.hosted import PythonEnvironment
+from puffer_train.environments.hosted import HostEnvironment
 from puffer_train.environments.pool import Pool
 from puffer_train.environments.recipe import NotPortableError, Recipe
 from puffer_train.environments.shard import Rules
@@ -26,6 +27,8 @@ class _NeedsThisProcessError(Exception):
 
 
 def open_python_environment(source: Any, env_options: EnvOptions) -> Environment:
+    # Its state is not saved, and a resumed run must not replay the episodes that it began with.
+    env_options = replace(env_options, seed=(env_options.seed + env_options.first_step) % 2**63)
     recipe = Recipe(source, env_options.parameters)
     recipe.offer("num_envs", env_options.agents)
     recipe.offer("device", str(env_options.device))
@@ -78,7 +81,7 @@ def _open(recipe: Recipe, env_options: EnvOptions, workers: int) -> Environment:
         environment: Environment
         if not description.gives_tensors:
             _fill(pool, recipe, description, env_options)
-            environment = PythonEnvironment(pool, description, env_options)
+            environment = HostEnvironment(pool, description, env_options)
         elif workers:
             raise _NeedsThisProcessError
         else:

@@ -26,8 +26,10 @@ def bundled_names() -> list[str]:
     return sorted(header.stem for header in paths.GAMES.glob("*.h"))
 
 
-def is_native_name(name: str) -> bool:
-    return name.endswith(".h") or name.removeprefix("puffer_") in bundled_names()
+def is_native(source: Any) -> bool:
+    """Before it is open. From then on, ask `Environment.native`."""
+    named = isinstance(source, str)
+    return named and (source.endswith(".h") or source.removeprefix("puffer_") in bundled_names())
 
 
 def names_user_code(name: str) -> bool:

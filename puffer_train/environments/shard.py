@@ -12,7 +12,6 @@ from puffer_train.core.spaces import SpaceError, Spaces
 from puffer_train.core.spaces.description import spell
 from puffer_train.environments.adapters.base import Adapter, metrics_in
 from puffer_train.environments.buffers import (
-    TERMINATED,
     TRUNCATED,
     TRUNCATED_UNSEEN,
     Buffers,
@@ -36,7 +35,6 @@ class Episode(NamedTuple):
     row: int
     total_reward: float
     length: int
-    truncated: bool  # by a time limit, not by a fault
     cut_off: bool  # by `max_episode_steps`
     figures: dict[str, float]
 
@@ -205,9 +203,8 @@ class Shard:
             total, length = self.returns[row].item(), self.lengths[row].item()
             self.returns[row] = self.lengths[row] = 0
             if length or total:
-                truncated = self.out.endings[row].item() != TERMINATED and row not in faults
                 agent = self.first * self.width + row
-                episodes.append(Episode(agent, total, length, truncated, row in cut_off, figures))
+                episodes.append(Episode(agent, total, length, row in cut_off, figures))
         return episodes
 
     def _describe(self, row: int, fault: str | BaseException) -> str:

@@ -1,20 +1,20 @@
 """Batched simulators that take and return torch tensors. No step waits for the device."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from puffer_train.backend.buffers import Observed, Rollout
-from puffer_train.core.environment import TOTALS, Collector, EnvOptions, Traits
+from puffer_train.backend.buffers import Observed
+from puffer_train.core.environment import EnvOptions
 from puffer_train.core.errors import RunError
+from puffer_train.core.schema import TOTALS
 from puffer_train.core.spaces import SpaceError
 from puffer_train.core.spaces.description import assemble, pick, spell
 from puffer_train.core.spaces.observations import MASK_KEY
 from puffer_train.core.spaces.tensors import TensorCodec
-from puffer_train.engines.base import Engine, HiddenState, RngKey
 from puffer_train.environments.adapters.base import MASK_METHOD, checked_step, mask_in, metrics_in
 from puffer_train.environments.adapters.gym import (
     DISABLED,
@@ -24,7 +24,7 @@ from puffer_train.environments.adapters.gym import (
     final_observation,
 )
 from puffer_train.environments.host import EnvDescription
-from puffer_train.environments.hosted import HostedEnvironment
+from puffer_train.environments.hosted import PythonEnvironment
 from puffer_train.environments.pool import LocalLink, Pool
 from puffer_train.environments.shard import (
     FAULT_ADVICE,
@@ -37,7 +37,13 @@ from puffer_train.environments.wrappers import find_attribute
 _FAULTS = ("the observation is not finite", "the reward is not finite", "the mask allows no action")
 
 
-class Simulator(HostedEnvironment):
+class Simulator(PythonEnvironment):
+    """It is stepped as a native game is, and shows what happened in the same attributes."""
+
+    truncates = True
+    observed: Observed
+    final_observed: Observed | None
+
     def __init__(self, pool: Pool, description: EnvDescription, env_options: EnvOptions) -> None:
         agents, device = description.agents, env_options.device
         super().__init__(pool, description, agents, env_options, device)
@@ -50,25 +56,45 @@ class Simulator(HostedEnvironment):
         self._mask_method = find_attribute(self.env, MASK_METHOD)
         self._first: Any = adapter.first  # type: ignore[attr-defined]
         self._own_device = pick(self._first[0], self.spaces.observation_parts[0].path).device
+        self._never = torch.zeros(agents, dtype=torch.bool, device=device)
+        self.terminated = self.truncated = self.unseen = self.valid = self._never
+        self._finished = torch.zeros(agents, dtype=torch.int64, device=device)
+        self._lacked_final = self._never.clone()  # who has met a time limit with no observation
+        self._faults: list[Tensor] = []  # (len(_FAULTS), agents) for each step of this rollout
+        self._steps, self._under_way = 0, False
 
-    @property
-    def traits(self) -> Traits:
-        """Its own time limit is not looked for, as its episodes' lengths stay on the device."""
-        return Traits(time_limit=self.limit)
+    def begin_rollout(self) -> bool:
+        restarted, self._under_way, self._faults = not self._under_way, False, []
+        if restarted:
+            with self._blamed():
+                first, self._first = self._first or self.env.reset(), None
+                self.observed = self.observe(*first)
+            self.valid = ~self._screen(~self._never)
+            self._returns = torch.zeros_like(self._never, dtype=torch.float64)
+            self._lengths = torch.zeros_like(self._returns)
+        return restarted
 
-    def collector(self, engine: Engine, rng: RngKey, state: Tensor, horizon: int) -> Collector:
-        return SimulatorCollector(self, engine, rng, state, horizon)
+    def step(self, actions: Tensor, rewards: Tensor, observed: Observed | None) -> None:
+        """Play (num_agents, action_size) rows, and write what they led to."""
+        self._steps += 1
+        with self._blamed():
+            rewards.copy_(self._step(actions))
+        if observed is not None:
+            observed.copy_(self.observed)
 
-    def reset(self) -> Observed:
-        first, self._first = self._first or self.env.reset(), None
-        return self.observe(*first)
-
-    def step(self, actions: Tensor) -> Any:
-        parts = (part.to(self._own_device) for part in self.codec.decode(actions))
-        return checked_step(self.env.step(assemble(self.spaces.action, parts)))
+    def end_rollout(self) -> None:
+        self._under_way = True
+        first_step = self._steps + 1 - len(self._faults)
+        for step, fault, agent in torch.stack(self._faults).nonzero()[:1].tolist():
+            message = f"{self.name} (agent {agent}) at step {first_step + step}: {_FAULTS[fault]}."
+            if not self.survives_faults:
+                raise RunError(f"{message} {FAULT_ADVICE}")
+            self.note_fault(message)
+        if self._lacked_final.any():
+            self.note_missing_final_observation()
 
     def column(self, values: Any, dtype: torch.dtype) -> Tensor:
-        return torch.as_tensor(values).to(self.device, dtype).reshape(self.num_agents)
+        return torch.as_tensor(values).detach().to(self.device, dtype).reshape(self.num_agents)
 
     def observe(self, observation: Any, info: Any) -> Observed:
         layout, parts = self.spaces.layout, []
@@ -79,7 +105,7 @@ class Simulator(HostedEnvironment):
                     f"{spell('observation', part.path)} has shape {tuple(values.shape)}, but "
                     f"{self.num_agents} environments declare {part.leaf.shape} each"
                 )
-            parts.append(values)
+            parts.append(values.detach())
         mask = mask_in(info)
         if mask is None and self.spaces.mask_in_observation:
             mask = observation[MASK_KEY]
@@ -96,162 +122,93 @@ class Simulator(HostedEnvironment):
             )
         return Observed(*self.codec.encode(parts), mask.reshape(shape) != 0)
 
-
-class SimulatorCollector:
-    def __init__(
-        self, simulator: Simulator, engine: Engine, rng: RngKey, state: Tensor, horizon: int
-    ) -> None:
-        self.simulator, self.engine, self.rng = simulator, engine, rng
-        agents, device = simulator.num_agents, simulator.device
-        self.rollout = Rollout.allocate(
-            simulator.spaces.layout, agents, horizon, state.shape[1], device
-        )
-        self._never = torch.zeros(agents, dtype=torch.bool, device=device)
-        self.hidden = HiddenState(state, ~self._never)
-        self._values = torch.zeros(agents, device=device)
-        self._finished = torch.zeros(agents, device=device)
-        self._faults = torch.zeros(
-            horizon + 1, len(_FAULTS), agents, dtype=torch.bool, device=device
-        )
-        self._unseen = self._never.clone()  # who has met a time limit with no final observation
-        self._steps, self._under_way = 0, False
-
-    def state_tensors(self) -> dict[str, Tensor]:
-        return {"step": self.rng.step}
-
-    def collect(self) -> Rollout:
-        simulator, rollout = self.simulator, self.rollout
-        self._faults.zero_()
-        first_step = self._steps
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
+        """The simulator is named if it is slow or raises."""
+        self.pool.watchdog.begin(self._steps, self.whereabouts)
         try:
-            with torch.no_grad():
-                self._play()
+            yield
         except SpaceError as error:
-            raise RunError(f"{simulator.name} at step {self._steps}: {error}.") from None
+            raise RunError(f"{self.name} at step {self._steps}: {error}.") from None
         except RAISED as error:
-            place = f"{simulator.name} at step {self._steps}"
+            place = f"{self.name} at step {self._steps}"
             raise RunError(f"{place} raised an exception:\n{users_traceback(error)}") from error
         finally:
-            simulator.pool.watchdog.end()
-        for step, fault, agent in self._faults.nonzero()[:1].tolist():
-            message = (
-                f"{simulator.name} (agent {agent}) at step {first_step + step}: {_FAULTS[fault]}."
-            )
-            if not simulator.survives_faults:
-                raise RunError(f"{message} {FAULT_ADVICE}")
-            simulator.note_fault(message)
-        if self._unseen.any():
-            simulator.note_missing_final_observation()
-        return rollout
+            self.pool.watchdog.end()
 
-    def _play(self) -> None:
-        rollout = self.rollout
-        if not self._under_way:
-            self.observed = self.simulator.reset()
-            self.acting = ~self._screen(self.observed, 0, ~self._never)
-            self.hidden.resets.fill_(True)
-            self._returns = torch.zeros_like(self._values, dtype=torch.float64)
-            self._lengths = torch.zeros_like(self._returns)
-        self._under_way = False
-        rollout.initial_state.copy_(self.hidden.state)
-        for step in range(rollout.horizon):
-            self._steps += 1
-            self.simulator.pool.watchdog.begin(self._steps, self.simulator.whereabouts)
-            self._step(step)
-        self.engine.value(self.observed, self.hidden, self._values)
-        following = torch.cat([rollout.values[:, 1:], self._values[:, None]], 1)
-        rollout.next_values.copy_(torch.where(rollout.ended, rollout.next_values, following))
-        for numbers in (rollout.values, rollout.next_values):
-            numbers.masked_fill_(~rollout.valid, 0)
-        self._under_way = True
-
-    def _step(self, step: int) -> None:
-        simulator, rollout, acted = self.simulator, self.rollout, self.acting
-        rollout.observed[:, step].copy_(self.observed)
-        rollout.resets[:, step], rollout.valid[:, step] = self.hidden.resets, acted
-        decision = rollout.decision(step)
-        self.engine.act(self.observed, self.hidden, self.rng, decision)
-
-        observation, rewards, terminated, truncated, info = simulator.step(decision.actions)
-        self.observed = simulator.observe(observation, info)
-        rewards = simulator.column(rewards, torch.float32).masked_fill(~acted, 0)
-        terminated = simulator.column(terminated, torch.bool) & acted
-        truncated = simulator.column(truncated, torch.bool) & acted & ~terminated
+    def _step(self, actions: Tensor) -> Tensor:
+        acted = self.valid
+        parts = (part.to(self._own_device) for part in self.codec.decode(actions))
+        outcome = checked_step(self.env.step(assemble(self.spaces.action, parts)))
+        observation, rewards, terminated, truncated, info = outcome
+        self.observed = self.observe(observation, info)
+        rewards = self.column(rewards, torch.float32).masked_fill(~acted, 0)
+        terminated = self.column(terminated, torch.bool) & acted
+        truncated = self.column(truncated, torch.bool) & acted & ~terminated
         done = terminated | truncated
         self._lengths += acted
-        cut_off = self._never
-        if simulator.limit is not None:
-            cut_off = acted & ~done & (self._lengths >= simulator.limit)
-        final_values = self._final_values(info, truncated, cut_off, decision.values)
-        if simulator.mode == DISABLED:
+        unfinished = self._never
+        if self.limit is not None:
+            unfinished = acted & ~done & (self._lengths >= self.limit)
+        unseen = self._find_final_observations(info, truncated, unfinished)
+        if self.mode == DISABLED:
             self._reset_some(done)
-        present = ~done if simulator.mode == NEXT_STEP else ~self._never
+        present = ~done if self.mode == NEXT_STEP else ~self._never
 
-        self._faults[step + 1, 1] = ~rewards.isfinite()
-        unsound = self._screen(self.observed, step + 1, present)
-        self._faults[step + 1, 0] |= (truncated | cut_off) & ~final_values.isfinite()
-        faulty = self._faults[step + 1].any(0) & acted
-        ended = done | cut_off | faulty
+        truncated = truncated | unfinished
+        self.valid = present & ~self._screen(present)
+        faults = self._faults[-1]
+        faults[1] = ~rewards.isfinite()
+        if self.final_observed is not None:
+            faults[0] |= truncated & ~unseen & ~self.final_observed.features.isfinite().all(1)
+        faulty = faults.any(0) & acted
+        self.terminated, self.truncated = terminated & ~faulty, truncated | faulty
+        self.unseen = unseen | faulty
         rewards = rewards.masked_fill(faulty, 0)
-        final_values = torch.where(faulty, decision.values, final_values.masked_fill(terminated, 0))
-        rollout.rewards[:, step], rollout.next_values[:, step] = rewards, final_values
-        rollout.ended[:, step] = ended | ~acted
-        self.hidden.resets.copy_(rollout.ended[:, step])
-        self.acting = present & ~unsound
         self._returns += rewards
-        self._count_episodes(ended, cut_off, faulty, info)
+        self._count_episodes(terminated | self.truncated, unfinished, faulty, info)
+        return rewards
 
-    def _final_values(self, info: Any, truncated: Tensor, cut_off: Tensor, last: Tensor) -> Tensor:
-        """Good where an episode has met a time limit."""
-        simulator, values = self.simulator, last
-        resets_itself = simulator.mode == SAME_STEP
-        if not resets_itself or simulator.limit is not None:
-            seen = cut_off if resets_itself else cut_off | truncated
-            values = torch.where(seen, self._value(self.observed), last)
-        if not resets_itself:
-            return values
-        final = final_observation(info)
-        if final is None:
-            self._unseen |= truncated
-            return values
-        return torch.where(truncated, self._value(self._observe_final(final)), values)
+    def _find_final_observations(self, info: Any, truncated: Tensor, unfinished: Tensor) -> Tensor:
+        """Set `final_observed`, and return who was truncated without one."""
+        current = Observed(**self.observed.tensors())
+        if self.mode != SAME_STEP:
+            self.final_observed = current
+            return self._never
+        if (final := final_observation(info)) is None:
+            self.final_observed = None if self.limit is None else current
+            self._lacked_final |= truncated
+            return truncated
+        self.final_observed = self._observe_final(final)
+        if self.limit is not None:
+            self.final_observed = _where(unfinished, current, self.final_observed)
+        return self._never
 
     def _observe_final(self, final: Any) -> Observed:
-        simulator = self.simulator
         if isinstance(final, Tensor | Mapping | tuple):
-            return simulator.observe(final, {MASK_KEY: self.observed.masks})
-        observed = replace(
-            self.observed,
-            features=self.observed.features.clone(),
-            pixels=self.observed.pixels.clone(),
-        )
+            return self.observe(final, {MASK_KEY: self.observed.masks})
+        observed = self.observed.map(torch.clone)
         for row, one in enumerate(final):  # Gymnasium's form: None where the episode goes on
             if one is not None:
-                parts = [pick(one, part.path) for part in simulator.spaces.observation_parts]
-                rows = simulator.codec.encode(
-                    [torch.as_tensor(p).to(simulator.device) for p in parts]
-                )
+                parts = [pick(one, part.path) for part in self.spaces.observation_parts]
+                rows = self.codec.encode([torch.as_tensor(p).to(self.device) for p in parts])
                 observed.features[row], observed.pixels[row] = rows[0][0], rows[1][0]
         return observed
-
-    def _value(self, observed: Observed) -> Tensor:
-        self.engine.value(observed, HiddenState(self.hidden.state, self._never), self._values)
-        return self._values
 
     def _reset_some(self, done: Tensor) -> None:
         """The one mode in which the host must learn who is done."""
         if done.any():
             options = {"reset_mask": done.cpu().numpy()}
-            fresh = self.simulator.observe(*self.simulator.env.reset(options=options))
-            for name in ("features", "pixels", "masks"):
-                getattr(self.observed, name)[done] = getattr(fresh, name)[done]
+            fresh = self.observe(*self.env.reset(options=options))
+            self.observed = _where(done, fresh, self.observed)
 
-    def _screen(self, observed: Observed, place: int, present: Tensor) -> Tensor:
-        """Record and return who cannot act on this observation, and make all rows harmless."""
-        faults = self._faults[place]
+    def _screen(self, present: Tensor) -> Tensor:
+        """Record and return who cannot act on `observed`, and make all rows harmless."""
+        observed, faults = self.observed, self._never.repeat(len(_FAULTS), 1)
+        self._faults.append(faults)
         faults[0] = present & ~observed.features.isfinite().all(1)
         if observed.masks.numel():
-            for head in observed.masks.split(list(self.simulator.spaces.layout.heads), 1):
+            for head in observed.masks.split(list(self.spaces.layout.heads), 1):
                 faults[2] |= present & ~head.any(1)
         unsound = faults[0] | faults[2]
         idle = (unsound | ~present)[:, None]
@@ -259,27 +216,32 @@ class SimulatorCollector:
         observed.masks = observed.masks | idle
         return unsound
 
-    def _count_episodes(self, ended: Tensor, cut_off: Tensor, faulty: Tensor, info: Any) -> None:
-        simulator, returns = self.simulator, self._returns
+    def _count_episodes(self, ended: Tensor, unfinished: Tensor, faulty: Tensor, info: Any) -> None:
+        returns = self._returns
         self._finished += ended
         counted = ended
-        if simulator.episode_quota is not None:
-            counted = ended & (self._finished <= simulator.episode_quota)
-        sums = torch.stack([ended, returns, returns * returns, self._lengths, cut_off], 1)
-        simulator.totals[:, : len(TOTALS)] += sums * counted[:, None]
-        figures = _figures(info.get("final_info", info), simulator.num_agents)
-        if simulator.survives_faults:
+        if self.episode_quota is not None:
+            counted = ended & (self._finished <= self.episode_quota)
+        sums = torch.stack([ended, returns, returns * returns, self._lengths, unfinished], 1)
+        self.totals[:, : len(TOTALS)] += sums * counted[:, None]
+        figures = _figures(info.get("final_info", info), self.num_agents)
+        if self.survives_faults:
             figures[FAULT_METRIC] = faulty
         for name, values in figures.items():
-            column = simulator.column_of(name)
+            column = self.column_of(name)
             given = counted
             if isinstance(values, Tensor):
-                values = values.to(simulator.device).double()
+                values = values.detach().to(self.device).double()
                 given, values = counted & values.isfinite(), values.nan_to_num(0, 0, 0)
-            simulator.totals[:, column] += given.double() * values
-            simulator.totals[:, column + 1] += given
+            self.totals[:, column] += given.double() * values
+            self.totals[:, column + 1] += given
         self._returns.masked_fill_(ended, 0)
         self._lengths.masked_fill_(ended, 0)
+
+
+def _where(chosen: Tensor, these: Observed, others: Observed) -> Observed:
+    pairs = zip(these.tensors().values(), others.tensors().values(), strict=True)
+    return Observed(*(torch.where(chosen[:, None], *pair) for pair in pairs))
 
 
 def _figures(info: Any, agents: int) -> dict[str, Any]:

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from puffer_train.agent import Agent, load_agent, policy_step
 from puffer_train.backend.buffers import Observed
+from puffer_train.backend.devices import own_defaults
 from puffer_train.core.atomic import write_atomically
 from puffer_train.core.errors import UsageError
 from puffer_train.core.extras import require
 from puffer_train.core.results import Result
 from puffer_train.core.spaces.tensors import TensorCodec, torch_dtype
-from puffer_train.runs.saved import RunPath
+from puffer_train.runs.saved import RunPath, TrainedPolicy, open_run
 
 VERSION = 1  # of the inputs' and outputs' names and meanings
 _OPSET = 18
@@ -27,7 +27,7 @@ _EXAMPLE_BATCH = 2  # torch would take a batch of 1 for a constant
 
 
 class _GreedyStep(nn.Module):
-    def __init__(self, agent: Agent) -> None:
+    def __init__(self, agent: TrainedPolicy) -> None:
         super().__init__()
         self.policy, self.codec = agent.policy, TensorCodec(agent.spaces)
         self.layout = agent.spaces.layout
@@ -38,7 +38,7 @@ class _GreedyStep(nn.Module):
         state = parts.pop()
         features, pixels = self.codec.encode(parts)
         seen_mask = mask if mask is not None and layout.masked else features[:, :0].bool()
-        head, next_state = policy_step(self.policy, Observed(features, pixels, seen_mask), state)
+        head, next_state = self.policy.step(Observed(features, pixels, seen_mask), state)
         columns = []
         if mask is not None:
             logits = torch.where(mask, head[:, : layout.logits], -torch.inf)
@@ -54,7 +54,8 @@ class _GreedyStep(nn.Module):
         return (*self.codec.decode(torch.cat(columns, 1)), next_state.clone())
 
 
-def export(agent: Agent | RunPath, path: str | os.PathLike[str]) -> Result:
+@own_defaults()
+def export(agent: TrainedPolicy | RunPath, path: str | os.PathLike[str]) -> Result:
     """Write the model, and return its `path` and the types and shapes of `inputs` and `outputs`."""
     file = Path(path).expanduser()
     if file.suffix.lower() != ".onnx":
@@ -62,7 +63,7 @@ def export(agent: Agent | RunPath, path: str | os.PathLike[str]) -> Result:
     if not file.parent.is_dir():
         raise UsageError(f"Cannot write {file}: there is no folder {file.parent}.")
     require("onnxscript", extra="onnx", purpose="Exporting to ONNX")
-    agent = agent if isinstance(agent, Agent) else load_agent(agent)
+    agent = agent if isinstance(agent, TrainedPolicy) else open_run(agent).load_policy()
     step, inputs = _GreedyStep(agent).eval(), _example_inputs(agent)
     names = [*(_name("action", part.path) for part in agent.spaces.action_parts), "next_state"]
     outputs = dict(zip(names, step(list(inputs.values())), strict=True))
@@ -92,7 +93,7 @@ def export(agent: Agent | RunPath, path: str | os.PathLike[str]) -> Result:
     return Result(path=str(file.absolute()), inputs=_forms(inputs), outputs=_forms(outputs))
 
 
-def _example_inputs(agent: Agent) -> dict[str, Tensor]:
+def _example_inputs(agent: TrainedPolicy) -> dict[str, Tensor]:
     inputs = {}
     for part in agent.spaces.observation_parts:
         leaf = part.leaf

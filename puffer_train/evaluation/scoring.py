@@ -5,24 +5,25 @@ import os
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 from statistics import NormalDist
 from typing import Any
 
 import torch
 
-from puffer_train.agent import Agent, load_agent
 from puffer_train.backend import memory
 from puffer_train.backend.devices import choose_device, selected
 from puffer_train.config.config import anchored
-from puffer_train.core.environment import TOTALS, Environment, EnvOptions, metric_sums
+from puffer_train.core.environment import Environment, EnvOptions
 from puffer_train.core.errors import RunError, UsageError
 from puffer_train.core.notes import note
 from puffer_train.core.results import Evaluation
+from puffer_train.core.schema import TOTALS
+from puffer_train.environments.recipe import is_native
 from puffer_train.evaluation.player import Player
 from puffer_train.evaluation.watching import check_outputs, watch
 from puffer_train.learn.metrics import metric_key
-from puffer_train.runs.assembly import is_native
-from puffer_train.runs.saved import RunPath
+from puffer_train.runs.saved import RunPath, TrainedPolicy, announce, open_run
 
 MAX_STEPS = 20_000
 _DEFAULT_EPISODES = {"native": 1024, "python": 100}
@@ -31,7 +32,7 @@ _SEED_SHIFT = 0x5EED << 32  # so that no usual training seed has played these ep
 
 
 def evaluate(
-    agent: Agent | RunPath,
+    agent: TrainedPolicy | RunPath,
     env: Any = None,
     *,
     episodes: int | None = None,
@@ -49,27 +50,29 @@ def evaluate(
     `parameters` are [env] keys. `video` (.mp4 or .gif) and `render` ("terminal" or "window") show
     the first episode.
     """
-    agent = agent if isinstance(agent, Agent) else load_agent(agent)
+    agent = agent if isinstance(agent, TrainedPolicy) else open_run(agent).load_policy()
     config = agent.config
     source = config.base.env_name if env is None else env
     if source is None:
         raise UsageError("The agent names no environment. Give one with env=.")
+    if env is None:
+        announce(source, agent.config_file)
     kind = "native" if is_native(source) else "python"
     if episodes is None:
         episodes = 1 if render else _DEFAULT_EPISODES[kind]
     _check_numbers(episodes=(episodes, 1), max_steps=(max_steps, 1), seed=(seed, 0))
     check_outputs(video, render)
+    video = video and Path(video).expanduser().absolute()  # an environment may change the folder
     watched = bool(video or render)
     time_limit = config.vec.max_episode_steps or math.inf
     agents = _agents_for(episodes, kind)
     env_options = EnvOptions(
         agents=agents,
         seed=(seed + _SEED_SHIFT) % 2**63,
-        device=choose_device(device),
+        device=choose_device(device, native_game=kind == "native"),
         parameters=_inherited(agent, source) | dict(parameters or {}),
         max_episode_steps=int(min(max_steps, time_limit)),
-        episode_quota=-(-episodes // agents),
-        num_threads=config.vec.num_threads,
+        episodes=episodes,
         num_workers=0 if watched else config.vec.num_workers,
         render=watched and kind == "python",
         on_fault=config.vec.on_fault,
@@ -82,14 +85,12 @@ def evaluate(
                 watch(player.environment, player.collector, video, render, steps)
         with closing(Player(agent, source, env_options, engine, greedy)) as player:
             environment = player.environment
-            quota = -(-episodes // environment.num_agents)
-            if kind == "python":  # a ready environment has its own number of agents
-                environment.episode_quota = quota  # type: ignore[attr-defined]
+            wanted = (environment.episode_quota or 1) * environment.num_agents
             if env_options.render:
                 watch(environment, player.collector, video, render, steps)
-            totals = player.play(quota, quota * steps)
-            fields = _figures(environment, totals.tolist(), count_cut_off=max_steps < time_limit)
-    if missing := quota * environment.num_agents - fields["episodes"]:
+            totals = player.play(steps)
+            fields = _results(environment, totals.tolist(), count_unfinished=max_steps < time_limit)
+    if missing := wanted - fields["episodes"]:
         note(f"{missing} episodes were not played, as some agents seldom or never take part.")
     return Evaluation(**fields, engine=player.engine.name, device=str(env_options.device))
 
@@ -109,7 +110,7 @@ def _agents_for(episodes: int, kind: str) -> int:
     return -(-episodes // -(-episodes // most))
 
 
-def _inherited(agent: Agent, source: Any) -> dict[str, Any]:
+def _inherited(agent: TrainedPolicy, source: Any) -> dict[str, Any]:
     """The [env] keys of training, unless they belong to another environment."""
     own = agent.config.base.env_name
     if own is None or (isinstance(source, str) and _same(own, source)):
@@ -125,8 +126,8 @@ def _same(own: str, name: str) -> bool:
     )
 
 
-def _figures(
-    environment: Environment, totals: list[float], *, count_cut_off: bool
+def _results(
+    environment: Environment, totals: list[float], *, count_unfinished: bool
 ) -> dict[str, Any]:
     sums = dict(zip(TOTALS, totals, strict=False))
     count = round(sums["episodes"])
@@ -136,13 +137,13 @@ def _figures(
     deviation = math.sqrt(max(sums["episode_return_squared"] / count - mean * mean, 0.0))
     fields = {
         "episodes": count,
-        "unfinished": round(sums["cut_off"]) if count_cut_off else 0,
+        "unfinished": round(sums["unfinished"]) if count_unfinished else 0,
         "episode_return": mean,
         "episode_return_std": deviation,
         "episode_return_ci95": mean_interval(mean, deviation, count),
         "episode_length": sums["episode_length"] / count,
     }
-    own = metric_sums(environment, totals)
+    own = environment.metric_sums(totals)
     return fields | {metric_key(name): total / n for name, (total, n) in own.items() if n}
 
 

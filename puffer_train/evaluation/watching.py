@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from puffer_train.core.environment import Collector, Environment
+from puffer_train.collect.base import Collector
+from puffer_train.core.environment import Environment
 from puffer_train.core.errors import UsageError
 
 VideoPath = str | os.PathLike[str] | None
@@ -33,7 +34,7 @@ def watch(
 
 
 def _screens(environment: Environment, video: VideoPath, render: str | None) -> Iterator[Any]:
-    rate = getattr(environment, "frames_per_second", 30)
+    rate = environment.frames_per_second
     if video:
         from puffer_train.render.video import Video
 

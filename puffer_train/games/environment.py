@@ -1,44 +1,47 @@
 """Many worlds of a native game, stepped by threads on the CPU or by a kernel on a GPU."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from puffer_train.backend import cuda
-from puffer_train.backend.buffers import Observed
-from puffer_train.core.environment import TOTALS, Collector, EnvOptions, Traits
+from puffer_train.backend.buffers import Buffers, Observed
+from puffer_train.core import schema
+from puffer_train.core.environment import Environment, EnvOptions
 from puffer_train.core.errors import UsageError
 from puffer_train.games.game import Game, point_array
 from puffer_train.games.interface import NO_FAULT, GameBatch, Rows
 from puffer_train.games.worlds import check_first_observation
 
-if TYPE_CHECKING:
-    from puffer_train.engines.base import Engine, RngKey
-
 _BLOCK_WORLDS, _MAX_THREADS = 32, 256  # as in csrc/cuda/game.cu
 _STAGED_FLOATS = 12_000  # what a block's 48 KB of static shared memory can hold
 
 
-class NativeEnvironment:
+class GameState(Buffers, table=schema.GAME_STATE):
+    pass
+
+
+class NativeEnvironment(Environment):
     """World w has agents w * agents_per_world onward. Every tensor keeps its address for good."""
 
-    on_device = True
+    native = True
+    unseen = None  # a truncated episode always shows its final observation
 
     def __init__(self, name: str, env_options: EnvOptions, *, use_cuda: bool | None = None) -> None:
         """`use_cuda` runs the CUDA kernels whatever the device, as an emulator needs."""
         self.game = game = Game(name, env_options.parameters)
         check_first_observation(game)
-        game.set_limits(env_options.max_episode_steps, env_options.episode_quota)
         self.name, self.spaces, self.metric_names = game.name, game.spaces, game.metric_names
-        self._max_episode_steps = env_options.max_episode_steps
-        self.has_time_limit = self.traits.time_limit is not None
-        self.layout_hash, self.kernel_constants = game.layout_hash, game.kernel_constants
-        self.agents_per_world = game.agents
-        self.all_rows_valid = game.agents == 1
+        self.truncates = bool(game.spec.time_limit or env_options.max_episode_steps)
+        self.state_layout, self.kernel_constants = game.layout_hash, game.kernel_constants
+        self.frames_per_second = float(game.spec.steps_per_second)
+        self.agents_per_world, self.all_rows_valid = game.agents, game.agents == 1
         self.num_worlds = -(-env_options.agents // game.agents)
         self.num_agents = agents = self.num_worlds * game.agents
+        self.episode_quota = env_options.episode_quota(agents)
+        game.set_limits(env_options.max_episode_steps, self.episode_quota)
         self.device = device = env_options.device
         if device.type not in ("cpu", "cuda"):
             raise UsageError(f"native games run on cpu or cuda, not on {device}.")
@@ -46,20 +49,25 @@ class NativeEnvironment:
         if env_options.render and not game.interface.drawn:
             raise UsageError(f"{game.name} cannot be shown: its struct Game has no `draw`.")
 
-        def zeros(*shape: int, dtype: torch.dtype) -> Tensor:
-            return torch.zeros(*shape, dtype=dtype, device=device)
-
-        self.worlds = zeros(self.num_worlds, game.interface.world_bytes, dtype=torch.uint8)
-        self.totals = zeros(agents, len(TOTALS) + len(game.metric_names), dtype=torch.float64)
+        sizes = game.layout.sizes(
+            agents=agents,
+            worlds=self.num_worlds,
+            world_bytes=game.interface.world_bytes,
+            totals=len(schema.TOTALS) + len(game.metric_names),
+        )
+        self._state = state = GameState.of_sizes(sizes, device)
+        self.worlds, self.totals, self.valid = state.worlds, state.totals, state.valid
+        self.rewards, self.terminated, self.truncated = (
+            state.rewards,
+            state.terminated,
+            state.truncated,
+        )
+        no_pixels = state.worlds.new_zeros(agents, 0)
+        self.observed = Observed(state.features, no_pixels, state.masks)
+        self.final_observed = Observed(state.final_features, no_pixels, state.masks)
         self.fault = torch.full((1,), NO_FAULT, device=device)
-        self.observed = Observed.allocate(game.layout, (agents,), device)
-        self.final_observed = Observed.allocate(game.layout, (agents,), device)
-        self.rewards = zeros(agents, dtype=torch.float32)
-        self.terminated = zeros(agents, dtype=torch.bool)
-        self.truncated = zeros(agents, dtype=torch.bool)
-        self.valid = zeros(agents, dtype=torch.bool)
         self._arrays = {key: torch.from_numpy(x).to(device) for key, x in game.arrays.items()}
-        self.setup = zeros(len(game.setup), dtype=torch.uint8)
+        self.setup = state.worlds.new_zeros(len(game.setup))
         self._upload_setup()
 
         self.batch = GameBatch(
@@ -87,13 +95,13 @@ class NativeEnvironment:
         self._run("start", self.batch)
 
     @property
-    def frames_per_second(self) -> float:
-        return float(self.game.spec.steps_per_second)
+    def board_game(self) -> bool:
+        return False
 
-    @property
-    def traits(self) -> Traits:
-        limits = (self.game.spec.time_limit, self._max_episode_steps)
-        return Traits(time_limit=min(filter(None, limits), default=None))
+    def metric_sums(self, totals: list[float]) -> dict[str, tuple[float, float]]:
+        """A game gives every metric in every episode."""
+        sums = totals[len(schema.TOTALS) :]
+        return {name: (x, totals[0]) for name, x in zip(self.metric_names, sums, strict=True)}
 
     def step(
         self, actions: Tensor, rewards: Tensor | None = None, observed: Observed | None = None
@@ -125,19 +133,17 @@ class NativeEnvironment:
         """Wait for the device, and report the first number that was not finite, or empty mask."""
         self.game.raise_fault(int(self.fault))
 
-    def collector(self, engine: "Engine", rng: "RngKey", state: Tensor, horizon: int) -> Collector:
-        from puffer_train.collect.device import NativeCollector
+    def saved(self) -> dict[str, Tensor]:
+        return self._state.saved()
 
-        return NativeCollector(self, engine, rng, state, horizon)
+    def unsaved(self) -> list[Tensor]:
+        return [self.totals, self.fault]
 
-    def state_tensors(self) -> dict[str, Tensor]:
-        """The live tensors that decide what comes next: copying into them restores the games."""
-        return {
-            "worlds": self.worlds,
-            "features": self.observed.features,
-            "masks": self.observed.masks,
-            "valid": self.valid,
-        }
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        raise UsageError(
+            f"{self.name} is a native game, which has no methods to call. "
+            'Change its parameters with trainer.set("env.KEY", value).'
+        )
 
     def set_parameter(self, key: str, value: Any) -> None:
         self.game.set(key, value)
@@ -145,9 +151,6 @@ class NativeEnvironment:
 
     def frame(self) -> np.ndarray:
         return self.game.frame(self.worlds[0].cpu().numpy())
-
-    def close(self) -> None:
-        """There is nothing to release but tensors."""
 
     def _upload_setup(self) -> None:
         setup = self.game.setup.copy()

@@ -1,64 +1,87 @@
 """PPO: turns a rollout into updates of the parameters. Nothing here waits for a GPU."""
 
-from typing import TYPE_CHECKING
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from puffer_train.backend.buffers import Rollout
+from puffer_train.backend.buffers import Buffers, Minibatch, Rollout, Settings
+from puffer_train.backend.devices import own_defaults
+from puffer_train.backend.graphs import Replayed
 from puffer_train.backend.group import Group
-from puffer_train.backend.settings import Settings
-from puffer_train.engines.base import STATISTICS, Engine, Minibatch
-from puffer_train.engines.choice import operators_of
-from puffer_train.learn.minibatches import in_turn, prioritized
+from puffer_train.config import TrainConfig
+from puffer_train.core import schema
+from puffer_train.core.environment import Environment
+from puffer_train.engines.base import Engine
 from puffer_train.learn.reward_scaling import RewardScaler
+from puffer_train.learn.ring import MetricsRing
 from puffer_train.learn.schedule import Plan, Schedule
-from puffer_train.policy import Policy, cuda_statistics
+from puffer_train.policy import cuda_statistics
 
-if TYPE_CHECKING:
-    from puffer_train.config import TrainConfig
+_GOLDEN = 2_654_435_769  # 2³² over the golden ratio
+_TICKETS = 2.0**30  # of the likeliest sequence
+
+
+class LearnerState(Buffers, table=schema.LEARNER_STATE):
+    pass
 
 
 class Learner:
     def __init__(
-        self,
-        train: "TrainConfig",
-        plan: Plan,
-        policy: Policy,
-        engine: Engine,
-        settings: Settings,
-        group: Group,
-        all_rows_valid: bool,
+        self, train: TrainConfig, plan: Plan, engine: Engine, environment: Environment, group: Group
     ) -> None:
-        self.plan, self.policy, self.engine, self.settings = plan, policy, engine, settings
-        self.group, self.all_rows_valid = group, all_rows_valid
-        self.ops = operators_of(engine)
-        self.schedule = Schedule(settings)
-        device = settings.data.device
-        self.iteration = torch.zeros(1, dtype=torch.int64, device=device)
-        self.reward_scaler = RewardScaler(plan.agents, device)
-        self.statistics = torch.zeros(plan.updates, len(STATISTICS), device=device)
+        self.train, self.plan, self.engine = train, plan, engine
+        self.environment, self.group = environment, group
+        self.settings, self.all_rows_valid = engine.optimizer.settings, environment.all_rows_valid
+        self.schedule = Schedule(self.settings)
+        device = self.settings.data.device
+        self.state = LearnerState.of_sizes({}, device)
+        self.reward_scaler = RewardScaler.of_sizes({"agents": plan.agents}, device)
+        self.statistics = torch.zeros(plan.updates, len(schema.STATISTICS), device=device)
+        use_kernel = self.statistics.is_cuda and engine.name != "reference"
+        self.ring = MetricsRing(environment, self.statistics, use_cuda=use_kernel)
+        self.graph = Replayed(device.type == "cuda" and engine.capturable)
         self._order = torch.arange(plan.updates * plan.sequences, device=device)
         self._equal_weights = torch.ones(plan.sequences, device=device)
         self._unit_moments = torch.tensor([0.0, 1.0], device=device)
         self._whole_count = torch.full((1,), float(plan.sequences * plan.horizon), device=device)
         self.configure(train)
 
-    def configure(self, train: "TrainConfig") -> None:
-        self.train = train
+    def configure(self, train: TrainConfig) -> None:
+        """Take up [train] settings that leave the sizes as they are."""
+        if _structure(train) != _structure(self.train):
+            self.graph.forget()
+        self.train, self.total_iterations = train, self.plan.iterations(train.total_timesteps)
         if not train.normalize_rewards:
-            self.reward_scaler.scale.fill_(1.0)
-        self.schedule.configure(train, self.plan.iterations(train.total_timesteps))
+            self.reward_scaler.reward_scale.fill_(1.0)
+        self.schedule.configure(train, self.total_iterations)
+
+    def saved(self) -> dict[str, Tensor]:
+        return self.engine.optimizer.state.saved() | self.state.saved() | self.reward_scaler.saved()
+
+    def warm_up(self, rollout: Rollout) -> None:
+        self.graph.capture(partial(self._iterate, rollout))
 
     def update(self, rollout: Rollout) -> None:
         """All of an iteration's updates. `statistics` then has a row for each."""
-        train, plan = self.train, self.plan
-        self.schedule.apply(self.iteration)
+        with own_defaults(), self.engine.threads():
+            self.graph.run(partial(self._iterate, rollout))
+
+    def _iterate(self, rollout: Rollout) -> None:
+        self._optimize(rollout)
+        rate, scale = self.settings["learning_rate"], self.reward_scaler.reward_scale
+        self.ring.record(self.state.iteration, rollout, rate, scale)
+        self._adapt_scales(rollout)
+        self.state.iteration.add_(1)
+
+    def _optimize(self, rollout: Rollout) -> None:
+        train, plan, iteration = self.train, self.plan, self.state.iteration
+        self.schedule.apply(iteration)
         rewards = self._clipped(rollout.rewards)
         if train.normalize_rewards:
-            rewards = rewards * self.reward_scaler.scale
+            rewards = rewards * self.reward_scaler.reward_scale
         ratios = torch.ones_like(rewards) if train.vtrace else None
-        turns = in_turn(self._order, self.iteration, plan.agents).view(plan.updates, -1)
+        turns = in_turn(self._order, iteration, plan.agents).view(plan.updates, -1)
         for number in range(plan.updates):
             if number == 0 or train.vtrace:
                 advantages = self._advantages(rollout, rewards, ratios)
@@ -66,7 +89,7 @@ class Learner:
                 moments = self._moments(advantages, rollout.valid)
             rows, weights = turns[number], self._equal_weights
             if train.prio_alpha > 0:
-                draw = self.iteration * plan.updates + number
+                draw = iteration * plan.updates + number
                 rows, weights = prioritized(advantages, plan.sequences, draw, self.settings)
             count = self._valid_count(rollout, rows)
             minibatch = Minibatch(
@@ -74,19 +97,18 @@ class Learner:
             )
             self.engine.step(self.group.mean_(self.engine.gradient(rollout, minibatch)))
 
-    def finish(self, rollout: Rollout) -> None:
-        """Move on to the next iteration. Scales change only now, so that replay is exact."""
+    def _adapt_scales(self, rollout: Rollout) -> None:
+        """Only after the updates, so that they replay exactly what acting did."""
         valid = None if self.all_rows_valid else rollout.valid
-        scaler = self.policy.scaler
+        scaler = self.engine.policy.scaler
         if scaler.kind == "range" and rollout.magnitudes is not None:
             scaler.observe_magnitudes(rollout.magnitudes, self.group)
             rollout.magnitudes.zero_()
         else:
-            scaler.observe(rollout.observed.features, valid, self.group)
+            scaler.observe(rollout.features, valid, self.group)
         if self.train.normalize_rewards:
             rewards, gamma = self._clipped(rollout.rewards), self.settings["gamma"]
-            self.reward_scaler.observe(rewards, rollout, gamma, self.ops, self.group)
-        self.iteration += 1
+            self.reward_scaler.observe(rewards, rollout, gamma, self.engine.ops, self.group)
 
     def _clipped(self, rewards: Tensor) -> Tensor:
         if self.train.reward_clip is None:
@@ -96,11 +118,11 @@ class Learner:
 
     def _advantages(self, rollout: Rollout, rewards: Tensor, ratios: Tensor | None) -> Tensor:
         settings = self.settings
-        return self.ops.advantages(
+        return self.engine.ops.advantages(
             rewards,
             rollout.values,
             rollout.next_values,
-            rollout.ended if self.all_rows_valid else rollout.ended | ~rollout.valid,
+            rollout.ended,
             gamma=settings["gamma"],
             gae_lambda=settings["gae_lambda"],
             ratios=ratios,
@@ -125,3 +147,34 @@ class Learner:
             return self._whole_count
         count = self.group.sum_(rollout.valid[rows].sum(dtype=torch.float32).view(1))
         return count.clamp(min=1) / self.group.size
+
+
+def in_turn(order: Tensor, iteration: Tensor, agents: int) -> Tensor:
+    """Round the agents, going on from where the last iteration stopped. `order` is 0, 1, 2, …"""
+    return torch.add(order, iteration, alpha=len(order)).remainder_(agents)
+
+
+def prioritized(
+    advantages: Tensor, count: int, draw: Tensor, settings: Settings
+) -> tuple[Tensor, Tensor]:
+    """`count` rows, each drawn with P ∝ (Σ|A|)^α, and their weights (N · P)^−β.
+
+    The draws are evenly spaced along the cumulative distribution, from a start that `draw` sets.
+    That keeps each row's expected share, with less noise than independent draws have.
+    """
+    sizes = advantages.abs().sum(1)
+    shares = (sizes / sizes.max()).nan_to_num(nan=1.0) ** settings["prio_alpha"]
+    # Whole numbers, as a GPU's running sum of floats differs from run to run.
+    tickets = (shares * _TICKETS).long()
+    ends = tickets.cumsum(0)
+    start = ((draw + 1) * _GOLDEN % 2**32).double() / 2**32
+    points = (torch.arange(count, device=ends.device) + start) / count * ends[-1]
+    rows = torch.searchsorted(ends, points.long(), right=True).clamp(max=len(ends) - 1)
+    odds = (tickets[rows].double() * len(ends) / ends[-1]).float()
+    return rows, odds ** -settings["prio_beta"]
+
+
+def _structure(train: TrainConfig) -> tuple[bool, ...]:
+    """What decides which operations an update is made of."""
+    flags = (train.vtrace, train.normalize_advantages, train.normalize_rewards)
+    return (*flags, train.prio_alpha > 0, train.reward_clip is None)

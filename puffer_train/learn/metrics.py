@@ -1,30 +1,105 @@
-"""Each iteration's figures, kept in a ring on the device until the host asks for them."""
+"""From each iteration's sums to a run's reports."""
 
 import math
 from collections.abc import Sequence
 
-import torch
-from torch import Tensor
-
-from puffer_train.backend import cuda
-from puffer_train.backend.buffers import Rollout
-from puffer_train.core.environment import TOTALS, Environment, metric_sums
+from puffer_train.backend.clock import Clock, Mark, PhaseTimer
+from puffer_train.core.errors import RunError
+from puffer_train.core.hooks import Hook, Report, RunState
 from puffer_train.core.results import Evaluation, Summary
-from puffer_train.engines.base import STATISTICS
+from puffer_train.core.schema import TOTALS
 from puffer_train.learn.learner import Learner
+from puffer_train.learn.ring import MEANS
 
 Metrics = dict[str, float]
 
-RING_SIZE = 1024
-_SHARES, _THREADS = 32, 512  # of the kernel's sums
-_PER_ITERATION = (*STATISTICS, "learning_rate", "reward_per_step", "value_mean")
+_LOSSES = ("policy_loss", "value_loss", "entropy")
 _RESULTS = (*Summary.__annotations__, *Evaluation.__annotations__)
-_OURS = {*_PER_ITERATION, *TOTALS, *_RESULTS, "step", "to_dict"}
+_OURS = {*MEANS, *TOTALS, *_RESULTS, "step", "to_dict", "cut_off"}
 
 
 def metric_key(name: str) -> str:
-    """What an environment's own figure is reported as."""
+    """What an environment's own metric is reported as."""
     return f"env_{name}" if name in _OURS or name.endswith("_seconds") else name
+
+
+def reports_at(iteration: int) -> bool:
+    """Each of the first 64 iterations, then 32 for each doubling, and at least one in 256."""
+    gap = 1 << min(max(iteration.bit_length() - 6, 0), 8)
+    return iteration % gap == 0
+
+
+class MetricsReader(Hook):
+    """Dates the iterations that report as they are queued, and reads them at the next sync."""
+
+    def __init__(self, learner: Learner, clock: Clock, timer: PhaseTimer) -> None:
+        self._learner, self._clock, self._timer = learner, clock, timer
+        self._unread = 0  # iterations
+        self._marks: dict[int, Mark] = {}
+        self._unreported: list[Metrics] = []  # one for each iteration since the last report
+        self._reports: list[Report] = []
+
+    def after_update(self, run: RunState) -> None:
+        self._learner.ring.record_python_totals()
+        self._unread += 1
+        if reports_at(run.iteration) or run.finished:
+            self._marks[run.iteration] = self._clock.mark()
+            run.wants_sync |= run.pauses_at_reports
+
+    def read(self, run: RunState) -> None:
+        """Wait for the device. Raises if training has diverged, or the environment has a fault."""
+        learner, marks = self._learner, self._marks
+        iterations = range(run.iteration - self._unread, run.iteration)
+        self._unread, self._marks, run.whole = 0, {}, False
+        seconds = dict(zip(marks, self._clock.settle(list(marks.values())), strict=True))
+        self._timer.settle()
+        own = [self._episodes(sums) | means for means, sums in learner.ring.read(iterations)]
+        learner.environment.raise_fault()
+        merged = map(merge_metrics, zip(*learner.group.gather(own), strict=True))
+        for iteration, metrics in enumerate(merged, iterations.start + 1):
+            step = iteration * run.steps_per_iteration
+            _check_finite(metrics, step)
+            self._unreported.append(metrics)
+            if iteration in seconds:
+                self._report(step, seconds[iteration])
+        run.whole = True
+
+    def take_reports(self, run: RunState, *, last: bool) -> list[Report]:
+        """With `last`, also that of a run which stops between two that were due."""
+        if last and self._unreported and run.whole:
+            self._report(run.step, self._clock.seconds)
+        reports, self._reports = self._reports, []
+        for report in reports:
+            run.latest |= {k: v for k, v in report.items() if v is not None or k not in run.latest}
+        return reports
+
+    def _episodes(self, sums: list[float]) -> Metrics:
+        totals = dict(zip(TOTALS, sums, strict=False))
+        count = totals["episodes"]
+        means: Metrics = {
+            name: totals[name] / count if count else math.nan
+            for name in ("episode_return", "episode_length")
+        }
+        for name, (total, own_count) in self._learner.environment.metric_sums(sums).items():
+            means[metric_key(name)] = _Mean.of(total, own_count)
+        return means | {"episodes": round(count)}
+
+    def _report(self, step: int, seconds: float) -> None:
+        report = {"step": step, "seconds": seconds, "sps": step / seconds}
+        report |= merge_metrics(self._unreported)
+        report |= {f"{phase}_seconds": spent for phase, spent in self._timer.seconds.items()}
+        self._unreported = []
+        # The plus makes a plain float of a mean that carries its count.
+        self._reports.append({k: +v if math.isfinite(v) else None for k, v in report.items()})
+
+
+def _check_finite(metrics: Metrics, step: int) -> None:
+    for name in _LOSSES:
+        if not math.isfinite(metrics[name]):
+            raise RunError(
+                f"Training diverged: {name} is {metrics[name]} at step {step:,}. Lower "
+                "train.learning_rate, or look for huge rewards and observations."
+            )
 
 
 class _Mean(float):
@@ -39,91 +114,6 @@ class _Mean(float):
         return mean
 
 
-class MetricsRing:
-    """A row is the learner's statistics, its rate and its reward scale, then shares of sums."""
-
-    def __init__(
-        self, environment: Environment, learner: Learner, *, use_cuda: bool | None = None
-    ) -> None:
-        """`use_cuda` runs the kernel whatever the device, as an emulator needs."""
-        self.environment, self.learner = environment, learner
-        statistics = learner.statistics
-        if use_cuda is None:
-            use_cuda = statistics.is_cuda and learner.engine.name != "reference"
-        self._module = cuda.module("metrics.cu", PT_THREADS=_THREADS) if use_cuda else None
-        # Rewards, values and valid rows, and the environment's totals if they are on the device.
-        columns = 3 + (environment.totals.shape[1] if environment.on_device else 0)
-        self._sums = (_SHARES if use_cuda else 1, columns)
-        self._widths = [statistics.numel(), 1, 1, math.prod(self._sums)]
-        self._ring = statistics.new_zeros(RING_SIZE, sum(self._widths), dtype=torch.float64)
-        self._host_totals: dict[int, Tensor] = {}  # a Python environment's, which may widen
-
-    def record(self, rollout: Rollout) -> None:
-        """Write the iteration that the learner has just made, without waiting for the device."""
-        learner, ring = self.learner, self._ring
-        totals = self.environment.totals if self.environment.on_device else None
-        rate, scale = learner.settings["learning_rate"], learner.reward_scaler.scale
-        summed = (rollout.rewards, rollout.values, rollout.valid)
-        if self._module:
-            self._module.launch(
-                "record_metrics",
-                ring.device,
-                self._sums,
-                _THREADS,
-                *(ring, len(ring), learner.iteration),
-                *(learner.statistics, learner.statistics.numel(), rate, scale),
-                *(*summed, rollout.valid.numel(), totals, self.environment.num_agents),
-            )
-            return
-        sums = [part.sum(dtype=torch.float32)[None] for part in summed]
-        row = torch.cat([learner.statistics.flatten(), rate[None], scale[None], *sums]).double()
-        if totals is not None:
-            row = torch.cat([row, totals.sum(0)])
-            totals.zero_()
-        ring.index_copy_(0, learner.iteration % RING_SIZE, row[None])
-
-    def record_on_host(self, iteration: int) -> None:
-        if not self.environment.on_device:
-            self._host_totals[iteration] = self.environment.totals.sum(0)
-            self.environment.totals.zero_()
-
-    def read(self, iterations: range) -> list[Metrics]:
-        """Waits for the device."""
-        if not iterations:
-            return []
-        # Plain copies: indexing would have a GPU load another kernel in the middle of the run.
-        first = iterations.start % RING_SIZE
-        end = first + len(iterations)
-        rows = self._ring[first:end].cpu()
-        if end > RING_SIZE:
-            rows = torch.cat([rows, self._ring[: end - RING_SIZE].cpu()])
-        statistics, rate, scale, shares = rows.split(self._widths, dim=1)
-        rewards, values, count, totals = (
-            shares.unflatten(1, self._sums).sum(1).tensor_split([1, 2, 3], 1)
-        )
-        statistics = statistics.view(len(rows), self.learner.plan.updates, -1)
-        # replay_error, the last, means something only before the first update.
-        columns = [statistics[:, :, :-1].mean(1), statistics[:, 0, -1:], rate]
-        columns += [rewards / count, values / count / scale]
-        sums = totals.tolist()
-        if not self.environment.on_device:
-            sums = [self._host_totals.pop(iteration).tolist() for iteration in iterations]
-        return [
-            self._episodes(own_sums) | dict(zip(_PER_ITERATION, own, strict=True))
-            for own, own_sums in zip(torch.cat(columns, dim=1).tolist(), sums, strict=True)
-        ]
-
-    def _episodes(self, sums: list[float]) -> Metrics:
-        means = {
-            name: total / sums[0] if sums[0] else math.nan
-            for name, total in zip(TOTALS, sums, strict=False)
-            if name not in ("episodes", "episode_return_squared", "cut_off")
-        }
-        for name, (total, count) in metric_sums(self.environment, sums).items():
-            means[metric_key(name)] = _Mean.of(total, count)
-        return means | {"episodes": round(sums[0])}
-
-
 def merge_metrics(parts: Sequence[Metrics]) -> Metrics:
     """One report of several iterations or processes. With no episode, their means are NaN."""
     if len(parts) == 1:
@@ -134,7 +124,7 @@ def merge_metrics(parts: Sequence[Metrics]) -> Metrics:
             merged[name] = sum(part[name] for part in parts)
         elif name == "learning_rate":
             merged[name] = parts[-1][name]
-        elif name in _PER_ITERATION:
+        elif name in MEANS:
             merged[name] = sum(part[name] for part in parts) / len(parts)
         else:
             pairs = [

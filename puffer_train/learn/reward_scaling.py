@@ -5,24 +5,20 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from puffer_train.backend.buffers import Rollout
+from puffer_train.backend.buffers import Buffers, Rollout
 from puffer_train.backend.group import Group
+from puffer_train.core import schema
 from puffer_train.policy import cuda_statistics
 
 
-class RewardScaler:
-    def __init__(self, agents: int, device: torch.device) -> None:
-        self.scale = torch.ones((), device=device)  # what rewards are multiplied by
-        self.moments = torch.zeros(3, dtype=torch.float64, device=device)  # count, sum, squares
-        self.running_returns = torch.zeros(agents, device=device)
-
+class RewardScaler(Buffers, table=schema.REWARD_SCALING):
     def observe(
         self, rewards: Tensor, rollout: Rollout, gamma: Tensor, ops: ModuleType, group: Group
     ) -> None:
         """Take in a rollout's (N, T) unscaled rewards, without waiting for the device."""
-        rewards = self._tamed(rewards)
+        rewards = self._limited(rewards)
         if cuda_statistics.serves(rewards):
-            state = (self.running_returns, self.moments, self.scale)
+            state = (self.running_returns, self.return_moments, self.reward_scale)
             resets, valid = rollout.resets, rollout.valid
             cuda_statistics.observe_returns(rewards, resets, valid, gamma, group, state)
             return
@@ -35,18 +31,18 @@ class RewardScaler:
         self.running_returns.copy_(backward[:, 0])
         returns = backward.double() * rollout.valid.flip(1)
         sums = [rollout.valid.sum().double(), returns.sum(), returns.square().sum()]
-        self.moments += group.sum_(torch.stack(sums))
-        mean, square = self.moments[1:] / self.moments[0].clamp(min=1)
+        self.return_moments += group.sum_(torch.stack(sums))
+        mean, square = self.return_moments[1:] / self.return_moments[0].clamp(min=1)
         # Returns that hardly vary are scaled by their size.
         deviation = torch.maximum(square - mean.square(), 1e-2 * square).sqrt()
-        self.scale.copy_(torch.where(deviation > 1e-30, deviation.reciprocal(), 1.0))
+        self.reward_scale.copy_(torch.where(deviation > 1e-30, deviation.reciprocal(), 1.0))
 
-    def _tamed(self, rewards: Tensor) -> Tensor:
+    def _limited(self, rewards: Tensor) -> Tensor:
         """For the statistics, no reward is larger than the root sum of all squared returns so far.
 
         So one wild reward cannot shrink the scale for good, while a rare large one that keeps
         coming soon counts in full.
         """
-        squares = self.moments[2]
-        limit = torch.where(squares > 0, squares.sqrt(), torch.inf).float()
+        squares = self.return_moments[2]
+        limit = torch.where(squares > 0, squares.sqrt(), self.first_limit).float()
         return rewards.clamp(-limit, limit)

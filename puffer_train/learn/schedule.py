@@ -1,18 +1,50 @@
-"""How long a run is, and how its settings change along it."""
+"""How long a run is, and what its settings are along it."""
 
 import math
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from puffer_train.backend.settings import NAMES, Settings
+from puffer_train.backend.buffers import Settings
+from puffer_train.config import Config, TrainConfig
+from puffer_train.config.config import entries_of, respelt
+from puffer_train.config.sections import KEYS, USUAL
+from puffer_train.core.environment import Environment
+from puffer_train.core.errors import UsageError
 from puffer_train.core.notes import note
+from puffer_train.core.schema import SETTINGS
 
-if TYPE_CHECKING:
-    from puffer_train.config import TrainConfig
+# A policy that plays itself soon meets only its own favourite positions, and forgets the others.
+_SELF_PLAY_ENT_COEF = 0.2
+_SCHEDULE = ("total_timesteps", "anneal_lr", "min_lr_ratio", "prio_beta0")
+_CHANGEABLE = sorted({f"train.{key}" for key in (*SETTINGS, *_SCHEDULE)} & KEYS.keys())
+
+
+def resolve_auto(train: TrainConfig, environment: Environment) -> dict[str, float]:
+    """What the keys of [train] that are `auto` come to, by "train.KEY"."""
+    values = {key: usual for key, usual in USUAL.items() if getattr(train, key) is None}
+    if "ent_coef" in values and environment.board_game:
+        values["ent_coef"] = _SELF_PLAY_ENT_COEF
+        note(
+            f"train.ent_coef = auto is {_SELF_PLAY_ENT_COEF}, as the policy plays a board or card "
+            "game with itself."
+        )
+    return {f"train.{key}": value for key, value in values.items()}
+
+
+def checked_change(config: Config, key: str, value: Any) -> tuple[str, Config]:
+    """For a change in mid-run: the key in our own spelling, and the config with its new value."""
+    (entry,) = respelt(entries_of({key: value}), config.base.env_name)
+    changed = config.layered([entry])
+    if entry.section != "env" and entry.name not in _CHANGEABLE:
+        raise UsageError(
+            f"{entry.name} cannot change while a run goes on. These can: env.KEY, "
+            f"{', '.join(_CHANGEABLE)}."
+        )
+    return entry.name, changed
 
 
 @dataclass(frozen=True)
@@ -26,7 +58,7 @@ class Plan:
     updates: int
 
     @classmethod
-    def of(cls, train: "TrainConfig", agents: int, processes: int) -> "Plan":
+    def of(cls, train: TrainConfig, agents: int, processes: int) -> "Plan":
         grain = train.horizon * processes
         sequences = min(max(round(train.minibatch_size / grain), 1), agents)
         if sequences * grain != train.minibatch_size:
@@ -52,18 +84,18 @@ class Schedule:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self._terms = settings.data.new_zeros(3, len(NAMES))
+        self._terms = settings.data.new_zeros(3, len(SETTINGS))
         self._angle_per_iteration = settings.data.new_zeros(1)
 
-    def configure(self, train: "TrainConfig", iterations: int) -> None:
-        terms = {name: [getattr(train, name, None), 0.0, 0.0] for name in NAMES}
+    def configure(self, train: TrainConfig, iterations: int) -> None:
+        terms = {name: [getattr(train, name, None), 0.0, 0.0] for name in SETTINGS}
         rise = train.prio_alpha if train.prio_beta_rise == "alpha" else 1
         terms["prio_beta"] = [train.prio_beta0, 0.0, rise * (1 - train.prio_beta0) / math.pi]
         if train.anneal_lr:
             for name in ("learning_rate", "vector_learning_rate"):
                 rate, last = getattr(train, name), train.min_lr_ratio
                 terms[name] = [rate * (1 + last) / 2, rate * (1 - last) / 2, 0.0]
-        rows = [[math.inf if x is None else x for x in terms[name]] for name in NAMES]
+        rows = [[math.inf if x is None else x for x in terms[name]] for name in SETTINGS]
         self._terms.copy_(torch.tensor(rows).T)
         self._angle_per_iteration.fill_(math.pi / iterations)
 

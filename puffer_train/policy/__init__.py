@@ -1,28 +1,38 @@
 """The policy: observation scaling, a network with memory, and a Gaussian head's deviations."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import contextlib
+import random
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from puffer_train.backend.buffers import Observed
+from puffer_train.config import Config, PolicyConfig
+from puffer_train.core.notes import note
+from puffer_train.core.spaces import Spaces
+from puffer_train.core.user_code import load_callable
 from puffer_train.policy.arithmetic import PLAIN, Arithmetic
+from puffer_train.policy.custom import UserEncoder, UserNetwork
+from puffer_train.policy.encoders import BuiltinEncoder
 from puffer_train.policy.network import LinearEncoder, Network
 from puffer_train.policy.scaling import ObservationScaler
 
-if TYPE_CHECKING:
-    from puffer_train.config import PolicyConfig
-    from puffer_train.core.spaces import Spaces
+Code = Callable[..., Any] | str | None  # the user's callable, or its name as in a config
+
+_GLOBAL_GENERATORS = threading.RLock()
 
 
 class Policy(nn.Module):
     def __init__(
-        self, spaces: "Spaces", config: "PolicyConfig", network: Any, own_code: bool
+        self, spaces: Spaces, config: PolicyConfig, network: Any, own_code: list[str]
     ) -> None:
         super().__init__()
         self.layout, self.config = spaces.layout, config
-        self.own_code = own_code  # some of the network is the user's
+        self.own_code = own_code  # the [policy] keys that the user's code stands in for
         self.scaler = ObservationScaler(config.normalize_observations, spaces.scaled_features)
         self.network = network
         continuous = self.layout.continuous
@@ -64,36 +74,101 @@ class Policy(nn.Module):
         head, value, state = self.network(self.scaler(observed.features), observed, state, resets)
         return head, value, state if state_out is None else state_out.copy_(state)
 
+    def step(self, observed: Observed, state: Tensor) -> tuple[Tensor, Tensor]:
+        """The head and the next state, for rows under one batch dimension."""
+        resets = torch.zeros(state.shape[0], 1, dtype=torch.bool, device=state.device)
+        head, _, state = self(observed[:, None], state, resets)
+        return head[:, 0], state
+
+
+class PolicyTensors:
+    """Engines and graphs hold the addresses of a policy's tensors, which a user may replace.
+
+    `load_state_dict(assign=True)` does so, and so does `weight.data = ...`.
+    """
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy, self._trained = policy, list(policy.trained())
+        self._places = [
+            (module, name, tensor, tensor.data)
+            for module in policy.modules()
+            for name, tensor in (
+                *module.named_parameters(recurse=False),
+                *(module.named_buffers(recurse=False) if module is policy.scaler else ()),
+            )
+        ]
+
+    def take_back(self) -> None:
+        """Put the new values where the old ones lay."""
+        for module, name, own, place in self._places:
+            if (current := getattr(module, name)).data_ptr() != place.data_ptr():
+                place.copy_(current.data)
+                if not isinstance(module, nn.RNNBase):  # cuDNN's have a buffer of their own
+                    own.data = place
+                setattr(module, name, own)
+        if (trained := list(self._policy.trained())) != self._trained:
+            self._trained = trained
+            note(
+                "Weights cannot be frozen or thawed once a Trainer is made. Do it in an encoder or "
+                "a policy of your own."
+            )
+
+
+def with_code(config: Config, env: Any, encoder: Code, factory: Code) -> Config:
+    """The config names what was given by name, and nothing that an object takes the place of."""
+    given = {"base.env_name": env, "policy.encoder": encoder, "policy.factory": factory}
+    names = {key: code if isinstance(code, str) else None for key, code in given.items()}
+    changes = {key: names[key] for key, code in given.items() if code is not None}
+    return config.replace(changes) if changes else config
+
+
+def make_policy(spaces: Spaces, config: Config, encoder: Code, factory: Code) -> Policy:
+    """With the user's code as it was given, or else as the config names it."""
+
+    def found(given: Code, named: str | None) -> Any:
+        return given if callable(given) else named and load_callable(named)
+
+    encoder, factory = found(encoder, config.policy.encoder), found(factory, config.policy.factory)
+    return build_policy(spaces, config.policy, config.base.seed, encoder=encoder, factory=factory)
+
 
 def build_policy(
-    spaces: "Spaces",
-    config: "PolicyConfig",
+    spaces: Spaces,
+    config: PolicyConfig,
     seed: int,
     *,
-    encoder: Callable[..., nn.Module] | None = None,
-    factory: Callable[..., nn.Module] | None = None,
+    encoder: Any = None,
+    factory: Any = None,
 ) -> Policy:
-    """A new policy on the CPU. It leaves torch's random numbers as they were."""
-    with torch.random.fork_rng(devices=[]):
+    """A new policy on the CPU, which depends on `seed` alone."""
+    own_code = [key for key, code in (("encoder", encoder), ("factory", factory)) if code]
+    generator, hidden = torch.Generator().manual_seed(seed), config.hidden_size
+    first: nn.Module
+    if factory:
+        with _seeded_globally(seed, generator):
+            return Policy(spaces, config, UserNetwork(spaces, factory), own_code)
+    if encoder or spaces.needs_encoder:
+        with _seeded_globally(seed, generator):
+            first = (
+                UserEncoder(spaces, hidden, encoder) if encoder else BuiltinEncoder(spaces, hidden)
+            )
+    else:
+        first = LinearEncoder(spaces.layout.features, hidden, generator)
+    network = Network(first, config, spaces.layout.head_size, generator)
+    return Policy(spaces, config, network, own_code)
+
+
+@contextlib.contextmanager
+def _seeded_globally(seed: int, generator: torch.Generator) -> Iterator[None]:
+    """For modules that draw from the process's own generators, which are then put back.
+
+    `generator` goes on from where they left torch's.
+    """
+    with _GLOBAL_GENERATORS, torch.random.fork_rng(devices=[]), contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
         torch.default_generator.manual_seed(seed)
-        network: nn.Module
-        if factory is not None:
-            from puffer_train.policy.custom import UserNetwork
-
-            network = UserNetwork(spaces, factory)
-        else:
-            first = _encoder(spaces, config.hidden_size, encoder)
-            network = Network(first, config, spaces.layout.head_size)
-    return Policy(spaces, config, network, own_code=bool(encoder or factory))
-
-
-def _encoder(spaces: "Spaces", hidden: int, own: Callable[..., nn.Module] | None) -> nn.Module:
-    if own is not None:
-        from puffer_train.policy.custom import UserEncoder
-
-        return UserEncoder(spaces, hidden, own)
-    if spaces.needs_encoder:
-        from puffer_train.policy.encoders import BuiltinEncoder
-
-        return BuiltinEncoder(spaces, hidden)
-    return LinearEncoder(spaces.layout.features, hidden)
+        yield
+        generator.set_state(torch.default_generator.get_state())

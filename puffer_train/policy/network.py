@@ -1,42 +1,42 @@
-"""The built-in network: an encoder, residual layers with memory, and one output matrix."""
+"""The built-in network: an encoder, residual layers with a hidden state, and one output matrix."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
+from puffer_train.backend import memory
 from puffer_train.backend.buffers import Observed
+from puffer_train.config import PolicyConfig
 from puffer_train.policy.arithmetic import Arithmetic
 from puffer_train.policy.scaling import ObservationScaler
 
-if TYPE_CHECKING:
-    from puffer_train.config import PolicyConfig
-
 NORM_EPS = 1e-5
+HEAD_SIZE = 32  # of a gated delta layer's keys and values
 
 
-def matrix(rows: int, columns: int, gain: float = 1.0) -> nn.Parameter:
+def matrix(rows: int, columns: int, generator: Generator, gain: float = 1.0) -> nn.Parameter:
     bound = gain / math.sqrt(columns)
-    return nn.Parameter(torch.empty(rows, columns).uniform_(-bound, bound))
+    return nn.Parameter(torch.empty(rows, columns).uniform_(-bound, bound, generator=generator))
 
 
 class LinearEncoder(nn.Module):
-    def __init__(self, features: int, hidden: int) -> None:
+    def __init__(self, features: int, hidden: int, generator: Generator) -> None:
         super().__init__()
-        self.weight = matrix(hidden, features + 1, gain=math.sqrt(2))  # the last column is the bias
+        self.weight = matrix(hidden, features + 1, generator, math.sqrt(2))  # the bias comes last
 
 
 class Decoder(nn.Module):
-    def __init__(self, hidden: int, head_size: int) -> None:
+    def __init__(self, hidden: int, head_size: int, generator: Generator) -> None:
         super().__init__()
-        self.weight = matrix(head_size + 1, hidden)  # the last row gives the value
+        self.weight = matrix(head_size + 1, hidden, generator)  # the last row gives the value
 
 
 class MinGruLayer(nn.Module):
-    def __init__(self, hidden: int) -> None:
+    def __init__(self, hidden: int, generator: Generator) -> None:
         super().__init__()
-        self.weight = matrix(3 * hidden, hidden)
+        self.weight = matrix(3 * hidden, hidden, generator)
         self.state_size = hidden
 
     def forward(
@@ -52,9 +52,9 @@ class MinGruLayer(nn.Module):
 class MlpLayer(nn.Module):
     state_size = 0
 
-    def __init__(self, hidden: int) -> None:
+    def __init__(self, hidden: int, generator: Generator) -> None:
         super().__init__()
-        self.weight = matrix(hidden, hidden)
+        self.weight = matrix(hidden, hidden, generator)
 
     def forward(
         self, x: Tensor, state: Tensor, resets: Tensor, arithmetic: Arithmetic
@@ -62,21 +62,49 @@ class MlpLayer(nn.Module):
         return arithmetic.linear(x, self.weight).relu(), state
 
 
-def _layer(cell: str, hidden: int) -> Any:
-    if cell == "gated_delta":
-        from puffer_train.policy.gated_delta import GatedDeltaLayer
+class GatedDeltaLayer(nn.Module):
+    """Its state is a matrix for each head: values stored under keys."""
 
-        return GatedDeltaLayer(hidden)
-    return {"mingru": MinGruLayer, "mlp": MlpLayer}[cell](hidden)
+    def __init__(self, hidden: int, generator: Generator) -> None:
+        super().__init__()
+        self.heads = -(-hidden // HEAD_SIZE)
+        inner = self.heads * HEAD_SIZE
+        self.sizes = [inner, inner, inner, self.heads, self.heads]  # q, k, v, a, b
+        self.weight = matrix(sum(self.sizes), hidden, generator)
+        self.out_weight = matrix(hidden, inner, generator)
+        self.A_log = nn.Parameter(torch.zeros(self.heads))
+        # At first a memory lasts about 50 steps.
+        self.dt_bias = nn.Parameter(torch.full((self.heads,), -4.0))
+        self.state_size = inner * HEAD_SIZE
+
+    def forward(
+        self, x: Tensor, state: Tensor, resets: Tensor, arithmetic: Arithmetic
+    ) -> tuple[Tensor, Tensor]:
+        *vectors, a, b = arithmetic.linear(x, self.weight).split(self.sizes, dim=-1)
+        q, k, v = (part.unflatten(-1, (self.heads, HEAD_SIZE)) for part in vectors)
+        matrices = state.unflatten(-1, (self.heads, HEAD_SIZE, HEAD_SIZE))
+        # One step of the scan is the kernel of `gated_delta_update`, writing to a new state.
+        out, matrices = arithmetic.ops.gated_delta_scan(
+            self.A_log, self.dt_bias, q, k, v, a, b, matrices, resets, scale=1.0
+        )
+        return arithmetic.linear(out.flatten(-2), self.out_weight), matrices.flatten(-3)
+
+
+CELLS: dict[str, Any] = {"mingru": MinGruLayer, "gated_delta": GatedDeltaLayer, "mlp": MlpLayer}
 
 
 class Network(nn.Module):
-    def __init__(self, encoder: nn.Module, config: "PolicyConfig", head_size: int) -> None:
+    def __init__(
+        self, encoder: nn.Module, config: PolicyConfig, head_size: int, generator: Generator
+    ) -> None:
         super().__init__()
-        layers = [_layer(config.cell, config.hidden_size) for _ in range(config.num_layers)]
+        hidden, cell = config.hidden_size, CELLS[config.cell]
+        least = 4 * hidden**2 * config.num_layers * (1 if cell is MlpLayer else 3)
+        memory.require(least, torch.device("cpu"), memory.POLICY_KEYS)
+        layers = [cell(hidden, generator) for _ in range(config.num_layers)]
         self.encoder = encoder
         self.layers = nn.ModuleList(layers)
-        self.decoder = Decoder(config.hidden_size, head_size)
+        self.decoder = Decoder(hidden, head_size, generator)
         self._state_sizes = [layer.state_size for layer in layers]
         self.state_size = sum(self._state_sizes)
 

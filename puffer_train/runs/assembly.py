@@ -1,63 +1,84 @@
-"""From a config to an environment, a policy and their training, with every check made first."""
+"""From a config to the parts of a run, with every check made first."""
 
 import contextlib
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from puffer_train.backend import memory
+from puffer_train.backend import graphs, memory
+from puffer_train.backend.buffers import Settings
+from puffer_train.backend.devices import own_defaults
+from puffer_train.backend.group import Group
+from puffer_train.collect.choice import make_collector, make_engine
 from puffer_train.config import Config
+from puffer_train.core import schema
 from puffer_train.core.environment import Environment, EnvOptions
 from puffer_train.core.errors import UsageError
-from puffer_train.core.schema import Layout
-from puffer_train.core.spaces import Spaces
-from puffer_train.core.user_code import load_callable
+from puffer_train.engines.base import RngKey
+from puffer_train.engines.optimizer import Optimizer
 from puffer_train.environments import open_environment
-from puffer_train.environments.recipe import is_native_name
-from puffer_train.learn.training import Training
-from puffer_train.policy import Policy, build_policy
-from puffer_train.runs import restoring
+from puffer_train.learn.learner import Learner
+from puffer_train.learn.schedule import Plan, resolve_auto
+from puffer_train.policy import Code, Policy, PolicyTensors, make_policy
 from puffer_train.runs.ranks import Ranks
-from puffer_train.runs.saved import Code, SavedRun
+from puffer_train.runs.saved import POLICY_SHAPE, RUN_SHAPE, SavedRun
 
 
-@dataclass
 class Parts:
-    environment: Environment
-    policy: Policy
-    training: Training
-    state_layout: str  # empty for a Python environment
-    own_code: list[str]  # the [policy] keys that the user's code stands in for
+    """An environment and a policy, with all that collects from the one and trains the other."""
+
+    def __init__(
+        self, config: Config, environment: Environment, policy: Policy, group: Group
+    ) -> None:
+        self.environment, self.policy = environment, policy
+        self.automatic = resolve_auto(config.train, environment)  # by "SECTION.KEY"
+        train, agents = config.replace(self.automatic).train, environment.num_agents
+        device = policy.scaler.scale.device
+        optimizer = Optimizer(policy.trained(), train.optimizer, Settings(device))
+        self._tensors = PolicyTensors(policy)
+        self.engine = make_engine(
+            config.base.engine, policy, precision=train.precision, optimizer=optimizer
+        )
+        plan = Plan.of(train, agents, group.size)
+        self.learner = Learner(train, plan, self.engine, environment, group)
+        rng = RngKey(config.base.seed, self.learner.state.policy_steps, group.rank * agents)
+        state = policy.initial_state(agents)
+        self.collector = make_collector(environment, self.engine, rng, state, train.horizon)
+
+    def warm_up(self) -> None:
+        """Compile and capture what can be, and leave all state as it was."""
+        if not self.learner.graph.enabled:
+            return
+        with graphs.preserving([*self.saved().values(), *self.environment.unsaved()]):
+            self.collector.warm_up()
+            self.learner.warm_up(self.collector.rollout)
+        self.engine.refresh()
+
+    def saved(self) -> dict[str, Tensor]:
+        """The live tensors that decide what comes next, by their names in a checkpoint."""
+        weights = {f"policy.{name}": x for name, x in self.policy.state_dict().items()}
+        return weights | self.learner.saved() | self.collector.saved()
+
+    @torch.no_grad()
+    def restore(self, tensors: Mapping[str, Tensor]) -> None:
+        """Go on from these values of some or all of `saved`."""
+        live = self.saved()
+        for name, tensor in tensors.items():
+            live[name].copy_(tensor)
+        self.environment.totals.zero_()
+        self.learner.configure(self.learner.train)
+        self.engine.refresh()
+
+    def take_up_policy(self) -> None:
+        """The user's code has had a turn, and may have changed the weights."""
+        self._tensors.take_back()
+        self.engine.refresh()
 
     def close(self) -> None:
-        self.training.close()
+        self.learner.graph.forget()  # NCCL cannot shut down while a graph that captured it lives
         self.environment.close()
-
-
-def with_code(config: Config, env: Any, encoder: Code, factory: Code) -> Config:
-    """The config names what was given by name, and nothing that an object takes the place of."""
-    given = {"base.env_name": env, "policy.encoder": encoder, "policy.factory": factory}
-    names = {key: code if isinstance(code, str) else None for key, code in given.items()}
-    changes = {key: names[key] for key, code in given.items() if code is not None}
-    return config.replace(changes) if changes else config
-
-
-def is_native(source: Any) -> bool:
-    return isinstance(source, str) and is_native_name(source)
-
-
-def make_policy(spaces: Spaces, config: Config, encoder: Code, factory: Code) -> Policy:
-    def found(given: Code, named: str | None) -> Any:
-        return given if callable(given) else named and load_callable(named)
-
-    return build_policy(
-        spaces,
-        config.policy,
-        config.base.seed,
-        encoder=found(encoder, config.policy.encoder),
-        factory=found(factory, config.policy.factory),
-    )
 
 
 def assemble(
@@ -72,59 +93,38 @@ def assemble(
 ) -> Parts:
     if saved := resumed or init:
         saved.check_policy_code(config, encoder, factory)
-    budget = memory.Budget(config, device)
     with contextlib.ExitStack() as on_failure:
-        environment = _open(
-            config, source, budget, ranks, resumed.checkpoint.step if resumed else 0
-        )
+        environment = _open(config, source, device, ranks, resumed.checkpoint.step if resumed else 0)
         on_failure.callback(environment.close)
-        spaces = environment.spaces
         if saved:
-            restoring.check_spaces(saved.spaces, saved.path, spaces, environment.name)
-            keys = restoring.RUN_SHAPE if resumed else restoring.POLICY_SHAPE
-            restoring.check_unchanged(saved, config, keys)
-        agents = environment.num_agents
-        budget.check(spaces.layout, agents)
-        policy = make_policy(spaces, config, encoder, factory)
-        if init:
-            restoring.load_weights(policy, init)
-        policy.to(device)
-        training = Training(config, environment, policy, device, ranks.gradient_group(device))
-        budget.check(spaces.layout, agents, training.engine.name)
-        training.warm_up()
-        state_layout = str(getattr(environment, "layout_hash", ""))
-        if resumed:
-            restoring.restore_training(training, resumed, state_layout, ranks)
+            saved.check_fit(environment, config, RUN_SHAPE if resumed else POLICY_SHAPE)
+        with own_defaults():
+            policy = make_policy(environment.spaces, config, encoder, factory)
+            if init:
+                init.load_weights(policy)
+            parts = Parts(config, environment, policy.to(device), ranks.gradient_group(device))
+            parts.warm_up()
         on_failure.pop_all()
-    own = {"encoder": encoder or config.policy.encoder, "factory": factory or config.policy.factory}
-    return Parts(environment, policy, training, state_layout, [key for key in own if own[key]])
+    return parts
 
 
-def _open(
-    config: Config, source: Any, budget: memory.Budget, ranks: Ranks, step: int
-) -> Environment:
+def _open(config: Config, source: Any, device: torch.device, ranks: Ranks, step: int) -> Environment:
     agents = ranks.agents_each(config.vec.total_agents)
-    env_options = EnvOptions(
+    # Making far too many instances of a Python environment would take the machine down slowly.
+    least = schema.Layout(features=1).sizes(agents=agents, horizon=config.train.horizon, state=0)
+    memory.require(sum(field.bytes(least) for field in schema.ROLLOUT.values()), device)
+    options = EnvOptions(
         agents=agents,
         seed=config.base.seed,
-        device=budget.device,
+        device=device,
         parameters=config.env,
         first_agent=ranks.rank * agents,
         max_episode_steps=config.vec.max_episode_steps,
-        num_threads=config.vec.num_threads,
+        first_step=step,
         num_workers=config.vec.num_workers,
         on_fault=config.vec.on_fault,
     )
-    layout = Layout(features=1)  # the least, as a Python environment may be made only once
-    if not is_native(source):
-        # A resumed run must not replay the episodes that it began with.
-        env_options = replace(env_options, seed=(env_options.seed + step) % 2**63)
-    elif agents * 2**16 > budget.bytes:  # opening it in full could itself be too much
-        one_world = replace(env_options, agents=1, first_agent=0, device=torch.device("cpu"))
-        with contextlib.closing(open_environment(source, one_world)) as probe:
-            layout = probe.spaces.layout
-    budget.check(layout, agents)
-    environment = open_environment(source, env_options)
+    environment = open_environment(source, options)
     if ranks.size > 1 and environment.num_agents != agents:
         environment.close()
         raise UsageError(

@@ -1,19 +1,22 @@
 """The checkpoint file: safetensors, with a version and a checksum (docs/checkpoints.md)."""
 
+import contextlib
 import hashlib
 import json
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, BinaryIO, get_origin
 
+import numpy as np
 import psutil
 import safetensors
 import safetensors.torch
 from torch import Tensor
 
-from puffer_train.core.atomic import write_atomically
+from puffer_train.core.atomic import replacing
 from puffer_train.core.errors import RunError, UsageError
 
 FORMAT = "puffer-train"
@@ -38,7 +41,7 @@ class Checkpoint:
 
     tensors: dict[str, Tensor]
     step: int
-    seconds: float  # of training, over all sittings
+    seconds: float  # of training, before any resume too
     config: dict[str, Any]  # the settings in force, by flat key
     spaces: dict[str, Any]
     environment: str  # its name, for messages alone
@@ -46,6 +49,10 @@ class Checkpoint:
     changes: dict[str, Any] = field(default_factory=dict)  # what `Trainer.set` changed
     own_code: list[str] = field(default_factory=list)  # "encoder", "factory": needed to rebuild
     metrics: dict[str, Any] = field(default_factory=dict)  # the latest value of each
+    # A file may lack these, and a reader may ignore them.
+    typed: dict[str, Any] = field(default_factory=dict)  # see `typed_values`
+    remarks: list[str] = field(default_factory=list)  # why its config alone does not repeat the run
+    kept: bool = False  # the user asked for it, so it is never pruned
 
     def section(self, name: str) -> dict[str, Tensor]:
         """The tensors called `name`.*, without that prefix."""
@@ -54,39 +61,52 @@ class Checkpoint:
 
 
 _METADATA = [entry for entry in fields(Checkpoint) if entry.name != "tensors"]
+_OPTIONAL = {"typed": "{}", "remarks": "[]", "kept": "false"}
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
-    # Copies, as the weights are views of one buffer, which safetensors refuses.
-    tensors = {
-        name: tensor.detach().to("cpu", copy=True).contiguous()
-        for name, tensor in checkpoint.tensors.items()
-    }
+    tensors, seen = {}, set()
+    for name, tensor in checkpoint.tensors.items():
+        # safetensors refuses tensors that share memory. Others are not copied, as they may be huge.
+        storage = tensor.untyped_storage()
+        shared = storage.nbytes() != tensor.nbytes or storage.data_ptr() in seen
+        tensors[name] = tensor.detach().to("cpu", copy=shared).contiguous()
+        seen.add(storage.data_ptr())
     if name := _first_not_finite(tensors):
         raise RunError(
             f"No checkpoint was saved at step {checkpoint.step:,}: {name} is not finite."
         )
     metadata = {entry.name: json.dumps(getattr(checkpoint, entry.name)) for entry in _METADATA}
     metadata |= {"format": FORMAT, "version": str(VERSION), "checksum": f"sha256:{_BLANK_DIGEST}"}
-    content = seal(safetensors.torch.save(tensors, metadata))
     try:
-        write_atomically(path, content)
-    except OSError as error:
+        with replacing(path) as partial:
+            safetensors.torch.save_file(tensors, partial, metadata)
+            seal(partial)
+    except (OSError, safetensors.SafetensorError) as error:
+        cause = str(getattr(error, "strerror", error))
         raise RunError(
-            f"Cannot write the checkpoint {path}: {error.strerror}. Earlier checkpoints are whole. "
+            f"Cannot write the checkpoint {path}: {cause}. Earlier checkpoints are whole. "
             "Make room or restore write access, then resume the run."
         ) from error
 
 
-def seal(content: bytes) -> bytearray:
+def seal(path: Path) -> None:
     """Set a file's checksum: the SHA-256 of all of it, with the checksum's own digits as zeros."""
-    sealed = bytearray(content)
-    found = _CHECKSUM.search(content)
-    assert found is not None
-    digits = slice(*found.span(1))
-    sealed[digits] = _BLANK_DIGEST.encode()
-    sealed[digits] = hashlib.sha256(sealed).hexdigest().encode()
-    return sealed
+    with path.open("r+b") as file:
+        found = _CHECKSUM.search(file.read(_MAX_HEADER_BYTES))
+        assert found is not None
+        file.seek(found.start(1))
+        file.write(_BLANK_DIGEST.encode())
+        file.seek(0)
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+        file.seek(found.start(1))
+        file.write(digest.encode())
+
+
+def is_kept(path: Path) -> bool:
+    with contextlib.suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(path, "numpy") as file:
+        return (file.metadata() or {}).get("kept") == "true"
+    return False
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -102,7 +122,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         if metadata["format"] != FORMAT or (version := int(metadata["version"])) < 1:
             raise ValueError("its format is unknown")
         if version <= VERSION:
-            return _parse(metadata, safetensors.torch.load(content))
+            return _parse(_OPTIONAL | metadata, safetensors.torch.load(content))
     except KeyError as error:
         raise DamagedCheckpointError(path, f"it lacks {error}") from error
     except (ValueError, TypeError, RuntimeError, safetensors.SafetensorError) as error:
@@ -160,3 +180,48 @@ def _first_not_finite(tensors: dict[str, Tensor]) -> str | None:
             if not math.isfinite(largest):
                 return name
     return None
+
+
+def storable(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values as JSON can hold them, without the [env] values that are other Python objects."""
+    stored = {}
+    for key, value in values.items():
+        with contextlib.suppress(TypeError, ValueError, RecursionError):
+            stored[key] = json.loads(json.dumps(value, default=_as_list))
+    return stored
+
+
+def typed_values(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The containers among `storable` values again, with the types that JSON would lose."""
+    containers = (key for key, stored in storable(values).items() if isinstance(stored, list | dict))
+    return {key: _tagged(values[key]) for key in containers}
+
+
+def untagged(data: Any) -> Any:
+    """One of `typed_values` as it was."""
+    if not isinstance(data, list):
+        return data
+    kind, content = data
+    if kind in ("list", "tuple", "dict"):
+        return {"list": list, "tuple": tuple, "dict": dict}[kind](map(untagged, content))
+    if np.dtype(kind).kind not in "biuf":
+        raise ValueError(f"{kind} is no type of number")
+    return np.array(content, kind)
+
+
+def _tagged(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and value.ndim and value.dtype.kind in "biuf":
+        return [value.dtype.name, value.tolist()]
+    if isinstance(value, np.ndarray | np.generic):
+        return _tagged(value.tolist())
+    if isinstance(value, dict):
+        return ["dict", [_tagged(item) for item in value.items()]]
+    if isinstance(value, list | tuple):
+        return ["list" if isinstance(value, list) else "tuple", [_tagged(item) for item in value]]
+    return value
+
+
+def _as_list(value: Any) -> Any:
+    if not isinstance(value, np.ndarray | np.generic):
+        raise TypeError(f"JSON cannot hold a {type(value).__name__}")
+    return value.tolist()

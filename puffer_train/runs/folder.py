@@ -6,9 +6,10 @@ import json
 import os
 import re
 import time
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import filelock
 
@@ -16,14 +17,17 @@ from puffer_train.core.atomic import PARTIAL_SUFFIX, write_atomically
 from puffer_train.runs.checkpoint import (
     Checkpoint,
     DamagedCheckpointError,
+    is_kept,
     read_checkpoint,
     write_checkpoint,
 )
 from puffer_train.core.errors import PufferError, RunError, UsageError
+from puffer_train.config import Config, recorded
 from puffer_train.core.notes import note
 
 CONFIG = "config.ini"
 METRICS = "metrics.jsonl"
+DROPPED_METRICS = "metrics.dropped.jsonl"
 CHECKPOINTS = "checkpoints"
 _LOCK = ".lock"
 _CHECKPOINT_NAME = re.compile(r"step-(\d+)\.safetensors")
@@ -59,21 +63,25 @@ def newest_checkpoint(folder: Path) -> tuple[Path, Checkpoint] | None:
 
 
 class RunFolder:
-    """The writing side. The lock is the operating system's, so it ends with the process."""
+    """The writing side. The lock is the operating system's, so it ends with the process.
+
+    A name can be taken from under a live run. So the run holds its metrics.jsonl open, and a folder
+    is its own for as long as that very file lies in it.
+    """
 
     def __init__(self, path: Path) -> None:
-        self.path = path.absolute()
-        self._lock = filelock.FileLock(self.path / _LOCK, thread_local=False)
-        self.lock()
+        self._lock_at(path.absolute())
+        self._left_with: list[int] | None = None  # the newest checkpoint's step, while released
 
     @classmethod
-    def create(cls, chosen: str | Path | None, environment: str) -> "RunFolder":
-        """Claim `chosen`, or a new runs/ENV-DATE-TIME."""
-        path = Path("runs") if chosen is None else Path(chosen).expanduser()
+    def create(cls, home: Path, chosen: str | None, environment: str) -> "RunFolder":
+        """Claim `chosen`, or a new runs/ENV-DATE-TIME, starting from `home`."""
+        path = home / Path(chosen or "runs").expanduser()
         with _writing(path, UsageError):
             path.mkdir(parents=True, exist_ok=True)
             if chosen is None:
-                path = _new_subfolder(path, environment)
+                stem = f"{folder_stem(environment)}-{time.strftime('%Y%m%d-%H%M%S')}"
+                path = _new_subfolder(path, stem)
         folder = cls(path)
         if any((path / name).exists() for name in (CONFIG, METRICS)) or list_checkpoints(path):
             folder.unlock()
@@ -83,25 +91,32 @@ class RunFolder:
             )
         return folder
 
-    def lock(self) -> None:
-        if self._lock.is_locked:
-            return
-        with _writing(self.path, UsageError):
-            try:
-                self._lock.acquire(blocking=False)
-            except filelock.Timeout:
-                raise UsageError(
-                    f"{self.path} is in use by a run that is still going. Stop that run (in "
-                    "Python, close its Trainer), or choose another --run-dir."
-                ) from None
-
     def unlock(self) -> None:
         self._lock.release()
 
-    def begin(self, config_text: str, step: int) -> None:
-        """Get ready to record from `step` on, and forget what an earlier sitting did after it."""
+    def release(self) -> None:
+        """Let others resume the folder: this run has stopped."""
+        if self._left_with is None:
+            self._left_with = list(list_checkpoints(self.path))[-1:]
+            self.unlock()
+
+    def reclaim(self) -> None:
+        if self._left_with is not None:
+            self._keep_hold()
+            self._lock_at(self.path)
+            if list(list_checkpoints(self.path))[-1:] > self._left_with:
+                self.unlock()
+                raise UsageError(
+                    f"Another run has gone on in {self.path} since this one stopped. "
+                    "Take it up with Trainer.resume."
+                )
+            self._left_with = None
+
+    def begin(self, config: Config, step: int) -> None:
+        """Get ready to record from `step` on, and set aside what was recorded after it."""
+        self._config, self._remarks = config, ""
         with _writing(self.path, UsageError):
-            write_atomically(self.path / CONFIG, config_text.encode())
+            self._write_config()
             (self.path / CHECKPOINTS).mkdir(exist_ok=True)
             for pattern in (f".*{PARTIAL_SUFFIX}", f"{CHECKPOINTS}/.*{PARTIAL_SUFFIX}"):
                 for leftover in self.path.glob(pattern):
@@ -111,36 +126,118 @@ class RunFolder:
             for saved_step, path in list_checkpoints(self.path).items():
                 if saved_step > step:
                     path.replace(path.with_suffix(".damaged"))
-            with (self.path / METRICS).open("ab+") as file:
-                file.seek(0)
-                read = kept = 0
-                for line in file:
-                    read += len(line)
-                    kept = read if _is_report_until(line, step) else kept
-                file.truncate(kept)
+            self._open_metrics()
+            self._drop_reports_after(step)
+
+    def remark(self, reason: str) -> None:
+        """Say in config.ini why it does not repeat the run."""
+        line = recorded.remark_line(reason)
+        with _writing(self.path, RunError):
+            self._keep_hold()
+            self._remarks += line
+            with (self.path / CONFIG).open("a", encoding="utf-8", errors="replace") as file:
+                file.write(line)
 
     def append_metrics(self, reports: Sequence[Mapping[str, Any]]) -> None:
         text = "".join(json.dumps(report, allow_nan=False) + "\n" for report in reports)
-        path = self.path / METRICS
-        with _writing(path, RunError):
-            size = path.stat().st_size if path.exists() else 0
+        self._keep_hold()
+        with _writing(self.path / METRICS, RunError):
+            size = os.fstat(self._metrics).st_size
             try:
-                with path.open("ab") as file:
+                with self._metrics_file() as file:
                     file.write(text.encode())
             except OSError:
                 with contextlib.suppress(OSError):
-                    os.truncate(path, size)  # a full disk may have taken half a line
+                    os.ftruncate(self._metrics, size)  # a full disk may have taken half a line
                 raise
 
+    def has(self, checkpoint: Path | None) -> bool:
+        self._keep_hold()
+        return checkpoint is not None and checkpoint in list_checkpoints(self.path).values()
+
     def save(self, checkpoint: Checkpoint, keep: int | None) -> Path:
-        """Write a checkpoint, and only then delete all but the newest `keep`."""
+        """Write a checkpoint, and only then delete the automatic ones but for the newest `keep`."""
+        self._keep_hold()
         path = self.path / CHECKPOINTS / f"step-{checkpoint.step}.safetensors"
+        with _writing(self.path, RunError):
+            if not (self.path / CONFIG).exists():
+                self._write_config()
+            if not path.parent.exists():
+                path.parent.mkdir()
+                note(f"{path.parent} was deleted. It is made again, for {path.name}.")
+        checkpoint.kept |= is_kept(path)
         write_checkpoint(path, checkpoint)
         if keep:
+            automatic = [old for old in list_checkpoints(self.path).values() if not is_kept(old)]
             with _writing(path.parent, RunError):
-                for old in list(list_checkpoints(self.path).values())[:-keep]:
+                for old in automatic[:-keep]:
                     old.unlink(missing_ok=True)
         return path
+
+    def _lock_at(self, path: Path) -> None:
+        lock = filelock.FileLock(path / _LOCK, thread_local=False)
+        if hasattr(self, "_lock"):
+            self.unlock()
+        with _writing(path, UsageError):
+            try:
+                lock.acquire(blocking=False)
+            except filelock.Timeout:
+                raise UsageError(
+                    f"{path} is in use by a run that is still going. Stop that run (in "
+                    "Python, close its Trainer), or choose another --run-dir."
+                ) from None
+        self.path, self._lock = path, lock
+
+    def _write_config(self) -> None:
+        text = recorded.text_of(self._config, self.path) + self._remarks
+        write_atomically(self.path / CONFIG, text.encode(errors="replace"))
+
+    def _open_metrics(self) -> None:
+        self._metrics = os.open(self.path / METRICS, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
+        weakref.finalize(self, os.close, self._metrics).atexit = False
+
+    def _metrics_file(self) -> BinaryIO:
+        file = os.fdopen(self._metrics, "ab+", closefd=False)
+        file.seek(0)
+        return file
+
+    def _drop_reports_after(self, step: int) -> None:
+        with self._metrics_file() as file:
+            lines = file.readlines()
+            kept = max((n for n, x in enumerate(lines, 1) if _is_report_until(x, step)), default=0)
+            if dropped := [line for line in lines[kept:] if line.endswith(b"\n")]:
+                with (self.path / DROPPED_METRICS).open("ab") as aside:
+                    aside.writelines(dropped)
+                note(f"The {len(dropped)} reports after step {step:,} are now in {DROPPED_METRICS}.")
+            file.truncate(sum(map(len, lines[:kept])))
+
+    def _is_own(self, folder: Path) -> bool:
+        with contextlib.suppress(OSError):
+            return os.path.samestat((folder / METRICS).stat(), os.fstat(self._metrics))
+        return False
+
+    def _keep_hold(self) -> None:
+        """Follow the folder if it was renamed, and make another if it was deleted."""
+        old = self.path
+        if self._is_own(old):
+            return
+        renamed = Path(f"/proc/self/fd/{self._metrics}").resolve().parent
+        if self._is_own(renamed):
+            self._lock_at(renamed)
+            note(f"{old} has been renamed, so the run goes on in {renamed}.")
+            return
+        with _writing(old, RunError):
+            if (old / CONFIG).exists() and not (old / METRICS).exists():
+                self._lock_at(old)
+            else:  # the name is left free, as another run may be about to take it
+                old.parent.mkdir(parents=True, exist_ok=True)
+                self._lock_at(_new_subfolder(old.parent, f"{old.name}-recovered"))
+                (self.path / CHECKPOINTS).mkdir()
+                self._write_config()
+            with self._metrics_file() as file:
+                write_atomically(self.path / METRICS, file.read())
+            self._open_metrics()
+        note(f"{old / METRICS} has been deleted or replaced, so the run goes on in {self.path}.")
 
 
 def folder_stem(environment: str) -> str:
@@ -149,8 +246,7 @@ def folder_stem(environment: str) -> str:
     return "-".join(words)[:48].lstrip(".-") or "run"
 
 
-def _new_subfolder(parent: Path, environment: str) -> Path:
-    stem = f"{folder_stem(environment)}-{time.strftime('%Y%m%d-%H%M%S')}"
+def _new_subfolder(parent: Path, stem: str) -> Path:
     path = parent / stem
     for attempt in itertools.count(2):
         with contextlib.suppress(FileExistsError):

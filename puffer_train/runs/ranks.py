@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from puffer_train.backend.group import Group
+from puffer_train.core.schema import PER_AGENT
 from puffer_train.core.errors import PufferError, RunError, UsageError
-
-PER_AGENT = "collector."  # state tensors named so are split over the processes, along dimension 0
 
 T = TypeVar("T")
 
@@ -37,10 +37,10 @@ class Ranks:
             leave_at_exit()
         return cls(dist.get_rank(), dist.get_world_size(), int(os.environ["LOCAL_RANK"]))
 
-    def gradient_group(self, device: torch.device) -> "dist.ProcessGroup | None":
+    def gradient_group(self, device: torch.device) -> Group:
         if self.local_rank is None:
-            return None
-        return _group("nccl" if device.type == "cuda" else "gloo")
+            return Group()
+        return Group(_group("nccl" if device.type == "cuda" else "gloo"))
 
     def agents_each(self, total_agents: int) -> int:
         if total_agents % self.size:
@@ -50,13 +50,13 @@ class Ranks:
             )
         return total_agents // self.size
 
-    def largest(self, *numbers: int) -> list[int]:
-        """Each number's largest value in any process."""
+    def largest(self, number: int) -> int:
+        """Its largest value in any process."""
         if self.size == 1:
-            return list(numbers)
-        values = torch.tensor(numbers)
-        dist.all_reduce(values, dist.ReduceOp.MAX, group=_group("gloo"))
-        return values.tolist()
+            return number
+        value = torch.tensor(int(number), device="cpu")
+        dist.all_reduce(value, dist.ReduceOp.MAX, group=_group("gloo"))
+        return int(value)
 
     def by_first(self, work: Callable[[], T]) -> T:
         """Do `work` in rank 0. Every process gets its result, or the message that it ends with."""

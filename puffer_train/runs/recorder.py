@@ -1,94 +1,167 @@
-"""Where a run's reports and checkpoints go: its folder and its reporters, in rank 0 alone."""
+"""The hook that keeps a run's folder: its config, its reports and its checkpoints."""
 
-import time
-from collections.abc import Sequence
+import contextlib
+import json
+import math
 from pathlib import Path
+from typing import Any
 
-from puffer_train.runs.checkpoint import Checkpoint
+from puffer_train.backend.clock import Clock
 from puffer_train.config import Config
-from puffer_train.core.errors import UsageError
-from puffer_train.report import Reporter, RunInfo
-from puffer_train.runs.pacing import STRETCH_SECONDS, Report
+from puffer_train.core.errors import PufferError
+from puffer_train.core.hooks import Hook, Report, RunState
+from puffer_train.core.notes import note
+from puffer_train.runs.assembly import Parts
+from puffer_train.runs.checkpoint import Checkpoint, storable, typed_values
+from puffer_train.runs.folder import RunFolder
 from puffer_train.runs.ranks import Ranks
-from puffer_train.runs.folder import RunFolder, list_checkpoints
+from puffer_train.runs.resume import Resumption
+from puffer_train.runs.saved import SavedRun
 
 
-class Recorder:
-    def __init__(self, reporters: Sequence[Reporter], ranks: Ranks) -> None:
-        self.reporters = list(reporters) if ranks.rank == 0 else []
-        self.run_dir: Path | None = None
+class Recorder(Hook):
+    """Rank 0 alone writes. Until `open`, nothing is written."""
+
+    def __init__(
+        self,
+        parts: Parts,
+        run: RunState,
+        clock: Clock,
+        ranks: Ranks,
+        config: Config,
+        changes: dict[str, Any],
+    ) -> None:
+        """`changes` are those that `Trainer.set` has made to `config`."""
+        self._parts, self._run, self._clock, self._ranks = parts, run, clock, ranks
+        self._first_config, self._changes = config, dict(changes)
+        self.config = config.replace(changes).replace(parts.automatic)
+        interval = config.base.checkpoint_seconds
+        self.save_every = math.inf if interval is None else interval
         self.checkpoint: Path | None = None  # the newest
-        self.latest: Report = {}  # each metric's last value that was not null
-        self._ranks = ranks
+        self._path: Path | None = None
         self._folder: RunFolder | None = None
-        self._waiting: list[Report] = []
-        self._published_at = 0.0
-        self._left_with: list[int] | None = None  # the checkpoints' steps, while unlocked
+        self._remarks: list[str] = []
+        self._under_way = False
+        self._saved_at, self._saved_step, self._changed = clock.seconds, 0, False
 
-    def open(self, config: Config, environment: str, step: int, held: RunFolder | None) -> None:
-        """Take up a folder that is being resumed, or else make one."""
+    @property
+    def run_dir(self) -> Path | None:
+        return self._folder.path if self._folder else self._path
+
+    def open(self, home: Path, plan: Resumption, init: SavedRun | None) -> None:
+        """Take up the folder that is being resumed, or else make one. Paths start from `home`."""
+        config, environment = self._first_config, self._parts.environment
 
         def begin() -> Path:
-            self._folder = held or RunFolder.create(config.base.run_dir, environment)
-            self._folder.begin(config.to_ini(without=["base.run_dir"]), step)
+            self._folder = plan.folder or RunFolder.create(home, config.base.run_dir, environment.name)
+            self._folder.begin(config, self._run.step)
             return self._folder.path
 
-        self.run_dir = self._ranks.by_first(begin)
+        self._path, self._saved_step = self._ranks.by_first(begin), self._run.step
+        for reason in plan.remarks:
+            self.remark(reason)
+        if init:
+            self.remark(f"it began with the weights of {init.path}")
+        for key in self._parts.policy.own_code:
+            if config[f"policy.{key}"] is None:
+                self.remark(f"its policy.{key} was given from Python")
+        for key in config.env:
+            self._check_storable(f"env.{key}")
+        if init or (plan.saved and not plan.in_place):
+            self.save()  # so that the new folder can be resumed without the old one
+            self.start(self._run)
+        elif plan.saved:
+            self.checkpoint = plan.saved.path
 
-    def start(self, info: RunInfo) -> None:
-        for reporter in self.reporters:
-            reporter.start(info)
-        self._published_at = time.perf_counter()
+    def change(self, key: str, config: Config) -> None:
+        self.config, self._changes[key], self._changed = config, config[key], True
+        self.remark(f"Trainer.set changed {key}")
+        self._check_storable(key)
 
-    def add(self, reports: list[Report], *, at_once: bool) -> None:
-        self._waiting += reports
-        if at_once or time.perf_counter() - self._published_at > STRETCH_SECONDS / 2:
-            self.publish()
+    def remark(self, reason: str) -> None:
+        """Record why training from config.ini would not repeat this run."""
+        if reason not in self._remarks:
+            self._remarks.append(reason)
+            if self._folder:
+                self._folder.remark(reason)
 
-    def finish(self, summary: Report) -> None:
-        for reporter in self.reporters:
-            reporter.finish(summary)
+    def start(self, run: RunState) -> None:
+        if self._folder:
+            self._folder.reclaim()
+        self._under_way = True
 
-    def publish(self) -> None:
-        reports, self._waiting = self._waiting, []
-        self._published_at = time.perf_counter()
-        for report in reports:
-            self.latest |= {
-                k: v for k, v in report.items() if v is not None or k not in self.latest
-            }
+    def on_reports(self, reports: list[Report]) -> None:
         if reports and self._folder:
             self._folder.append_metrics(reports)
-        for reporter in self.reporters:
-            for report in reports:
-                reporter.report(report)
 
-    def save(self, checkpoint: Checkpoint, keep: int | None) -> Path:
-        def write() -> Path:
-            assert self._folder is not None
-            return self._folder.save(checkpoint, keep)
+    def after_sync(self, run: RunState) -> None:
+        due = self._clock.seconds - self._saved_at >= self.save_every
+        if self._path and self._ranks.largest(due) and not run.finished:
+            self.save()
 
-        self.checkpoint = self._ranks.by_first(write)
-        return self.checkpoint
+    def finish(self, run: RunState) -> None:
+        if self._path:
+            lacking = self._folder is not None and not self._folder.has(self.checkpoint)
+            wanted = self._under_way and (run.step or run.stopped_by)
+            if self._unsaved or (wanted and self._ranks.largest(lacking)):
+                self.save()
+        self._release()
 
-    def release(self) -> None:
-        """Let others resume the folder: this run has stopped."""
-        if self._folder and self._left_with is None:
-            self._left_with = list(list_checkpoints(self._folder.path))
-            self._folder.unlock()
-
-    def reclaim(self) -> None:
-        if self._folder and self._left_with is not None:
-            self._folder.lock()
-            if list(list_checkpoints(self._folder.path))[-1:] > self._left_with[-1:]:
-                self._folder.unlock()
-                raise UsageError(
-                    f"Another run has gone on in {self._folder.path} since this one stopped. "
-                    "Take it up with Trainer.resume."
-                )
-            self._left_with = None
+    def fail(self, run: RunState, error: BaseException) -> None:
+        if isinstance(error, Exception) and self._folder:
+            if run.whole and self._unsaved and self._ranks.size == 1:
+                with contextlib.suppress(PufferError):  # the first failure is the one to report
+                    self.save()
+            if self.checkpoint:
+                note(f"The last good checkpoint is {self.checkpoint}.")
+        self._release()
 
     def close(self) -> None:
         if self._folder:
             self._folder.unlock()
-        while self.reporters:
-            self.reporters.pop().close()
+
+    def save(self, *, kept: bool = False) -> Path:
+        parts, values = self._parts, self.config.to_flat() | {"base.run_dir": None}
+        if self._folder:
+            self._folder.reclaim()
+        checkpoint = Checkpoint(
+            tensors=self._ranks.gather(parts.saved()),
+            step=self._run.step,
+            seconds=self._clock.seconds,
+            config=storable(values),
+            spaces=json.loads(parts.environment.spaces.to_json()),
+            environment=parts.environment.name,
+            state_layout=parts.environment.state_layout,
+            changes=storable(self._changes),
+            own_code=parts.policy.own_code,
+            metrics=self._run.latest,
+            typed=typed_values(values),
+            remarks=self._remarks,
+            kept=kept,
+        )
+
+        def write() -> Path:
+            assert self._folder is not None
+            return self._folder.save(checkpoint, self.config.base.keep_checkpoints)
+
+        self.checkpoint = self._ranks.by_first(write)
+        self._saved_at, self._saved_step, self._changed = self._clock.seconds, self._run.step, False
+        if not self._under_way:
+            self._release()
+        return self.checkpoint
+
+    @property
+    def _unsaved(self) -> bool:
+        return self._changed or self._run.step != self._saved_step
+
+    def _release(self) -> None:
+        self._under_way = False
+        if self._folder:
+            self._folder.release()
+
+    def _check_storable(self, key: str) -> None:
+        value = self.config[key]
+        if self._path and not storable({key: value}):
+            kind = type(value).__name__
+            note(f"A checkpoint cannot hold {key}, a {kind}: give it again to resume or evaluate.")
+            self.remark(f"its {key} was a Python {kind}")

@@ -2,23 +2,45 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import NoneType
 from typing import Any
 
-from puffer_train.config import Config, ini
+import numpy as np
+import torch
+from torch import Tensor
+
+from puffer_train.backend.devices import own_defaults
+from puffer_train.config import Config, ini, load_config, recorded
+from puffer_train.config.config import respelt
+from puffer_train.core.environment import Environment
 from puffer_train.core.errors import UsageError
+from puffer_train.core.notes import note
 from puffer_train.core.spaces import Spaces
 from puffer_train.environments.recipe import names_user_code
-from puffer_train.runs.checkpoint import Checkpoint, DamagedCheckpointError, read_checkpoint
+from puffer_train.policy import Code, Policy, make_policy, with_code
+from puffer_train.runs.checkpoint import Checkpoint, DamagedCheckpointError, read_checkpoint, untagged
 from puffer_train.runs.folder import CONFIG, newest_checkpoint
 
 RunPath = str | os.PathLike[str]
-Code = Callable[..., Any] | str | None  # a callable, or its name as in a config
 
+POLICY_SHAPE = tuple(
+    f"policy.{key}" for key in ("hidden_size", "num_layers", "cell", "normalize_observations")
+)
+# The step count and the optimiser's moments mean something only under these.
+RUN_SHAPE = (*POLICY_SHAPE, "vec.total_agents", "train.horizon", "train.optimizer")
+CODE_KEYS = ("base.env_name", "policy.encoder", "policy.factory")
 _POLICY_CODE = {"encoder": "encoder", "factory": "policy"}  # [policy] key: Python argument
+
+
+@dataclass(eq=False)
+class TrainedPolicy:
+    policy: Policy
+    spaces: Spaces
+    config: Config
+    config_file: Path | None = None  # of the run folder that it was loaded from
 
 
 @dataclass
@@ -27,6 +49,11 @@ class SavedRun:
     checkpoint: Checkpoint
     spaces: Spaces
     config: Config  # as in force at the checkpoint; from a lone file, without the user's code
+    folder_config: Config | None = None  # as its config.ini has it now
+
+    @property
+    def config_file(self) -> Path | None:
+        return self.path.parents[1] / CONFIG if self.folder_config else None
 
     def environment(self, given: Any) -> Any:
         """`given`, else the environment that the run may name."""
@@ -38,6 +65,7 @@ class SavedRun:
                 f"({self.checkpoint.environment[:200]}), and a checkpoint never runs code. "
                 "Name it with --env ENV, or in Python with env=."
             )
+        announce(self.config.base.env_name, self.config_file)
         return self.config.base.env_name
 
     def check_policy_code(self, config: Config, encoder: Code, factory: Code) -> None:
@@ -49,6 +77,89 @@ class SavedRun:
                     f"never runs code. Name it with --policy.{key} FILE.py:NAME, or in Python "
                     f"with {argument}=."
                 )
+
+    def check_fit(self, environment: Environment, config: Config, fixed: tuple[str, ...]) -> None:
+        """`fixed` are the keys that must not have changed."""
+        check_spaces(self.spaces, self.path, environment)
+        before, now = self.config.to_flat(), config.to_flat()
+        if changed := [key for key in fixed if before[key] != now[key]]:
+            other_way = "" if changed[0] in POLICY_SHAPE else ", or start from its weights with --init"
+            raise UsageError(
+                f"{self.path} cannot be used with {_as_flags({key: now[key] for key in changed})}. "
+                f"Keep its own {_as_flags({key: before[key] for key in changed})}{other_way}."
+            )
+
+    def lend_policy_shape(self, config: Config, device: torch.device) -> Config:
+        """For --init: the saved policy's shape, in each key that `config` leaves at its default."""
+        usual = load_config(None, {"base.env_name": config.base.env_name}).for_device(device)
+        own = {key: self.config[key] for key in POLICY_SHAPE}
+        taken = {key: value for key, value in own.items() if config[key] == usual[key] != value}
+        if taken:
+            note(f"The policy takes its shape from {self.path.name}: {_as_flags(taken)}.")
+        return config.replace(taken)
+
+    def load_policy(self, encoder: Code = None, factory: Code = None) -> TrainedPolicy:
+        config = with_code(self.config, None, encoder, factory)
+        self.check_policy_code(config, encoder, factory)
+        self._check_size()
+        for key, given in (("policy.encoder", encoder), ("policy.factory", factory)):
+            announce(None if given else config[key], self.config_file)
+        with own_defaults():
+            policy = make_policy(self.spaces, config, encoder, factory)
+        self.load_weights(policy)
+        return TrainedPolicy(policy.eval(), self.spaces, config, self.config_file)
+
+    def load_weights(self, policy: Policy) -> None:
+        weights = self.checkpoint.section("policy")
+        if problem := mismatch(policy.state_dict(), weights):
+            raise UsageError(f"The weights in {self.path} are for another policy: {problem}.")
+        policy.load_state_dict(weights)
+
+    def _check_size(self) -> None:
+        """A policy far larger than the file's tensors must not be built just to find that out."""
+        own, spaces, shape = self.checkpoint.own_code, self.spaces, self.config.policy
+        rows = 0 if "factory" in own else shape.hidden_size * shape.num_layers + spaces.layout.head_size
+        if not own and not spaces.needs_encoder:
+            rows += spaces.layout.features
+        claimed = max(rows * shape.hidden_size, spaces.layout.features)
+        for part in () if own else spaces.observation_parts:
+            if part.leaf.use == "index":
+                claimed = max(claimed, int(part.leaf.counts.max()))
+        held = sum(tensor.numel() for tensor in self.checkpoint.section("policy").values())
+        if claimed > max(held, 2**20):
+            raise DamagedCheckpointError(
+                self.path, f"it describes a policy of {claimed:,} weights or more, and holds {held:,}"
+            )
+
+
+def announce(name: str | None, config_file: Path | None) -> None:
+    """A run folder may be someone else's, so code that it names is never run unannounced."""
+    if name and config_file and names_user_code(name):
+        note(f"Running {name}, which {config_file} names.")
+
+
+def check_spaces(trained_for: Spaces, source: object, environment: Environment) -> None:
+    if not trained_for.fits(environment.spaces):
+        raise UsageError(
+            f"{source} was trained for other spaces than {environment.name} has.\n"
+            f"  trained for: {trained_for}\n  environment: {environment.spaces}"
+        )
+    if trained_for.layout.masked and not environment.spaces.layout.masked:
+        note(f"{source} was trained with action masks, and {environment.name} gives none.")
+
+
+def mismatch(live: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> str | None:
+    def form(tensor: Tensor | None) -> str:
+        return "absent" if tensor is None else f"{tensor.dtype} {tuple(tensor.shape)}"
+
+    for name in sorted(live.keys() | saved.keys()):
+        if (there := form(saved.get(name))) != (here := form(live.get(name))):
+            return f"{name} is {there} in the file and {here} here"
+    return None
+
+
+def _as_flags(values: Mapping[str, object]) -> str:
+    return " ".join(f"--{key} {str(value).lower()}" for key, value in values.items())
 
 
 def open_run(run: RunPath) -> SavedRun:
@@ -63,8 +174,8 @@ def find_saved(path: Path) -> SavedRun | None:
     if not os.path.isdir(path):  # noqa: PTH112 (never raises)
         if not os.path.isfile(path):  # noqa: PTH113
             raise UsageError(f"There is no run folder or checkpoint file {path}.")
-        return _decode(path, read_checkpoint(path), None)
-    found = newest_checkpoint(path)
+        return _decode(path.absolute(), read_checkpoint(path), None)
+    found = newest_checkpoint(path.absolute())
     if found is None and not (path / CONFIG).is_file():
         inside = sorted(child.parent for child in path.glob(f"*/{CONFIG}"))
         inside = [path.parent] if (path.parent / CONFIG).is_file() else inside
@@ -75,30 +186,26 @@ def find_saved(path: Path) -> SavedRun | None:
             f"{path} holds a sweep, which keeps no weights. Train its best config: "
             f"puffer train --config {path / 'best.ini'}"
         )
-    return None if found is None else _decode(*found, folder_config(path))
+    return None if found is None else _decode(*found, path.absolute() / CONFIG)
 
 
-def folder_config(folder: Path) -> Config | None:
-    """Its config.ini alone: a bundled config may have been retuned since."""
-    path = folder / CONFIG
-    return Config().layered(ini.read_file(path)) if path.is_file() else None
-
-
-def _decode(path: Path, checkpoint: Checkpoint, trusted: Config | None) -> SavedRun:
+def _decode(path: Path, checkpoint: Checkpoint, config_file: Path | None) -> SavedRun:
     try:
-        config = Config.from_flat(checkpoint.config)
+        typed = {key: untagged(data) for key, data in checkpoint.typed.items()}
+        config = Config.from_flat(checkpoint.config | typed)
         config.replace(checkpoint.changes)
         spaces = Spaces.from_json(json.dumps(checkpoint.spaces))
-    except (ValueError, RecursionError) as error:
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise DamagedCheckpointError(path, str(error).rstrip(".")) from error
-    if not all(key.startswith(("train.", "env.")) for key in checkpoint.changes):
+    if not all(key.startswith(("train.", "env.")) and key in checkpoint.config for key in checkpoint.changes):
         raise DamagedCheckpointError(path, "it changes a key that cannot change mid-run")
     if not all(type(value) in (int, float, NoneType) for value in checkpoint.metrics.values()):
         raise DamagedCheckpointError(path, "one of its metrics is not a number")
     name = config.base.env_name
-    if trusted is None:
-        code = {"base.env_name": None if name is None or names_user_code(name) else name}
-        code |= {f"policy.{key}": None for key in _POLICY_CODE}
-    else:
-        code = {key: trusted[key] for key in ("base.env_name", "policy.encoder", "policy.factory")}
-    return SavedRun(path, checkpoint, spaces, config.replace(code | {"base.run_dir": None}))
+    harmless = None if name is None or names_user_code(name) else name
+    config = config.replace(dict.fromkeys(CODE_KEYS) | {"base.env_name": harmless, "base.run_dir": None})
+    if config_file is None or not config_file.is_file():
+        return SavedRun(path, checkpoint, spaces, config)
+    own, in_force = recorded.read(config_file, config, checkpoint.changes)
+    assert in_force is not None
+    return SavedRun(path, checkpoint, spaces, in_force.replace({k: own[k] for k in CODE_KEYS}), own)

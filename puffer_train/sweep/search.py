@@ -14,6 +14,7 @@ from puffer_train.backend.devices import choose_device
 from puffer_train.config import Config
 from puffer_train.core.errors import RunError, UsageError
 from puffer_train.core.notes import note
+from puffer_train.environments.recipe import is_native
 from puffer_train.report import terminal
 from puffer_train.report.text import printable, rounded, short_name, short_path
 from puffer_train.sweep import folder as files
@@ -41,7 +42,7 @@ def search(
     began = time.perf_counter()
     if "LOCAL_RANK" in os.environ and "MASTER_ADDR" in os.environ:
         raise UsageError("A sweep does not run under torchrun. Use --jobs for several devices.")
-    device = choose_device(config.base.device)
+    device = choose_device(config.base.device, native_game=is_native(config.base.env_name))
     question = Question(with_ranges(config.for_device(device)), device.type, episodes, greedy)
     folder = SweepFolder.of(question)
     if max_seconds is not None:

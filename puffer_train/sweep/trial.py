@@ -10,10 +10,10 @@ from typing import Any
 
 from puffer_train.config import Config, names
 from puffer_train.core.errors import RunError, UsageError
+from puffer_train.environments.recipe import is_native
 from puffer_train.evaluation.scoring import evaluate
 from puffer_train.learn.metrics import metric_key
 from puffer_train.report import Reporter, RunInfo
-from puffer_train.runs.assembly import is_native
 from puffer_train.sweep.folder import Question
 from puffer_train.sweep.pruning import QUARTERS, PruningLimits
 from puffer_train.sweep.records import Run

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from puffer_train import Trainer
-from puffer_train.backend.settings import Settings
+from puffer_train.backend.buffers import Settings
 from puffer_train.config import SweepRange, load_config
 from puffer_train.core.errors import UsageError
 from puffer_train.learn.schedule import Schedule

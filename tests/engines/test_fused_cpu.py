@@ -9,19 +9,15 @@ import torch
 from engine_cases import CPU, Case, Replay, minibatch_for, optimizer_of, rng_at, widened
 
 from puffer_train.backend import cpu
-from puffer_train.backend.buffers import Observed, Rollout
+from puffer_train.backend.buffers import HiddenState, Observed, Rollout
+from puffer_train.collect.choice import make_collector, make_engine
+from puffer_train.collect.device import DeviceCollector
 from puffer_train.config import load_config
-from puffer_train.core.environment import EnvOptions
 from puffer_train.core.errors import UsageError
 from puffer_train.core.schema import Layout
 from puffer_train.core.spaces import Spaces
 from puffer_train.engines import fused_cpu
-from puffer_train.engines.base import HiddenState
-from puffer_train.engines.choice import make_engine
-from puffer_train.engines.stepwise import collect_stepwise
-from puffer_train.games.environment import NativeEnvironment
-from puffer_train.learn.training import Training
-from puffer_train.policy import build_policy
+from puffer_train.trainer import Trainer
 
 TOLERANCE = 1e-5  # relative L2 error
 CASES = [
@@ -59,28 +55,23 @@ def assert_near(actual, expected, what=""):
 def engine_of(name, policy, kind="muon"):
     if name == "reference":
         policy = copy.deepcopy(policy).double()
-    return make_engine(name, policy, None, optimizer=optimizer_of(policy, kind))
+    return make_engine(name, policy, optimizer=optimizer_of(policy, kind))
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_a_rollout_is_what_the_reference_makes_of_the_same_actions(isa, case):
     game, twin = case.open(), case.open()
     policy, rng = case.policy(game.spaces), rng_at()
-    ours, theirs = (
-        side.collector(
-            make_engine("fused", policy, side),
-            rng,
-            policy.initial_state(side.num_agents),
-            case.horizon,
-        )
-        for side in (game, twin)
-    )
+    state = policy.initial_state(game.num_agents)
+    ours = make_collector(game, make_engine("fused", policy), rng, state, case.horizon)
+    theirs = DeviceCollector(twin, None, rng, state.clone(), case.horizon)
     endings = gaps = 0
     for _ in range(2):
         for numbers in (ours.rollout.values, ours.rollout.next_values, ours.rollout.rewards):
             numbers.fill_(math.nan)
         rollout, expected = ours.collect(), theirs.rollout
-        collect_stepwise(Replay(policy, rollout.actions), twin, theirs.hidden, rng, expected)
+        theirs.engine = Replay(policy, rollout.actions)
+        theirs.collect()
         for name in ("resets", "rewards", "ended", "valid"):
             assert torch.equal(getattr(rollout, name), getattr(expected, name)), name
         assert torch.equal(rollout.observed.features, expected.observed.features)
@@ -88,8 +79,8 @@ def test_a_rollout_is_what_the_reference_makes_of_the_same_actions(isa, case):
         for name in ("initial_state", "logprobs", "values", "next_values"):
             assert_near(getattr(rollout, name), getattr(expected, name), name)
         endings, gaps = endings + rollout.ended.sum(), gaps + (~rollout.valid).sum()
-    for name, tensor in game.state_tensors().items():
-        assert torch.equal(tensor, twin.state_tensors()[name]), name
+    for name, tensor in game.saved().items():
+        assert torch.equal(tensor, twin.saved()[name]), name
     assert torch.equal(game.totals, twin.totals)
     assert int(rng.step) == 2 * case.horizon
     assert endings > 0
@@ -98,15 +89,13 @@ def test_a_rollout_is_what_the_reference_makes_of_the_same_actions(isa, case):
 
 @pytest.mark.parametrize("case", CASES[3:7], ids=str)
 def test_collecting_draws_the_same_actions_as_acting_step_by_step(case):
-    def play(collect):
+    def play(make):
         game = case.open()
-        collector = game.collector(engine, rng_at(), policy.initial_state(game.num_agents), 9)
-        collect(engine, game, collector.hidden, collector.rng, collector.rollout)
-        return collector.rollout
+        return make(game, engine, rng_at(), policy.initial_state(game.num_agents), 9).collect()
 
     policy = case.policy(case.open().spaces)
-    engine = make_engine("fused", policy, None)
-    whole, stepwise = play(type(engine).collect), play(collect_stepwise)
+    engine = make_engine("fused", policy)
+    whole, stepwise = play(make_collector), play(DeviceCollector)
     for name in ("actions", "logprobs", "values", "next_values"):
         assert torch.equal(getattr(whole, name), getattr(stepwise, name)), name
 
@@ -123,7 +112,7 @@ def test_mixed_masked_actions_are_drawn_as_the_reference_draws_them(isa, greedy)
     for name in ("fused", "reference"):
         hidden, rng = HiddenState(state.clone(), resets), rng_at(2**33, greedy=greedy)
         out = Rollout.allocate(layout, agents, 3, 0, CPU).decision(1)
-        make_engine(name, policy, None).act(observed, hidden, rng, out)
+        make_engine(name, policy).act(observed, hidden, rng, out)
         assert int(rng.step) == 2**33 + 1
         results.append((out.actions, out.logprobs, out.values, hidden.state))
     for ours, theirs in zip(*results, strict=True):
@@ -135,7 +124,7 @@ def collected(case):
     policy = case.policy(game.spaces)
     engine = engine_of("fused", policy)
     state = policy.initial_state(game.num_agents)
-    collector = game.collector(engine, rng_at(), state, case.horizon)
+    collector = make_collector(game, engine, rng_at(), state, case.horizon)
     collector.collect()
     return engine, collector.collect()
 
@@ -172,32 +161,28 @@ def test_steps_move_the_weights_as_the_optimizer_defines(isa, kind, features, hi
     for block in ours.blocks:
         moved = (side.parameters[block.span] - start[block.span] for side in (ours, theirs))
         assert_near(*moved, block.name)
-    assert_near(ours.first_moment, theirs.first_moment)
-    assert_near(ours.second_moment, theirs.second_moment)
-    assert int(ours.updates) == 4
+    assert_near(ours.state.first_moment, theirs.state.first_moment)
+    assert_near(ours.state.second_moment, theirs.state.second_moment)
+    assert int(ours.state.updates) == 4
 
     observed = Observed.allocate(layout, (9,), CPU)
     observed.features.normal_()
     hidden = HiddenState(torch.rand(9, policy.state_size), torch.zeros(9, dtype=torch.bool))
     stepped, fresh = torch.zeros(2, 9)
     engine.value(observed, hidden, stepped)
-    make_engine("fused", policy.requires_grad_(False), None).value(observed, hidden, fresh)
+    make_engine("fused", policy.requires_grad_(False)).value(observed, hidden, fresh)
     assert torch.equal(stepped, fresh)
 
 
 def trained(game, threads, **train):
-    cpu.set_threads(threads)
     keys = {"horizon": 16, "minibatch_size": 1024, "replay_ratio": 1} | train
     overrides = {f"train.{key}": value for key, value in keys.items()}
-    config = load_config(None, overrides | {"base.engine": "fused", "policy.hidden_size": 32})
-    environment = NativeEnvironment(game, EnvOptions(200, 0, CPU, {}, max_episode_steps=20))
-    training = Training(
-        config, environment, build_policy(environment.spaces, config.policy, 0), CPU
-    )
-    for _ in range(3):
-        training.iterate()
-    assert max(metrics["replay_error"] for metrics in training.read_metrics()) < 1e-6
-    return training.optimizer.parameters
+    overrides |= {"base.engine": "fused", "base.device": "cpu", "policy.hidden_size": 32}
+    overrides |= {"vec.total_agents": 200, "vec.num_threads": threads, "vec.max_episode_steps": 20}
+    config = load_config(None, overrides | {"train.total_timesteps": 3 * 200 * 16})
+    with Trainer(config, game, run_folder=False) as trainer:
+        assert max(metrics["replay_error"] for metrics in trainer) < 1e-6
+    return torch.cat([weight.detach().flatten() for weight in trainer.policy.parameters()])
 
 
 @pytest.mark.parametrize(
@@ -237,6 +222,6 @@ def test_a_minibatch_that_does_not_fit_is_refused(change, message):
 def test_a_width_that_it_cannot_run_is_refused_or_passed_on_with_the_reason(caplog):
     policy = Case("", 24, 1).policy(Spaces.from_layout(Layout(4, heads=(2,))))
     with pytest.raises(UsageError, match="hidden_size 24 is not a multiple of 16"):
-        make_engine("fused", policy, None)
-    assert make_engine("auto", policy, None).name != "fused"
+        make_engine("fused", policy)
+    assert make_engine("auto", policy).name != "fused"
     assert "hidden_size 24" in caplog.text

@@ -20,18 +20,17 @@ from engine_cases import (
 )
 from rounding import assert_within_rounding, expectations
 
-from puffer_train.backend.buffers import Rollout
+from puffer_train.backend.buffers import HiddenState, Rollout
 from puffer_train.backend.cuda import Card
 from puffer_train.cli.main import main
+from puffer_train.collect.choice import make_collector, make_engine
+from puffer_train.collect.device import DeviceCollector
 from puffer_train.config import load_config
 from puffer_train.core.errors import RunError
-from puffer_train.core.schema import Layout
+from puffer_train.core.schema import STATISTICS, Layout
 from puffer_train.core.spaces import Spaces
-from puffer_train.engines.base import STATISTICS, HiddenState
-from puffer_train.engines.choice import make_engine
 from puffer_train.engines.fused_cuda import FusedCudaEngine
 from puffer_train.engines.fused_cuda_shape import unsupported
-from puffer_train.engines.stepwise import collect_stepwise
 from puffer_train.ops import reference
 from puffer_train.ops.reference import logprob_and_entropy, row_uniforms
 from puffer_train.policy.arithmetic import PLAIN, Arithmetic
@@ -66,10 +65,10 @@ class Where:
         policy = copy.deepcopy(policy).to(self.device)
         return FusedCudaEngine(policy, optimizer_of(policy, kind))
 
-    def collector(self, case, engine):
+    def collector(self, case, engine, make=make_collector):
         game = case.open(self.device, use_cuda=True)
         state = engine.policy.initial_state(game.num_agents)
-        return game.collector(engine, self(rng_at()), state, case.horizon)
+        return make(game, engine, self(rng_at()), state, case.horizon)
 
 
 @pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -129,7 +128,7 @@ class SameActivations(Arithmetic):
 
 def reference_of(policy, kind="muon"):
     policy = copy.deepcopy(policy).double()
-    return make_engine("reference", policy, None, optimizer=optimizer_of(policy, kind))
+    return make_engine("reference", policy, optimizer=optimizer_of(policy, kind))
 
 
 @over(CASES, MORE_CASES)
@@ -137,14 +136,14 @@ def test_a_rollout_is_what_the_reference_makes_of_the_same_actions(where, case):
     policy = policy_of(case)
     ours = where.collector(case, where.engine(policy))
     twin = case.open()
-    theirs = twin.collector(None, None, policy.initial_state(twin.num_agents), case.horizon)
+    theirs = DeviceCollector(twin, None, None, policy.initial_state(twin.num_agents), case.horizon)
     endings = gaps = 0
     for _ in range(2):
         for name in ("initial_state", "actions", "logprobs", "values", "next_values", "rewards"):
             getattr(ours.rollout, name).fill_(math.nan)
         rollout, expected = converted(ours.collect(), torch.Tensor.cpu), theirs.rollout
-        replay = Replay(policy, rollout.actions, SameActivations())
-        collect_stepwise(replay, twin, theirs.hidden, None, expected)
+        theirs.engine = Replay(policy, rollout.actions, SameActivations())
+        theirs.collect()
         for name in ("resets", "ended", "valid"):
             assert torch.equal(getattr(rollout, name), getattr(expected, name)), name
         assert torch.equal(rollout.observed.masks, expected.observed.masks)
@@ -165,13 +164,13 @@ def test_a_rollout_is_what_the_reference_makes_of_the_same_actions(where, case):
 @over([replace(CASES[3], horizon=9, time_limit=4)], [CASES[0], *CASES[2:]])
 def test_collecting_gives_the_same_bits_as_acting_step_by_step(where, case):
     engine = where.engine(policy_of(case))
-    whole, single = (where.collector(case, engine) for _ in range(2))
+    whole, single = where.collector(case, engine), where.collector(case, engine, DeviceCollector)
     whole.collect()
-    collect_stepwise(engine, single.environment, single.hidden, single.rng, single.rollout)
+    single.collect()
     for name in ("actions", "logprobs", "values", "next_values"):
         assert torch.equal(getattr(whole.rollout, name), getattr(single.rollout, name)), name
-    for name, tensor in whole.state_tensors().items():
-        assert torch.equal(tensor, single.state_tensors()[name]), name
+    for name, tensor in whole.saved().items():
+        assert torch.equal(tensor, single.saved()[name]), name
 
 
 def test_the_users_own_game_is_collected_in_one_kernel(where, tmp_path):
@@ -179,9 +178,9 @@ def test_the_users_own_game_is_collected_in_one_kernel(where, tmp_path):
     case = Case(str(tmp_path / "mine.h"), 32, 1, agents=19, horizon=9)
     policy, twin = policy_of(case), case.open()
     rollout = converted(where.collector(case, where.engine(policy)).collect(), torch.Tensor.cpu)
-    theirs = twin.collector(None, None, policy.initial_state(19), case.horizon)
-    replay = Replay(policy, rollout.actions, SameActivations())
-    collect_stepwise(replay, twin, theirs.hidden, None, theirs.rollout)
+    theirs = DeviceCollector(twin, None, None, policy.initial_state(19), case.horizon)
+    theirs.engine = Replay(policy, rollout.actions, SameActivations())
+    theirs.collect()
     assert rollout.magnitudes is not None  # which only that kernel finds
     assert_near(rollout.observed.features, theirs.rollout.observed.features, "features", 1e-4)
     assert_near(rollout.logprobs, theirs.rollout.logprobs, "logprobs")
@@ -433,9 +432,9 @@ def test_steps_move_the_weights_as_the_optimizer_defines(where, case):
     for block in ours.blocks:
         moved = (side.parameters.cpu()[block.span] - start[block.span] for side in (ours, theirs))
         assert_near(*moved, block.name, TOLERANCE if kind == "muon" and block.is_matrix else 1e-5)
-    assert_near(ours.first_moment, theirs.first_moment, tolerance=1e-5)
-    assert_near(ours.second_moment, theirs.second_moment, tolerance=1e-5)
-    assert int(ours.updates) == 3
+    assert_near(ours.state.first_moment, theirs.state.first_moment, tolerance=1e-5)
+    assert_near(ours.state.second_moment, theirs.state.second_moment, tolerance=1e-5)
+    assert int(ours.state.updates) == 3
     assert torch.equal(engine._packed, FusedCudaEngine(engine.policy, None)._packed)
 
 

@@ -9,7 +9,7 @@ from python_envs import NUMBER, Counter, TwoOfEight
 from scripted import means, play, playing
 
 from puffer_train.core.errors import UsageError
-from puffer_train.environments.adapters import metrics_in
+from puffer_train.environments.adapters.base import metrics_in
 
 MODES = ["NextStep", "SameStep", "Disabled"] if hasattr(gym.vector, "AutoresetMode") else [None]
 
@@ -44,7 +44,7 @@ def test_time_limit_bootstraps_from_the_final_observation_and_its_memory(paramet
     rollout, found = play(Counter, horizon=6, parameters=parameters, max_episode_steps=limit)
     assert rollout.next_values[0].tolist() == [101, 202, 303, 101, 202, 303]
     assert rollout.ended[0].tolist() == [0, 0, 1, 0, 0, 1]
-    assert (found["cut_off"], found["score"]) == (bool(limit), 30)
+    assert (found["unfinished"], found["score"]) == (bool(limit), 30)
 
 
 def test_the_next_rollout_starts_from_the_memory_that_the_bootstrap_left_alone():
@@ -56,7 +56,7 @@ def test_the_next_rollout_starts_from_the_memory_that_the_bootstrap_left_alone()
 
 
 def test_the_quota_takes_each_agents_first_episodes_only():
-    assert play(Counter, agents=2, horizon=20, episode_quota=2)[1]["episodes"] == 4
+    assert play(Counter, agents=2, horizon=20, episodes=4)[1]["episodes"] == 4
 
 
 @pytest.mark.parametrize("truncates", [False, True])
@@ -85,7 +85,7 @@ class Copying(gym.ObservationWrapper):
 def test_our_time_limit_cuts_off_a_vectors_members(mode):
     rollout, found = play(vector(lambda: Counter(99), mode), 2, 4, max_episode_steps=2)
     assert rollout.next_values[0].tolist() == [101, 202, 101, 202]
-    assert (found["episode_length"], found["cut_off"]) == (2, 1)
+    assert (found["episode_length"], found["unfinished"]) == (2, 1)
 
 
 @pytest.mark.parametrize("mode", ["single", *MODES])

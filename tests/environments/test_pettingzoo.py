@@ -92,7 +92,7 @@ def test_our_time_limit_ends_the_whole_world():
     rollout, found = play(Relay, agents=3, horizon=5, max_episode_steps=4)
     assert rollout.next_values[:, 3].tolist() == [404, 0, 104]
     assert rollout.valid[:, 4].tolist() == [1, 1, 0]
-    assert found["cut_off"] == pytest.approx(2 / 3)
+    assert found["unfinished"] == pytest.approx(2 / 3)
 
 
 @pytest.mark.parametrize("truncates", [False, True])

@@ -26,9 +26,9 @@ def test_a_simulator_bootstraps_from_its_final_observation_or_else_its_last(fina
 
 
 def test_our_time_limit_and_quota_hold_in_a_simulator():
-    rollout, found = play(Clocks, agents=2, horizon=4, max_episode_steps=1, episode_quota=1)
+    rollout, found = play(Clocks, agents=2, horizon=4, max_episode_steps=1, episodes=2)
     assert rollout.next_values[:, 0].tolist() == [101, 101]
-    assert (found["episodes"], found["cut_off"]) == (2, 1)
+    assert (found["episodes"], found["unfinished"]) == (2, 1)
 
 
 def test_a_simulators_nan_is_named_or_ends_its_episode():
@@ -94,7 +94,7 @@ def test_a_step_of_a_simulator_on_the_gpu_never_waits_for_it():
         collector.collect()
         torch.cuda.set_sync_debug_mode("error")
         try:
-            collector._play()
+            collector._play(restarted=False)
         finally:
             torch.cuda.set_sync_debug_mode("default")
         assert collector.rollout.rewards.sum() == 4 * 7 * 3.5

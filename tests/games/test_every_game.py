@@ -59,12 +59,12 @@ def test_copying_the_state_makes_another_environment_go_on_alike(name):
     first, second, source = open_game(name, 8), open_game(name, 8, seed=1), generator()
     for step in range(60):
         if step == 20:
-            for key, tensor in second.state_tensors().items():
-                tensor.copy_(first.state_tensors()[key])
+            for key, tensor in second.saved().items():
+                tensor.copy_(first.saved()[key])
         actions = random_player(first, source)
         first.step(actions)
         second.step(actions)
-    torch.testing.assert_close(second.state_tensors(), first.state_tensors(), rtol=0, atol=0)
+    torch.testing.assert_close(second.saved(), first.saved(), rtol=0, atol=0)
 
 
 def assert_builds_agree(name, other, steps):

@@ -7,8 +7,8 @@ from native_games import CPU, header, open_game
 
 from puffer_train.backend import cpu
 from puffer_train.backend.buffers import Rollout
-from puffer_train.core.environment import TOTALS
 from puffer_train.core.errors import RunError, UsageError
+from puffer_train.core.schema import TOTALS
 from puffer_train.games.interface import FIRST_METRIC
 
 PROBE = header("probe")
@@ -60,12 +60,12 @@ def test_termination_starts_the_next_episode_and_counts_the_last(probe):
 )
 def test_a_time_limit_truncates_and_keeps_the_final_observation(probe, options, truncated, cut_off):
     environment = probe(**options)
-    assert environment.has_time_limit
+    assert environment.truncates
     play(environment, 2)
     assert environment.truncated.item() == truncated != environment.terminated.item()
     assert environment.final_observed.features[0, 0] == (12 if truncated else 0)
     assert environment.observed.features[0, 0] == 10
-    assert totals(environment)["cut_off"] == cut_off
+    assert totals(environment)["unfinished"] == cut_off
 
 
 def test_agents_that_have_left_are_invalid_and_unpaid_until_the_world_ends(probe):
@@ -90,7 +90,7 @@ def test_agents_that_have_left_are_invalid_and_unpaid_until_the_world_ends(probe
 
 
 def test_the_quota_counts_only_each_agents_first_episodes(probe):
-    environment = probe(3, agents=3, opening={"episode_quota": 2})
+    environment = probe(3, agents=3, opening={"episodes": 6})
     play(environment, 30)
     assert environment.totals[:, 0].tolist() == [2, 2, 2]
 
@@ -216,10 +216,10 @@ def test_a_table_that_does_not_fit_its_type_is_refused(tmp_path, text):
 def test_the_layout_hash_follows_sizes_and_tables_but_not_tunable_parameters(tmp_path):
     for name in "ab":
         np.save(tmp_path / f"{name}.npy", [ord(name)])
-    hashes = [open_game(PROBE, table=str(tmp_path / f"{name}.npy")).layout_hash for name in "ab"]
-    assert len({*hashes, open_game(PROBE).layout_hash}) == 3
-    assert open_game(PROBE, pay=0.1).layout_hash == open_game(PROBE).layout_hash
-    assert open_game("maze", size=9).layout_hash != open_game("maze").layout_hash
+    hashes = [open_game(PROBE, table=str(tmp_path / f"{name}.npy")).state_layout for name in "ab"]
+    assert len({*hashes, open_game(PROBE).state_layout}) == 3
+    assert open_game(PROBE, pay=0.1).state_layout == open_game(PROBE).state_layout
+    assert open_game("maze", size=9).state_layout != open_game("maze").state_layout
 
 
 def test_the_thread_count_changes_nothing():

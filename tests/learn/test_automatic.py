@@ -1,10 +1,8 @@
 """What `auto` comes to in [train]."""
 
-import itertools
-
+import gymnasium as gym
+import numpy as np
 import pytest
-from probes import Annuity
-from torch_simulator import Clocks
 
 import puffer_train as pt
 
@@ -18,7 +16,7 @@ def config(keys):
 
 
 def in_force(trainer, key):
-    return pytest.approx(trainer._training.learner.settings[key].item())
+    return pytest.approx(trainer._parts.learner.settings[key].item())
 
 
 def after_a_run(env, keys, key):
@@ -27,38 +25,36 @@ def after_a_run(env, keys, key):
         return in_force(trainer, key)
 
 
-def two_time_limits():
-    lengths = itertools.cycle((25, 40))
-    return lambda: Annuity(True, next(lengths))
+class Patience(gym.Env):
+    """Truncated at 20 steps. The first action takes 1 at once, or 3 at step 16."""
+
+    observation_space, action_space = gym.spaces.Box(-1, 1, (2,)), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.age = self.choice = 0
+        return np.zeros(2, np.float32), {}
+
+    def step(self, action):
+        self.age += 1
+        self.choice = self.choice or 2 * action - 1
+        reward = {(-1, 1): 1.0, (1, 16): 3.0}.get((self.choice, self.age), 0.0)
+        return np.array([self.age / 20, self.choice], np.float32), reward, False, self.age == 20, {}
 
 
-@pytest.mark.parametrize(
-    ("env", "keys", "gamma"),
-    [
-        (lambda: Annuity(True, 25), {}, 0.92),
-        (lambda: Annuity(True, 5), {}, 0.9),
-        (lambda: Annuity(True, 300), {}, 0.99),
-        (lambda: Annuity(False, 25), {}, 0.99),
-        (lambda: Annuity(False, 300), {"vec.max_episode_steps": 40}, 0.95),
-        (lambda: Annuity(True, 25), {"train.gamma": 0.995}, 0.995),
-        (two_time_limits(), {}, 0.99),
-        ("cartpole", {"env.max_steps": 50}, 0.96),
-        (Clocks, {"vec.max_episode_steps": 40}, 0.95),
-    ],
-)
-def test_gamma_looks_half_a_time_limit_ahead_and_says_so(caplog, env, keys, gamma):
-    assert after_a_run(env, keys, "gamma") == gamma
-    assert caplog.text.count(f"train.gamma = auto is {gamma},") == (gamma < 0.99)
-    assert caplog.text.count("= auto") == (gamma < 0.99)
+def test_a_short_time_limit_does_not_make_the_agent_impatient():
+    keys = {"vec.num_workers": 0, "base.device": "cpu", "train.total_timesteps": 60_000}
+    with pt.Trainer(pt.load_config(None, keys), Patience, run_folder=False) as trainer:
+        trainer.run()
+    assert pt.evaluate(trainer.agent(), Patience, episodes=4, greedy=True).episode_return == 3
 
 
-def test_an_episode_that_a_fault_ends_is_no_time_limit():
-    class Brittle(Annuity):
-        def pay(self, action):
-            assert self.age < 25
-            return 1.0
-
-    assert after_a_run(lambda: Brittle(False, 300), {"vec.on_fault": "reset"}, "gamma") == 0.99
+def test_what_auto_comes_to_is_recorded_and_saved(tmp_path):
+    keys = {"base.run_dir": str(tmp_path), "train.total_timesteps": 1}
+    with pt.Trainer(config(keys), TICTACTOE) as trainer:
+        trainer.run()
+    recorded = pt.load_config(tmp_path / "config.ini"), pt.load_agent(tmp_path).config
+    for train in (x.train for x in (*recorded, trainer.config)):
+        assert (train.gamma, train.ent_coef) == (0.99, 0.2)
 
 
 @pytest.mark.parametrize(
@@ -75,15 +71,8 @@ def test_a_board_game_gets_more_entropy_and_says_so(caplog, env, keys, coefficie
     assert caplog.text.count("train.ent_coef = auto is 0.2,") == (coefficient == 0.2)
 
 
-def test_gamma_follows_changes_in_mid_run_and_a_resume(tmp_path):
-    keys = {"env.max_steps": 50, "base.run_dir": str(tmp_path)}
-    with pt.Trainer(config(keys), "cartpole", reporters=[]) as trainer:
-        reports = iter(trainer)
-        changes = [("env.max_steps", 100), ("train.gamma", 0.5), ("train.gamma", "auto")]
-        for change, gamma in zip(changes, (0.98, 0.5, 0.98), strict=True):
-            trainer.set(*change)
-            next(reports)
-            assert in_force(trainer, "gamma") == gamma
-    with pt.Trainer.resume(tmp_path, reporters=[]) as trainer:
-        trainer.run()
-        assert in_force(trainer, "gamma") == 0.98
+def test_a_key_can_be_set_back_to_auto_in_mid_run():
+    with pt.Trainer(config({"train.gamma": 0.5}), "cartpole", run_folder=False) as trainer:
+        trainer.set("train.gamma", "auto")
+        next(iter(trainer))
+        assert in_force(trainer, "gamma") == trainer.config.train.gamma == 0.99

@@ -7,10 +7,10 @@ import torch
 from engine_cases import CPU, SETTINGS
 from torch import nn
 
-from puffer_train.backend.settings import Settings
+from puffer_train.backend.buffers import Settings
 from puffer_train.config import TrainConfig, load_config
 from puffer_train.engines.optimizer import Optimizer
-from puffer_train.learn.minibatches import in_turn, prioritized
+from puffer_train.learn.learner import in_turn, prioritized
 from puffer_train.learn.schedule import Plan, Schedule
 from puffer_train.trainer import Trainer
 
@@ -110,7 +110,7 @@ def test_a_run_that_goes_on_without_reward_scaling_forgets_the_scale(tmp_path):
         trainer.run()
     for on in (True, False):
         with Trainer.resume(tmp_path, overrides={"train.normalize_rewards": on}) as trainer:
-            assert (trainer._training.state_tensors()["learner.reward_scale"] != 1) == on
+            assert (trainer._parts.saved()["learner.reward_scale"] != 1) == on
 
 
 @pytest.mark.parametrize(("noise", "notes"), [(0.0, 0), (3.0, 1)])

@@ -5,15 +5,16 @@ import torch
 from small_runs import small
 
 import puffer_train as pt
-from puffer_train.learn.metrics import RING_SIZE, MetricsRing, merge_metrics, metric_key
+from puffer_train.learn.metrics import merge_metrics, metric_key
+from puffer_train.learn.ring import RING_SIZE, MetricsRing
 
 
 def check_a_row(device, use_cuda):
     changes = {"vec__total_agents": 700, "train__horizon": 30, "train__minibatch_size": 7000}
     with pt.Trainer(small(base__device=str(device), **changes), run_folder=False) as trainer:
-        training = trainer._training
-    learner, totals = training.learner, training.environment.totals
-    rollout, rows, agents = training.collector.rollout, torch.arange(21_000), torch.arange(700)
+        parts = trainer._parts
+    learner, totals = parts.learner, parts.environment.totals
+    rollout, rows, agents = parts.collector.rollout, torch.arange(21_000), torch.arange(700)
     # All but each fourth row count, and those that do lie evenly about row 10,500.
     rollout.valid.copy_(rows.view(700, 30) % 4 > 0)
     rollout.rewards.copy_(rows.view(700, 30)).mul_(rollout.valid)
@@ -21,17 +22,13 @@ def check_a_row(device, use_cuda):
     totals[::2, 0], totals[:, 1], totals[:, -1] = 2, agents, 3
     learner.statistics[:, 0] = torch.tensor([1, 2, 6])
     learner.statistics[:, -1] = torch.tensor([0.5, 7, 9])
-    learner.iteration.fill_(RING_SIZE + 3)
-    learner.settings["learning_rate"] = 0.125
-    learner.reward_scaler.scale.fill_(4)
 
-    ring = MetricsRing(training.environment, learner, use_cuda=use_cuda)
-    ring.record(rollout)
-    (metrics,) = ring.read(range(RING_SIZE + 3, RING_SIZE + 4))
+    ring = MetricsRing(parts.environment, learner.statistics, use_cuda=use_cuda)
+    iteration, rate, scale = (torch.tensor(x, device=device) for x in ([RING_SIZE + 3], 0.125, 4.0))
+    ring.record(iteration, rollout, rate, scale)
+    ((metrics, found_sums),) = ring.read(range(RING_SIZE + 3, RING_SIZE + 4))
+    assert (found_sums[0], found_sums[1], found_sums[-1]) == (700, 700 * 349.5, 700 * 3)
     expected = {
-        "episodes": 700,
-        "episode_return": 349.5,
-        "frames": 3,
         "policy_loss": 3,
         "replay_error": 0.5,  # of the first update alone
         "learning_rate": 0.125,
@@ -43,14 +40,14 @@ def check_a_row(device, use_cuda):
 
 
 def test_a_row_holds_the_iterations_means_and_empties_the_totals(device):
-    check_a_row(device, None)
+    check_a_row(device, device.type == "cuda")
 
 
 def test_the_kernel_writes_the_same_row(emulated_cuda):
     check_a_row("cpu", True)
 
 
-def test_merging_weighs_episode_figures_by_their_episodes():
+def test_merging_weighs_episode_metrics_by_their_episodes():
     parts = [
         {"episodes": 1, "score": 10.0, "entropy": 1.0, "learning_rate": 0.3},
         {"episodes": 0, "score": math.nan, "entropy": 2.0, "learning_rate": 0.2},
@@ -60,5 +57,5 @@ def test_merging_weighs_episode_figures_by_their_episodes():
 
 
 @pytest.mark.parametrize("name", ["step", "steps", "entropy", "device", "idle_seconds"])
-def test_an_environments_figure_never_takes_one_of_our_names(name):
+def test_an_environments_metric_never_takes_one_of_our_names(name):
     assert metric_key(name) == f"env_{name}"

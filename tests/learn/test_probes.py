@@ -13,7 +13,7 @@ from python_envs import Counter, Noise, TwoOfEight
 from torch_simulator import Clocks
 
 import puffer_train as pt
-from puffer_train.engines.choice import FASTEST_FIRST
+from puffer_train.collect.choice import FASTEST_FIRST
 
 
 @pytest.fixture(params=FASTEST_FIRST)

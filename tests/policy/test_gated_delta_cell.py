@@ -6,12 +6,15 @@ from small_runs import small
 import puffer_train as pt
 from puffer_train import ops
 from puffer_train.policy.arithmetic import Arithmetic
-from puffer_train.policy.gated_delta import GatedDeltaLayer
+from puffer_train.policy.network import GatedDeltaLayer
 
 
 def test_the_layer_acts_by_steps_as_it_trains_by_sequences(device):
     torch.manual_seed(0)
-    layer, x = GatedDeltaLayer(40).to(device), torch.randn(3, 11, 40, device=device)
+    layer, x = (
+        GatedDeltaLayer(40, torch.Generator()).to(device),
+        torch.randn(3, 11, 40, device=device),
+    )
     state, resets = torch.randn(3, layer.state_size).to(device), torch.rand(3, 11).to(device) < 0.2
     out, final = layer(x, state, resets, Arithmetic(ops.reference))
     with torch.no_grad():

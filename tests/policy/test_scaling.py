@@ -64,23 +64,23 @@ def test_rewards_are_divided_by_the_deviation_of_discounted_returns(unit):
     """At a gamma of a half the returns are 2, 4, 4, 5 and 4, 5, 7, 9, whose deviation is 2."""
     rewards = unit * torch.tensor([[2, 3, 2, 5], [4, 3, 7, 5.5]])
     resets = torch.tensor([[True, False, False, True], [True, False, True, False]])
-    scaler = RewardScaler(2, torch.device("cpu"))
+    scaler = RewardScaler.of_sizes({"agents": 2}, torch.device("cpu"))
     for half in (slice(0, 2), slice(2, 4)):
         rollout = SimpleNamespace(resets=resets[:, half], valid=torch.ones(2, 2, dtype=torch.bool))
         scaler.observe(rewards[:, half], rollout, torch.tensor(0.5), reference, Group())
-    assert scaler.scale.item() == pytest.approx(1 / (2 * unit), rel=1e-5)
+    assert scaler.reward_scale.item() == pytest.approx(1 / (2 * unit), rel=1e-5)
 
 
 def reward_scale(rollouts):
     """Episodes of 16 steps."""
     scaler, resets = (
-        RewardScaler(32, torch.device("cpu")),
+        RewardScaler.of_sizes({"agents": 32}, torch.device("cpu")),
         (torch.arange(64) % 16 == 0).repeat(32, 1),
     )
     rollout = SimpleNamespace(resets=resets, valid=torch.ones_like(resets))
     for rewards in rollouts:
         scaler.observe(rewards, rollout, torch.tensor(0.99), reference, Group())
-    return scaler.scale.item()
+    return scaler.reward_scale.item()
 
 
 def test_one_wild_reward_does_not_ruin_the_scale():

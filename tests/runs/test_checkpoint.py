@@ -1,4 +1,6 @@
 import errno
+import tempfile
+from pathlib import Path
 import hashlib
 import json
 import os
@@ -52,7 +54,11 @@ def rewritten(content, change):
     header = json.loads(content[8:end])
     change(header)
     text = json.dumps(header, separators=(",", ":")).encode()
-    return seal(len(text).to_bytes(8, "little") + text + content[end:])
+    with tempfile.NamedTemporaryFile() as file:
+        path = Path(file.name)
+        path.write_bytes(len(text).to_bytes(8, "little") + text + content[end:])
+        seal(path)
+        return path.read_bytes()
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -60,15 +60,15 @@ def test_a_resumed_run_ends_with_the_bits_of_one_never_stopped(tmp_path, device,
 def test_an_iteration_abandoned_for_ctrl_c_leaves_no_trace(tmp_path):
     train(tmp_path / "whole")
     with pt.Trainer(small(tmp_path / "stopped")) as trainer:
-        training = trainer._training
+        learner = trainer._parts.learner
 
-        def slow_iteration():
-            del training.iterate
-            training.iterate()
+        def slow_update(rollout):
+            del learner.update
+            learner.update(rollout)
             signal.raise_signal(signal.SIGINT)
             time.sleep(60)
 
-        training.iterate = slow_iteration
+        learner.update = slow_update
         assert trainer.run(reraise=False).steps == 0
         assert list(list_checkpoints(tmp_path / "stopped")) == [0]
         trainer.run()

@@ -137,8 +137,7 @@ def test_a_mistake_is_named(tmp_path, capfd, flags, words):
 
 
 def test_a_poor_trial_is_stopped_early_unless_pruning_is_off(tmp_path, capfd, monkeypatch):
-    monkeypatch.setattr("puffer_train.runs.pacing.STRETCH_SECONDS", 0)  # a look at every iteration
-    monkeypatch.setattr("puffer_train.runs.recorder.STRETCH_SECONDS", 0)
+    monkeypatch.setattr("puffer_train.runs.pacing.SYNC_SECONDS", 0)  # a look at every iteration
     flags = ("--trials=10", "--train.total_timesteps=32")
     trials = sweep(capfd, tmp_path / "on", *flags)["trials"]
     assert set(states(trials)) == {"scored", "pruned"}

@@ -16,7 +16,7 @@ struct LossShared {
 // of the head and value. Adds the token's part to `numbers`.
 PT_INLINE void chunk_loss(const Work& work, int chunk, LossShared& shared,
                           float (&numbers)[kNumbers]) {
-  const MinibatchView& batch = work.batch;
+  const Minibatch& batch = work.batch;
   const RolloutView& rollout = work.rollout;
   Activations& x = shared.x[warp()];
   fetch<kWarp>(x, batch.chunks[chunk].x[kLayers]);

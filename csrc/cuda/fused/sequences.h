@@ -47,11 +47,8 @@ struct Share {
 };
 static_assert(sizeof(Share) == PT_SHARE_BYTES);
 
-struct MinibatchView {
+struct Minibatch : MinibatchView {
   i64 sequences;
-  const i64* rows;
-  const float *weights, *advantages, *returns, *advantage_moments, *valid_count;
-  float* ratios;
   const Settings* settings;
   Chunk* chunks;
   Share* shares;
@@ -61,7 +58,7 @@ struct MinibatchView {
 struct Work {
   const PolicyView& policy;
   const RolloutView& rollout;
-  const MinibatchView& batch;
+  const Minibatch& batch;
   int begin, end;
 
   PT_INLINE static int first_step(int chunk) { return chunk % kBundleChunks * kChunkSteps; }

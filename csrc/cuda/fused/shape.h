@@ -7,6 +7,7 @@
 
 #include "action_distribution.h"
 #include "cuda/fused/tiles.h"
+#include "schema.h"
 
 namespace pt {
 
@@ -65,17 +66,10 @@ constexpr int kLogStdOffset = decoder_matrix().followed_by(0).offset;
 constexpr int kParameters = kLogStdOffset + kContinuous;
 constexpr int kWeightTiles = decoder_matrix().followed_by(0).first_tile;
 
-// Both views are packed field by field in puffer_train/engines/fused_cuda.py.
+// Packed in puffer_train/engines/fused_cuda.py.
 struct PolicyView {
   const StoredTile* weights;  // kWeightTiles, then as many of the transposed matrices
   const float *center, *scale, *limit, *log_std;
-};
-
-struct RolloutView {
-  float *initial_state, *features;
-  bool *masks, *resets;
-  float *actions, *logprobs, *values, *rewards, *next_values;
-  bool *ended, *valid;
 };
 
 // The mask of one of the rows that begin at `masks`.

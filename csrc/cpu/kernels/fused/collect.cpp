@@ -1,6 +1,7 @@
 // A native game's rollout. A tile takes its worlds through every step, and the game writes straight
 // into the rollout.
 #include "act.h"
+#include "advantages.h"
 #include "game/interface.h"
 
 namespace pt::PT_ISA {
@@ -58,41 +59,37 @@ struct Tile {
     }
   }
 
-  // Notes who ended, and gives those that were cut off the value of their final observation.
+  // Notes who ended, and leaves the value of a truncated episode's final observation in
+  // `next_values`.
   void end_step(const GameBatch& batch, i64 step) const {
     Activations& a = space.activations;
-    i64 cut_off = 0;
+    i64 truncated = 0;
     for (i64 agent = first; agent < last; ++agent) {
       const i64 at = agent * rollout.horizon + step;
       rollout.resets[at] = playing.resets[agent];
       playing.resets[agent] = rollout.ended[at] =
           *batch.terminated[agent] || *batch.truncated[agent] || !rollout.valid[at];
-      rollout.next_values[at] = 0;
       if (!*batch.truncated[agent]) continue;
-      a.set_row(network, cut_off, batch.final_features[agent], state()[agent], a.states[cut_off]);
-      ++cut_off;
+      a.set_row(network, truncated, batch.final_features[agent], state()[agent],
+                a.states[truncated]);
+      ++truncated;
     }
-    if (!cut_off) return;
-    forward(network, a, cut_off);
+    if (!truncated) return;
+    forward(network, a, truncated);
     for (i64 agent = first, row = 0; agent < last; ++agent) {
       if (!*batch.truncated[agent]) continue;
       rollout.next_values[agent * rollout.horizon + step] = a.head[row++][network.head_size()];
     }
   }
 
-  // Fills in the next values of the steps that did not end.
-  void finish(const GameBatch& batch) const {
-    look(network, space.activations, situation(batch), first, last, false);
+  // Completes the last step's `next_values`, now that the values that followed it are known.
+  template <class Following>
+  void complete(const GameBatch& batch, i64 step, Following following) const {
     for (i64 agent = first; agent < last; ++agent) {
-      float following = space.activations.head[agent - first][network.head_size()];
-      for (i64 at = (agent + 1) * rollout.horizon - 1; at >= agent * rollout.horizon; --at) {
-        if (!rollout.valid[at]) {
-          rollout.values[at] = 0;
-        } else if (!rollout.ended[at]) {
-          rollout.next_values[at] = following;
-        }
-        following = rollout.values[at];
-      }
+      const i64 at = agent * rollout.horizon + step;
+      rollout.next_values[at] = bootstrap(rollout.ended[at], *batch.truncated[agent],
+                                          rollout.next_values[at], following(agent));
+      if (!rollout.valid[at]) rollout.values[at] = 0;
     }
   }
 
@@ -109,12 +106,15 @@ struct Tile {
         space.activations.upcoming[agent - first] = batch.features[agent];
       }
       act(network, space, now, rng, decision, first, last);
+      if (step) complete(batch, step - 1, [&](i64 agent) { return *decision.values[agent]; });
       batch.actions = readable(decision.actions);
       batch.rewards = column(rollout.rewards, step);
       playing.step(&batch, first / playing.agents_per_world, last / playing.agents_per_world);
       end_step(batch, step);
     }
-    finish(batch);
+    look(network, space.activations, situation(batch), first, last, false);
+    complete(batch, rollout.horizon - 1,
+             [&](i64 agent) { return space.activations.head[agent - first][network.head_size()]; });
   }
 };
 

@@ -1,5 +1,5 @@
 // All that the fused engine keeps between calls, and the arguments that its kernels share.
-// The structures that come from Python are mirrored in puffer_train/engines/fused_cpu_arguments.py.
+// Those that come from Python are packed in puffer_train/engines/fused_cpu.py.
 #pragma once
 
 #include <algorithm>
@@ -7,16 +7,12 @@
 
 #include "cpu/threads.h"
 #include "network.h"
+#include "schema.h"
 
 namespace pt::PT_ISA {
 
-// puffer_train/backend/buffers.py's Rollout, contiguous.
-struct Rollout {
+struct Rollout : RolloutView {
   i64 agents, horizon;
-  float *initial_state, *features;
-  bool *masks, *resets;
-  float *actions, *logprobs, *values, *rewards, *next_values;
-  bool *ended, *valid;
 };
 
 struct RngKey {

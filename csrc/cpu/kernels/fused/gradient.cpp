@@ -7,13 +7,9 @@
 namespace pt::PT_ISA {
 namespace {
 
-// puffer_train/engines/base.py's Minibatch.
-struct Minibatch {
+// Its `ratios` are (sequences, horizon), not by agent: an agent may be in two tiles at once.
+struct Minibatch : MinibatchView {
   i64 sequences;
-  const i64* rows;
-  const float *weights, *advantages, *returns, *advantage_moments, *valid_count;
-  float* ratios;  // (sequences, horizon), not by agent: an agent may be in two tiles at once
-  float* statistics;
 };
 
 // Short sequences go through the network together, in blocks of about this many rows.

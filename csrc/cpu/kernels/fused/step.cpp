@@ -1,7 +1,7 @@
 // Gradient clipping, Muon and Adam, as puffer_train/engines/optimizer.py defines them.
 #include "engine.h"
 #include "optimizer.h"
-#include "settings.h"
+#include "schema.h"
 
 namespace pt::PT_ISA {
 namespace {

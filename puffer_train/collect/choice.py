@@ -1,19 +1,23 @@
-"""Picks an engine by a fixed rule, and says why when it is not the fastest."""
-
-from types import ModuleType
+"""Chooses the engine and the collector by fixed rules, and says why when not the fastest."""
 
 import torch
+from torch import Tensor
 
 from puffer_train import ops
 from puffer_train.backend import cpu, cuda
+from puffer_train.collect.base import Collector
+from puffer_train.collect.device import DeviceCollector, FusedCollector
+from puffer_train.collect.host import LockstepCollector, TurnCollector
 from puffer_train.core.environment import Environment
 from puffer_train.core.errors import UsageError
 from puffer_train.core.notes import note
 from puffer_train.engines import fused_cpu, fused_cuda_shape
-from puffer_train.engines.base import Engine
+from puffer_train.engines.base import ActingEngine, Engine, RngKey
 from puffer_train.engines.fused_cuda import FusedCudaEngine
 from puffer_train.engines.optimizer import Optimizer
 from puffer_train.engines.torch_engine import TorchEngine
+from puffer_train.environments.hosted import HostEnvironment
+from puffer_train.games.environment import NativeEnvironment
 from puffer_train.ops import reference
 from puffer_train.policy import Policy
 
@@ -23,7 +27,6 @@ FASTEST_FIRST = ("fused", "ops", "reference")
 def make_engine(
     choice: str,
     policy: Policy,
-    environment: Environment,
     *,
     precision: str = "bfloat16",
     optimizer: Optimizer | None = None,
@@ -37,13 +40,20 @@ def make_engine(
     if choice == "fused" and device.type == "cuda":
         return FusedCudaEngine(policy, optimizer)
     if choice == "fused":
-        return fused_cpu.FusedCpuEngine(policy, environment, optimizer)
+        return fused_cpu.FusedCpuEngine(policy, optimizer)
     dtype = torch.bfloat16 if device.type == "cuda" and precision == "bfloat16" else None
     return TorchEngine(choice, ops if choice == "ops" else reference, policy, optimizer, dtype)
 
 
-def operators_of(engine: Engine) -> ModuleType:
-    return reference if engine.name == "reference" else ops
+def make_collector(
+    environment: Environment, engine: ActingEngine, rng: RngKey, state: Tensor, horizon: int
+) -> Collector:
+    kind: type[Collector] = DeviceCollector
+    if isinstance(environment, HostEnvironment):
+        kind = TurnCollector if environment.turn_based else LockstepCollector
+    elif isinstance(environment, NativeEnvironment) and engine.fuses(environment):
+        kind = FusedCollector
+    return kind(environment, engine, rng, state, horizon)
 
 
 def _fastest(policy: Policy, precision: str, device: torch.device) -> str:

@@ -47,9 +47,10 @@ def test_standard_scaling_follows_its_definition_through_wild_values(backend, co
 
 @pytest.mark.parametrize("size", [0, 1e-4, 1e6])
 def test_reward_scaling_follows_its_definition(backend, size):
-    scaler, gamma = RewardScaler(70, torch.device("cpu")), torch.tensor(0.9)
+    scaler, gamma = RewardScaler.of_sizes({"agents": 70}, torch.device("cpu")), torch.tensor(0.9)
     state = [
-        backend.place(x.clone()) for x in (scaler.running_returns, scaler.moments, scaler.scale)
+        backend.place(x.clone())
+        for x in (scaler.running_returns, scaler.return_moments, scaler.reward_scale)
     ]
     for _ in range(2):
         rewards, (resets, invalid) = torch.rand(70, 37) * size, torch.rand(2, 70, 37) < 0.1
@@ -57,7 +58,9 @@ def test_reward_scaling_follows_its_definition(backend, size):
         scaler.observe(rewards, rollout, gamma, reference, Group())
         given = map(backend.place, (rewards, resets, ~invalid, gamma))
         cuda_statistics.observe_returns(*given, Group(), state)
-        for pair in zip(state, (scaler.running_returns, scaler.moments, scaler.scale), strict=True):
+        for pair in zip(
+            state, (scaler.running_returns, scaler.return_moments, scaler.reward_scale), strict=True
+        ):
             assert_same(*pair, 1e-5)
 
 

@@ -1,0 +1,49 @@
+"""The structs that the fused kernels take, on either device. Every member is eight bytes wide."""
+
+import struct
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from puffer_train.backend.buffers import Buffers, dtype_of
+
+
+def pack(*members: Tensor | int | None) -> bytes:
+    """Numbers, and pointers to contiguous tensors. Structs nest by joining their bytes."""
+    assert all(x.is_contiguous() for x in members if isinstance(x, Tensor))
+    words = [x.data_ptr() if isinstance(x, Tensor) else (x or 0) % 2**64 for x in members]
+    return struct.pack(f"{len(words)}Q", *words)
+
+
+def rows(*tensors: Tensor) -> bytes:
+    """A `Rows` for each: its rows lie at any distance, each in one piece."""
+    assert all(map(_has_dense_rows, tensors))
+    return pack(*[word for tensor in tensors for word in (tensor.data_ptr(), tensor.stride(0))])
+
+
+def view(buffers: Buffers) -> bytes:
+    """Its struct in csrc/schema.h."""
+    return pack(*vars(buffers).values())
+
+
+def check_on_cpu(
+    buffers: Buffers, sizes: Mapping[str, int], *leading: int, strided: bool = False
+) -> None:
+    """Hold the tensors to their table, as the CPU kernels trust what they are given.
+
+    `leading` axes come before each field's own. `strided` tensors go to the kernel as `rows`.
+    """
+    for name, tensor in buffers.tensors().items():
+        field = buffers.table[name]
+        shape, dtype = (*leading, *field.shape(sizes)), dtype_of(field)
+        dense = _has_dense_rows(tensor) if strided else tensor.is_contiguous()
+        if not (dense and tensor.shape == shape and tensor.dtype == dtype and tensor.is_cpu):
+            raise ValueError(
+                f"{name} must be a dense {dtype} tensor of shape {shape} on the CPU, not "
+                f"{tensor.dtype} {tuple(tensor.shape)} (strides {tensor.stride()}) on "
+                f"{tensor.device}"
+            )
+
+
+def _has_dense_rows(tensor: Tensor) -> bool:
+    return tensor.dim() == 1 or tensor.shape[1] <= 1 or tensor.stride(1) == 1

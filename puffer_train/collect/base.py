@@ -1,0 +1,64 @@
+"""What all collectors share, and the one rule for the end of an episode."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from puffer_train.backend.buffers import HiddenState, Rollout
+from puffer_train.core.environment import Environment
+from puffer_train.engines.base import ActingEngine, RngKey
+
+
+class Collector(ABC):
+    """Plays an environment with a policy, and carries the hidden state between rollouts."""
+
+    def __init__(
+        self,
+        environment: Environment,
+        engine: ActingEngine,
+        rng: RngKey,
+        state: Tensor,
+        horizon: int,
+    ) -> None:
+        """`state` is the (num_agents, state_size) hidden state to start from."""
+        self.environment, self.engine, self.rng = environment, engine, rng
+        (agents, state_size), device = state.shape, state.device
+        self.hidden = HiddenState(state, torch.ones(agents, dtype=torch.bool, device=device))
+        layout = environment.spaces.layout
+        self.rollout = Rollout.allocate(layout, agents, horizon, state_size, device)
+
+    def collect(self) -> Rollout:
+        """Play `horizon` steps of every agent into the collector's one rollout."""
+        self._play(self.environment.begin_rollout())
+        self.environment.end_rollout()
+        return self.rollout
+
+    def warm_up(self) -> None:  # noqa: B027 (most have nothing to prepare)
+        """Compile and capture what can be, at the price of playing a native game on."""
+
+    def saved(self) -> dict[str, Tensor]:
+        """The hidden state is of no use without the episodes that it belongs to."""
+        return self.hidden.saved() | self.environment.saved() if self.environment.native else {}
+
+    @abstractmethod
+    def _play(self, restarted: bool) -> None:
+        """Fill the rollout. If `restarted`, every agent is at the start of an episode."""
+
+
+def bootstrap(
+    rollout: Rollout, following: Tensor, truncated: Tensor, unseen: Tensor | None = None
+) -> None:
+    """Complete a rollout from what happened. csrc/advantages.h has the same `bootstrap`.
+
+    It comes with `ended` set where an episode terminated or was truncated, and with `next_values`
+    holding the final observation's value where `truncated`. Where that observation is `unseen`, the
+    step's own value stands in. `following` is the value of what the agent saw next. All are (N, T).
+    """
+    final, invalid = rollout.next_values, ~rollout.valid
+    if unseen is not None:
+        final = torch.where(unseen, rollout.values, final)
+    rollout.ended.logical_or_(invalid)
+    torch.where(truncated, final, following.masked_fill(rollout.ended, 0), out=rollout.next_values)
+    for numbers in (rollout.rewards, rollout.values, rollout.next_values):
+        numbers.masked_fill_(invalid, 0)
