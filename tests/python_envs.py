@@ -143,19 +143,20 @@ class Flawed(gym.Env):
     """Sound but for the named flaw."""
 
     observation_space, action_space = spaces.Box(-1, 1, (2,)), spaces.Discrete(2)
+    shared = None
 
     def __init__(self, flaw):
         self.flaw = flaw
 
     def observe(self):
         second = {"out of bounds": 7, "not finite": np.nan}.get(self.flaw, 0)
-        random = np.random if self.flaw == "global" else self.np_random
+        random = {"global": np.random, "shared": Flawed.shared}.get(self.flaw, self.np_random)
         return np.array([random.random(), second], np.float32)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed={"unseeded": None, "fixed seed": 0}.get(self.flaw, seed))
-        if self.flaw == "global" and seed is not None:
-            np.random.seed(seed)
+        if self.flaw == "shared" and seed is not None:
+            Flawed.shared = np.random.default_rng(seed)
         self.age = 0
         return self.observe(), {}
 

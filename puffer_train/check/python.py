@@ -247,7 +247,7 @@ def _check_seeding(report: Report, source: Any, env_options: EnvOptions, play: _
         report.error(
             "seeding",
             "copies in one process affect each other, so a run depends on its number of workers.",
-            "Keep all state in the instance: no np.random.seed, globals or class attributes.",
+            "Keep all state in the instance: no globals or class attributes.",
         )
     elif repeats(seed=env_options.seed + 1):
         report.warning(

@@ -1,17 +1,27 @@
 """Finding what a user names as `package.module:name` or `path/to/file.py:name`."""
 
+import builtins
 import difflib
 import hashlib
 import importlib
+import importlib.machinery
 import importlib.util
 import pkgutil
+import re
 import sys
+import threading
 from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from puffer_train.core.errors import UsageError
+
+# Held by whoever puts a state of their own into a global random generator for a while.
+GENERATORS_LOCK = threading.RLock()
+
+_RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.", re.MULTILINE)
+_folders: set[Path] = set()  # those whose files find each other
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
@@ -32,6 +42,8 @@ def load_callable(reference: str) -> Any:
     for word in name.split("."):
         if not hasattr(found, word):
             hint = did_you_mean(word, (known for known in dir(found) if known[0] != "_"))
+            file = None if place.endswith(".py") else getattr(found, "__file__", None)
+            hint = hint or (f" It was found at {file}." if file else "")
             raise UsageError(f"{place} has nothing called '{name}'.{hint}")
         found = getattr(found, word)
     if not callable(found):
@@ -43,9 +55,9 @@ def import_module(name: str) -> ModuleType:
     """The current folder is searched last, as the `puffer` command would not search it at all."""
     if not all(word.isidentifier() for word in name.split(".")):
         raise UsageError(f"'{name}' is neither a module's name nor a path that ends in .py.")
-    _search_too(str(Path.cwd()))
+    _let_neighbours_meet(Path.cwd())
     try:
-        return importlib.import_module(name)
+        return _run(name, name)
     except ModuleNotFoundError as error:
         if not error.name or not f"{name}.".startswith(f"{error.name}."):
             raise
@@ -56,38 +68,113 @@ def import_module(name: str) -> ModuleType:
         raise UsageError(f"there is no module called '{error.name}'.{advice}") from None
 
 
-def _search_too(folder: str) -> None:
-    if folder not in sys.path:
-        sys.path.append(folder)
-
-
 def _import_file(path: Path) -> ModuleType:
+    """Under the name that an import would give it, if there is one, so that it never runs twice."""
     file = path.expanduser().resolve()
     if not file.is_file():
         hint = did_you_mean(file.name, (other.name for other in file.parent.glob("*.py")))
         raise UsageError(f"there is no file {path}.{hint}")
-    _search_too(str(file.parent))  # for the files that it imports
-    name = _module_name(file)
-    if name in sys.modules:
-        return sys.modules[name]
-    spec = importlib.util.spec_from_file_location(name, file)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    folder = root = file.parent
+    while (root / "__init__.py").is_file():
+        root = root.parent
+    _let_neighbours_meet(folder)
+    _search_too(root)
+    if _RELATIVE_IMPORT.search(file.read_bytes()):
+        folder = folder.parent if root == folder else root
+        _search_too(folder)
+    words = list(file.relative_to(folder).with_suffix("").parts)
+    if "." in "".join(words):  # no import could spell it
+        name = f"{_package_for(file.parent)}.{file.stem.replace('.', '_')}"
+        return sys.modules.get(name) or _run(name, path, file)
+    if words[-1] == "__init__" and len(words) > 1:
+        words.pop()
+    importlib.invalidate_caches()
+    if not _is_found_in(words[0], folder):
+        words.insert(0, _package_for(folder))
+    return _run(".".join(words), path)
+
+
+def _run(name: str, shown: object, file: Path | None = None) -> ModuleType:
+    """Import `name`, from `file` if that is given."""
+    program = Path(sys.argv[0] if sys.argv else "")
+    if program.name in ("puffer", "puffer-train") or program.match("puffer_train/__main__.py"):
+        del sys.argv[1:]  # they have been read, and are not for the user's code to parse
     try:
-        spec.loader.exec_module(module)
-    except BaseException:
-        del sys.modules[name]
-        raise
-    return module
-
-
-def _module_name(file: Path) -> str:
-    """The file's own name if importing that finds it, so that it never runs twice."""
-    if file.stem.isidentifier():
+        if file is None:
+            return importlib.import_module(name)
+        spec = importlib.util.spec_from_file_location(name, file)
+        assert spec is not None and spec.loader is not None
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
-            spec = importlib.util.find_spec(file.stem)
-        except ValueError:  # loaded already, and without a spec
-            spec = None
-        if spec is not None and spec.origin and Path(spec.origin).resolve() == file:
-            return file.stem
-    return f"user_file_{hashlib.sha256(bytes(file)).hexdigest()[:12]}"
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+        return module
+    except SystemExit as error:
+        raise UsageError(
+            f"{shown} exited as it was imported (status {error.code or 0}). Move what it does as a "
+            'script, such as parse_args(), under `if __name__ == "__main__":`.'
+        ) from None
+
+
+def _search_too(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+
+
+def _is_found_in(name: str, folder: Path) -> bool:
+    """Whether importing `name` gives this folder's module of that name."""
+    try:
+        spec = importlib.util.find_spec(name)
+    except ValueError:  # loaded already, and without a spec
+        return False
+    places = spec.submodule_search_locations or [spec.origin or ""] if spec else []
+    return any(
+        Path(place).is_absolute() and Path(place).parent.resolve() == folder for place in places
+    )
+
+
+def _package_for(folder: Path) -> str:
+    """The name of a package that holds the folder's modules, whatever else has their names."""
+    name = f"user_folder_{hashlib.sha256(bytes(folder)).hexdigest()[:12]}"
+    if name not in sys.modules:
+        spec = importlib.machinery.ModuleSpec(name, None, is_package=True)
+        spec.submodule_search_locations = [str(folder)]
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+    return name
+
+
+def _let_neighbours_meet(folder: Path) -> None:
+    """The folder's files find each other before any installed module, as when one is the script.
+
+    Nobody else does: at the front of sys.path, a user's `profile.py` would be imported by torch.
+    """
+    _search_too(folder)
+    if folder in _folders or (folder / "__init__.py").is_file():
+        return
+    _folders.add(folder)
+    names = {module.name for module in pkgutil.iter_modules([str(folder)])}
+    hidden = {
+        name
+        for name in names - {"__main__", *sys.builtin_module_names}
+        if not importlib.machinery.FrozenImporter.find_spec(name) and not _is_found_in(name, folder)
+    }
+    if not hidden:
+        return
+    package, usual = _package_for(folder), builtins.__import__
+
+    def import_neighbour_first(
+        name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+    ) -> ModuleType:
+        top = name.partition(".")[0]
+        if top in hidden and not level and globals:
+            importer = str(globals.get("__name__")).removeprefix(f"{package}.").partition(".")[0]
+            is_neighbour = str(globals.get("__file__")).startswith(str(folder / importer))
+            # A minigrid.py that imports minigrid means the installed one.
+            if is_neighbour and (importer != top or (folder / top).is_dir()):
+                module = usual(f"{package}.{name}", globals, locals, fromlist)
+                return module if fromlist else sys.modules[f"{package}.{top}"]
+        return usual(name, globals, locals, fromlist, level)
+
+    builtins.__import__ = import_neighbour_first

@@ -1,4 +1,4 @@
-"""Environments, native and Python, behind one interface (base.py).
+"""Environments, native and Python, behind one interface.
 
 Worker processes import this package, so importing it must not import torch.
 """
@@ -17,6 +17,9 @@ def open_environment(source: Any, env_options: "EnvOptions") -> "Environment":
         from puffer_train.games.environment import NativeEnvironment
 
         return NativeEnvironment(source, env_options)
-    from puffer_train.environments.placement import open_python_environment
+    from puffer_train.environments.placement import note_another_size, open_python_environment
 
-    return open_python_environment(source, env_options)
+    environment = open_python_environment(source, env_options)
+    if env_options.episodes is None:  # an evaluation chooses its own size
+        note_another_size(environment, env_options)
+    return environment

@@ -1,8 +1,12 @@
 """The instances that live in one process, and all that can be asked of them."""
 
+import functools
 import hashlib
+import os
 import sys
 import time
+import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -14,12 +18,19 @@ from puffer_train.core.spaces import SpaceError, Spaces
 from puffer_train.environments.adapters import Adapter, adapt
 from puffer_train.environments.adapters.gym import VectorAdapter
 from puffer_train.environments.buffers import Buffers
+from puffer_train.environments.isolation import generators_named_by
 from puffer_train.environments.recipe import Recipe
-from puffer_train.environments.shard import Outcome, Rules, Shard
+from puffer_train.environments.shard import RAISED, Outcome, Rules, Shard, users_traceback
 from puffer_train.environments.wrappers import (
     call_attribute,
     has_attribute,
+    layers,
     set_attribute,
+)
+from puffer_train.render import as_rgb
+
+_DISPLAY_ADVICE = (
+    "With no display, set MUJOCO_GL=egl or MUJOCO_GL=osmesa for MuJoCo, or run under xvfb-run."
 )
 
 
@@ -62,9 +73,31 @@ class Host:
         self.recipe, self.seed, self.first_agent, self.render = recipe, seed, first_agent, render
         self.adapters: dict[int, Adapter] = {}  # by the number of the instance
         self.shards: dict[int, Shard] = {}  # by group
+        self.isolation = recipe.isolation
+        self._switching = False  # each adapter's `step` first switches to its instance
+
+    def serve(self, method: str, args: tuple[Any, ...]) -> Any:
+        """The way in to the methods below."""
+        if method == "step":
+            return self.isolation.step(self.step, *args)
+        with self.isolation:
+            return getattr(self, method)(*args)
+
+    def switched(self, number: int, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self.isolation.switch(number)
+            return function(*args, **kwargs)
+
+        return call
+
+    def _switch_before(self, method: str, switching: bool = True) -> None:
+        for number, adapter in self.adapters.items():
+            plain = getattr(type(adapter), method).__get__(adapter)
+            setattr(adapter, method, self.switched(number, plain) if switching else plain)
 
     def describe(self) -> EnvDescription:
         adapter = self.adapters[0] = self._make(0)
+        self.isolation.changes.drawn |= generators_named_by(map(type, layers(adapter.env)))
         start = time.perf_counter()
         self._reset(0)
         reset_seconds = time.perf_counter() - start
@@ -83,22 +116,32 @@ class Host:
 
     def open(self, instances: list[int]) -> None:
         """Have these and no others. One that exists already may take another's number."""
-        spare = [self.adapters.pop(number) for number in set(self.adapters) - set(instances)]
+        spare = sorted(set(self.adapters) - set(instances))
         for number in instances:
-            if number not in self.adapters:
-                self.adapters[number] = spare.pop() if spare else self._make(number)
-                self._reset(number)
+            if number in self.adapters:
+                continue
+            if spare:
+                self.isolation.renumber(spare[-1], number)
+            self.adapters[number] = self.adapters.pop(spare.pop()) if spare else self._make(number)
+            self._reset(number)
+        for number in spare:
+            self._close(number)
 
     def _reset(self, number: int) -> None:
         adapter = self.adapters[number]
+        first_agent = self.first_agent + number * adapter.agents
+        # Anew, as a constructor may have given every copy the same seed. They differ from reset's.
+        self.isolation.seed(number, instance_seed(~self.seed, first_agent))
         try:
-            adapter.reset(instance_seed(self.seed, self.first_agent + number * adapter.agents))
+            adapter.reset(instance_seed(self.seed, first_agent))
         except SpaceError as error:
             raise UsageError(f"{self.recipe.name}: {error}.") from None
 
     def _make(self, number: int) -> Adapter:
+        make = functools.partial(self.recipe.make, render=self.render and number == 0)
         try:
-            env = self.recipe.make(render=self.render and number == 0)
+            seed = instance_seed(~self.seed, ~(self.first_agent + number))
+            env = self.isolation.make(number, seed, make)
             if any(env is other.env for other in self.adapters.values()):
                 raise ValueError("the callable returns the same object every time")
         except Exception as error:
@@ -109,6 +152,8 @@ class Host:
 
     def attach(self, buffers: Buffers, groups: list[range], rules: Rules) -> None:
         """`groups` has this process's instances of each group."""
+        for method in ("reset", "publish", "restart", "cut_off"):
+            self._switch_before(method)
         for group, instances in enumerate(groups):
             if instances:
                 adapters = [self.adapters[number] for number in instances]
@@ -118,6 +163,9 @@ class Host:
                 self.shards[group].begin(reset=False)
 
     def step(self, group: int) -> Outcome | None:
+        if self._switching != self.isolation.switches:  # most environments are spared the cost
+            self._switching = self.isolation.switches
+            self._switch_before("step", self._switching)
         return self.shards[group].step()
 
     def restart(self) -> None:
@@ -125,10 +173,14 @@ class Host:
             shard.begin(reset=True)
 
     def call(self, name: str, args: Any, kwargs: Any) -> dict[int, list[Any]]:
-        return {n: call_attribute(one.env, name, args, kwargs) for n, one in self.adapters.items()}
+        return {
+            number: self.switched(number, call_attribute)(adapter.env, name, args, kwargs)
+            for number, adapter in self.adapters.items()
+        }
 
     def set_parameter(self, key: str, value: Any) -> None:
-        for adapter in self.adapters.values():
+        for number, adapter in self.adapters.items():
+            self.isolation.switch(number)
             if self.recipe.asks_for(key) and not has_attribute(adapter.env, key):
                 raise UsageError(
                     f"{self.recipe.name} takes '{key}' when it is made, but a change in mid-run "
@@ -138,24 +190,69 @@ class Host:
             set_attribute(adapter.env, key, value)
 
     def frame(self) -> np.ndarray:
+        name, env = self.recipe.name, self.adapters[0].env
+        self.isolation.switch(0)
+        if _would_abort_in_mujoco(env):
+            raise UsageError(f"{name} cannot render: GLFW finds no display. {_DISPLAY_ADVICE}")
         try:
-            picture = self.adapters[0].env.render()
+            picture = env.render()
         except NotImplementedError:
             picture = None
-        if isinstance(picture, list | tuple) and picture:
-            picture = picture[0]  # a vector gives one for each member
-        picture = np.asarray(picture.cpu() if _holds_tensor(picture) else picture)
-        picture = picture[0] if picture.ndim == 4 else picture
-        if picture.ndim != 3 or picture.shape[2] < 3:
+        except RAISED as error:
             raise UsageError(
-                f"{self.recipe.name} gives no picture. With render_mode 'rgb_array', render() "
-                "must return a (height, width, 3) array of uint8."
+                f"{name} cannot render:\n{users_traceback(error)}\n{_DISPLAY_ADVICE}"
+            ) from error
+        if picture is None or isinstance(picture, str):
+            raise UsageError(
+                f"{name} gives no picture, so it cannot be recorded or watched. With render_mode "
+                "'rgb_array', render() must return a (height, width, 3) array of uint8."
             )
-        return np.array(picture[..., :3], np.uint8)
+        return as_rgb(picture, lambda problem: self.isolation.tell(f"{name}: {problem}"))
 
-    def close(self) -> None:
+    def close(self, before_each: Callable[[], None]) -> None:
+        for number in list(self.adapters):
+            before_each()
+            with self.isolation:
+                self._close(number)
+
+    def _close(self, number: int) -> None:
         """A ready environment stays open: it is its maker's."""
-        adapters, self.adapters = self.adapters, {}
-        for adapter in () if self.recipe.ready else adapters.values():
-            with suppress(NotImplementedError, AttributeError):
-                adapter.env.close()
+        env = self.adapters.pop(number).env
+        if self.recipe.ready or not hasattr(env, "close"):
+            return
+        self.isolation.switch(number)
+        try:
+            with suppress(NotImplementedError):
+                env.close()
+        except RAISED as error:
+            self.isolation.tell(f"{self.recipe.name} failed to close:\n{users_traceback(error)}")
+
+
+class IsolatedEnv:
+    """A host's first instance, for a caller that steps it directly."""
+
+    def __init__(self, host: Host) -> None:
+        self._host, self.env = host, host.adapters[0].env
+
+    def step(self, actions: Any) -> Any:
+        return self._host.isolation.step(self._host.switched(0, self.env.step), actions)
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self.env, name)
+        return functools.partial(self._call, found) if callable(found) else found
+
+    def _call(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with self._host.isolation:
+            return self._host.switched(0, method)(*args, **kwargs)
+
+
+def _would_abort_in_mujoco(env: Any) -> bool:
+    """MuJoCo draws through GLFW unless told otherwise, and goes on when that has failed."""
+    glfw = sys.modules.get("glfw")
+    if glfw is None or os.environ.get("MUJOCO_GL", "glfw") != "glfw":
+        return False
+    *_, core = layers(env)
+    *_, core = layers(getattr(core, "envs", [core])[0])
+    kinds = {type(value).__name__ for value in getattr(core, "__dict__", {}).values()}
+    with warnings.catch_warnings(action="ignore"):
+        return "MjModel" in kinds and not glfw.init()

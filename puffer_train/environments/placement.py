@@ -2,15 +2,16 @@
 
 import os
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from puffer_train.backend import cpu
+from puffer_train.config import Config
 from puffer_train.core.environment import Environment, EnvOptions
 from puffer_train.core.errors import UsageError
 from puffer_train.core.notes import note
-from puffer_train.environments.host import EnvDescription, OnlyOnceError
+from puffer_train.environments.host import EnvDescription, IsolatedEnv, OnlyOnceError
 from puffer_train.environments.hosted import HostEnvironment
-from puffer_train.environments.pool import Pool
+from puffer_train.environments.pool import LocalLink, Pool
 from puffer_train.environments.recipe import NotPortableError, Recipe
 from puffer_train.environments.shard import Rules
 from puffer_train.environments.simulator import Simulator
@@ -29,12 +30,13 @@ class _NeedsThisProcessError(Exception):
 def open_python_environment(source: Any, env_options: EnvOptions) -> Environment:
     # Its state is not saved, and a resumed run must not replay the episodes that it began with.
     env_options = replace(env_options, seed=(env_options.seed + env_options.first_step) % 2**63)
+    cores = allowed_cores()  # first, as many an environment's import sets OMP_NUM_THREADS
     recipe = Recipe(source, env_options.parameters)
     recipe.offer("num_envs", env_options.agents)
     recipe.offer("device", str(env_options.device))
-    workers = _choose_workers(recipe, env_options)
+    workers = _choose_workers(recipe, env_options, cores)
     try:
-        return _open(recipe, env_options, workers)
+        return _open(recipe, env_options, workers, cores)
     except NotPortableError as error:
         problem = f"{recipe.name} cannot be sent to a worker ({error})"
         if env_options.num_workers:
@@ -48,10 +50,10 @@ def open_python_environment(source: Any, env_options: EnvOptions) -> Environment
             f"{recipe.name} gives torch tensors, so it is made again in this process. A parameter "
             "`num_envs` on its callable spares that."
         )
-    return _open(recipe, env_options, 0)
+    return _open(recipe, env_options, 0, cores)
 
 
-def _choose_workers(recipe: Recipe, env_options: EnvOptions) -> int:
+def _choose_workers(recipe: Recipe, env_options: EnvOptions, cores: int) -> int:
     if recipe.ready or recipe.asks_for("num_envs"):
         if env_options.num_workers:
             why = "is made already" if recipe.ready else "holds all the agents itself"
@@ -61,9 +63,9 @@ def _choose_workers(recipe: Recipe, env_options: EnvOptions) -> int:
         return min(env_options.num_workers, env_options.agents)
     if recipe.asks_for("device"):
         return 0  # each worker would open the device for itself
-    if allowed_cores() < 2 or env_options.agents < 4:
+    if cores < 2 or env_options.agents < 4:
         return 0
-    return min(allowed_cores(), max(2, env_options.agents // FEWEST_AGENTS_A_WORKER))
+    return min(cores, max(2, env_options.agents // FEWEST_AGENTS_A_WORKER))
 
 
 def allowed_cores() -> int:
@@ -74,18 +76,28 @@ def allowed_cores() -> int:
     return int(min(cores or 1, cpu.cpu_quota())) // int(os.environ["LOCAL_WORLD_SIZE"])
 
 
-def _open(recipe: Recipe, env_options: EnvOptions, workers: int) -> Environment:
-    pool = Pool(recipe, workers, env_options.seed, env_options.first_agent, env_options.render)
+def _open(recipe: Recipe, env_options: EnvOptions, workers: int, cores: int) -> Environment:
+    pool, description = _first_instance(recipe, env_options, workers)
     try:
-        description = pool.describe()
+        each, spare = divmod(description.agents, env_options.agents)
+        offered = recipe.asks_for("num_envs") and "num_envs" not in env_options.parameters
+        if offered and description.batched and each > 1 and not spare:
+            recipe.parameters["num_envs"] = -(-env_options.agents // each)  # it counts worlds
+            try:
+                oversized, (pool, description) = pool, _first_instance(recipe, env_options, workers)
+            except Exception:  # it can be made only once, or not so small
+                recipe.parameters["num_envs"] = env_options.agents
+            else:
+                oversized.close()
         environment: Environment
         if not description.gives_tensors:
-            _fill(pool, recipe, description, env_options)
+            _fill(pool, recipe, description, env_options, cores)
             environment = HostEnvironment(pool, description, env_options)
         elif workers:
             raise _NeedsThisProcessError
         else:
-            environment = Simulator(pool, description, env_options)
+            environment = simulator = Simulator(pool, description, env_options)
+            simulator.env = IsolatedEnv(cast(LocalLink, pool.links[0]).host)
     except BaseException:
         pool.close()
         raise
@@ -94,12 +106,46 @@ def _open(recipe: Recipe, env_options: EnvOptions, workers: int) -> Environment:
     return environment
 
 
-def _fill(pool: Pool, recipe: Recipe, description: EnvDescription, env_options: EnvOptions) -> None:
+def _first_instance(
+    recipe: Recipe, env_options: EnvOptions, workers: int
+) -> tuple[Pool, EnvDescription]:
+    pool = Pool(recipe, workers, env_options.seed, env_options.first_agent, env_options.render)
+    try:
+        return pool, pool.describe()
+    except BaseException:
+        pool.close()
+        raise
+
+
+def note_another_size(environment: Any, env_options: EnvOptions) -> None:
+    """Say so if training has not got the number of agents that its user asked for."""
+    asked, agents, recipe = env_options.agents, environment.num_agents, environment.pool.recipe
+    set_by_user = "num_envs" in env_options.parameters
+    offered = recipe.asks_for("num_envs") and not set_by_user
+    is_rounded_up = 0 <= agents - asked <= asked // 8
+    if is_rounded_up or (asked == Config().vec.total_agents and not offered):
+        return
+    if recipe.ready:
+        why = "It is made already. Give a callable with a parameter `num_envs` instead."
+    elif set_by_user:
+        why = "env.num_envs decides its size. Leave that key out."
+    elif offered:
+        why = f"It was given num_envs = {recipe.parameters['num_envs']}. Set env.num_envs yourself."
+    elif agents > asked:
+        why = f"They come {environment.agents_per_world} at a time: ask for a multiple of that."
+    else:
+        return  # it can be made only once, which has been said
+    note(f"{recipe.name} has {agents:,} agents, though vec.total_agents asks for {asked:,}. {why}")
+
+
+def _fill(
+    pool: Pool, recipe: Recipe, description: EnvDescription, env_options: EnvOptions, cores: int
+) -> None:
     whole = recipe.ready or (description.batched and recipe.asks_for("num_envs"))
     instances = 1 if whole else -(-env_options.agents // description.agents)
     may_grow = pool.has_workers and env_options.num_workers is None
     if may_grow and description.reset_seconds > QUICK_RESET_SECONDS:
-        pool.add_workers(min(instances, allowed_cores()) - len(pool.links))
+        pool.add_workers(min(instances, cores) - len(pool.links))
     try:
         pool.open(instances)
     except OnlyOnceError as error:

@@ -1,5 +1,8 @@
 """All instances of a Python environment, spread over workers and stepped in groups."""
 
+import functools
+import mmap
+import os
 import sys
 import threading
 import time
@@ -18,12 +21,15 @@ from puffer_train.environments.buffers import Buffers
 from puffer_train.environments.host import EnvDescription, Host
 from puffer_train.environments.recipe import Recipe
 from puffer_train.environments.shard import Outcome, Rules, users_traceback
-from puffer_train.environments.worker import SharedMemory, WorkerLink
+from puffer_train.environments.worker import (
+    LEFTOVER_SECONDS,
+    WorkerLink,
+    nameless_file,
+    program_settings,
+)
 
 PATIENCE_SECONDS = 10.0
 GROUPS = 2  # one steps while the policy works on the other
-CLOSING_SECONDS = 3.0  # for an idle worker to close its environments
-BUSY_CLOSING_SECONDS = 0.3  # for one that has not answered, and may never
 
 
 class Link(Protocol):
@@ -48,6 +54,7 @@ class LocalLink:
         self.host = host
         self._requests: deque[tuple[str, tuple[Any, ...]]] = deque()
         self._thread = threading.get_ident()
+        self._earlier_threads = threading.enumerate()
 
     def send(self, method: str, *args: Any) -> None:
         self._requests.append((method, args))
@@ -56,7 +63,7 @@ class LocalLink:
         method, args = self._requests.popleft()
         self._thread = threading.get_ident()
         try:
-            return getattr(self.host, method)(*args)
+            return self.host.serve(method, args)
         except SystemExit as error:
             name = self.host.recipe.name
             raise RunError(f"{name} raised an exception:\n{users_traceback(error)}") from error
@@ -65,12 +72,27 @@ class LocalLink:
         self._requests.clear()
 
     def whereabouts(self) -> str:
-        return stack_of(self._thread)
+        frame = sys._current_frames().get(self._thread)
+        return "It is at:\n" + "".join(traceback.format_stack(frame, limit=4)).rstrip()
+
+    def close(self, watchdog: "Watchdog") -> None:
+        self._thread = threading.get_ident()
+        self.host.close(lambda: watchdog.begin("close()", self.whereabouts))
+        new = set(threading.enumerate()).difference(self._earlier_threads)
+        if left := [thread for thread in new if not thread.daemon]:
+            name = self.host.recipe.name
+            threading.Thread(target=_explain_a_stalled_exit, args=(name, left), daemon=True).start()
 
 
-def stack_of(thread: int) -> str:
-    frame = sys._current_frames().get(thread)
-    return "It is at:\n" + "".join(traceback.format_stack(frame, limit=4)).rstrip()
+def _explain_a_stalled_exit(name: str, threads: list[threading.Thread]) -> None:
+    while threading.main_thread().is_alive() and any(thread.is_alive() for thread in threads):
+        time.sleep(1)
+    time.sleep(LEFTOVER_SECONDS)
+    for thread in filter(threading.Thread.is_alive, threads):
+        note(
+            f"Python cannot exit while the thread '{thread.name}' runs, which began while {name} "
+            "was open. Ctrl-C ends it. Stop it in close(), or start it with daemon=True."
+        )
 
 
 class Watchdog:
@@ -134,20 +156,20 @@ class Pool:
     def __init__(
         self, recipe: Recipe, workers: int, seed: int, first_agent: int, render: bool
     ) -> None:
-        self.name, self.has_workers = recipe.name, workers > 0
+        self.recipe, self.name, self.has_workers = recipe, recipe.name, workers > 0
         packed = recipe.pack() if workers else b""
         self.links: list[Link] = []
-        self._memory = SharedMemory()
+        self._memory, self._tell = nameless_file(), functools.cache(note)
         self.watchdog = Watchdog(self.name)
         self.close = weakref.finalize(self, _close, self.links, self._memory, self.watchdog)
         if not workers:
             self.links.append(LocalLink(Host(recipe, seed, first_agent, render)))
             return
-        self._loading = packed, seed, first_agent, render
+        self._loading = packed, program_settings(), seed, first_agent, render
         self.add_workers(workers)
 
     def add_workers(self, count: int) -> None:
-        added = [WorkerLink(self.name, self._memory) for _ in range(count)]
+        added = [WorkerLink(self.name, self._memory, self._tell) for _ in range(count)]
         self.links.extend(added)
         for link in added:
             link.send("load", *self._loading)
@@ -164,7 +186,7 @@ class Pool:
 
     def open(self, instances: int) -> None:
         """Make and reset the instances. It can be tried again with fewer."""
-        _dismiss(self.links[instances:])
+        _dismiss(self.links[instances:], self.watchdog)
         del self.links[instances:]
         # The groups depend on the number of instances alone, and so does all that follows.
         self._instances = split(range(instances), min(GROUPS, instances))
@@ -177,11 +199,11 @@ class Pool:
         """Have the instances, of `width` agents each, write their first observations."""
         groups, shares = self._instances, self._shares
         agents, layout = groups[-1].stop * width, rules.spaces.layout
-        self.buffers = Buffers.over(
-            self._memory.allocate(Buffers.size(layout, agents)), layout, agents
-        )
+        size = Buffers.size(layout, agents)
+        os.ftruncate(self._memory, size)
+        self.buffers = Buffers.over(mmap.mmap(self._memory, size), layout, agents)
         for link, share in zip(self.links, shares, strict=True):
-            where = (self._memory.handle, agents) if self.has_workers else (self.buffers,)
+            where = (self._memory, agents) if self.has_workers else (self.buffers,)
             link.send("attach", *where, share, rules)
         self._receive_all("its first observations")
 
@@ -243,19 +265,16 @@ class Pool:
             self.watchdog.end()
 
 
-def _close(links: list[Link], memory: SharedMemory, watchdog: Watchdog) -> None:
-    watchdog.close()
-    memory.close()
-    _dismiss(links)
+def _close(links: list[Link], memory: int, watchdog: Watchdog) -> None:
+    os.close(memory)
+    try:
+        _dismiss(links, watchdog)
+    finally:
+        watchdog.close()
 
 
-def _dismiss(links: list[Link]) -> None:
-    workers = [link for link in links if isinstance(link, WorkerLink)]
-    for worker in workers:
-        worker.hang_up()
-    now = time.monotonic()
-    for worker in workers:
-        worker.finish(now + (BUSY_CLOSING_SECONDS if worker.busy else CLOSING_SECONDS))
+def _dismiss(links: list[Link], watchdog: Watchdog) -> None:
+    WorkerLink.dismiss([link for link in links if isinstance(link, WorkerLink)])
     for link in links:
         if isinstance(link, LocalLink):
-            link.host.close()
+            link.close(watchdog)

@@ -3,7 +3,9 @@
 import dataclasses
 import difflib
 import functools
+import importlib
 import inspect
+import os
 import pickle
 import sys
 from collections.abc import Callable, Mapping
@@ -14,8 +16,9 @@ import cloudpickle
 
 from puffer_train.core import paths
 from puffer_train.core.errors import UsageError
-from puffer_train.core.extras import require
+from puffer_train.core.notes import note
 from puffer_train.core.user_code import did_you_mean, import_module, load_callable
+from puffer_train.environments.isolation import Isolation, generators_named_by
 from puffer_train.environments.wrappers import layers, owner_of, set_attribute
 
 GYM = "gym:"
@@ -74,17 +77,16 @@ def gym_spec(name: str) -> Any:
 
 
 def _gymnasium() -> Any:
-    return require("gymnasium", extra="gym", purpose="A gym: environment")
+    import gymnasium  # here, as a native game's run need not pay for it
+
+    return gymnasium
 
 
 def _suggestion(name: str) -> str:
     known = {game: game for game in bundled_names()}
     if "-" not in name and (hint := _closest(name.removeprefix("puffer_"), known)):
         return hint
-    try:
-        return _closest(name, {key: GYM + key for key in _gymnasium().registry})
-    except UsageError:
-        return ""
+    return _closest(name, {key: GYM + key for key in _gymnasium().registry})
 
 
 def _closest(word: str, full_names: dict[str, str]) -> str:
@@ -112,18 +114,29 @@ class Recipe:
                 f"an environment is a name, a callable or a ready environment, not {source!r:.80}."
             )
         self.name = _name_of(source)
-        self._named, self._takes_any = ((), False) if self.ready else _keywords(self._signed())
+        self.isolation = Isolation(self.name, True, functools.cache(note))
+        with self.isolation.importing(self._module()):
+            self._factory = find_factory(source) if isinstance(source, str) else source
+            signed = None if self.ready else self._signed()
+        self._named, self._takes_any = _keywords(signed) if signed else ((), False)
+        self.isolation.changes.drawn |= generators_named_by([getattr(signed, "func", signed)])
+        if isinstance(source, str):
+            self.isolation.continue_from(f"{self._module()} {source} {self.parameters}")
 
-    def _factory(self) -> Callable[..., Any]:
-        return find_factory(self.source) if isinstance(self.source, str) else self.source
+    def _module(self) -> str | None:
+        """What is imported to find it."""
+        if not isinstance(self.source, str):
+            return None
+        place = self.source.removeprefix(GYM).rpartition(":")[0] or self.source
+        return os.path.realpath(place) if place.endswith(".py") else place
 
     def _is_gym_name(self) -> bool:
         return isinstance(self.source, str) and self.source.startswith(GYM)
 
-    def _signed(self) -> Callable[..., Any]:
+    def _signed(self) -> Any:
         """The callable whose signature says which parameters there are."""
         if not self._is_gym_name():
-            return self._factory()
+            return self._factory
         import gymnasium
         from gymnasium.envs.registration import load_env_creator
 
@@ -146,7 +159,7 @@ class Recipe:
         passed = {key: value for key, value in parameters.items() if self._takes(key)}
         env = self.source if self.ready else None
         if render and (self.asks_for("render_mode") or self._takes_any):
-            with suppress(UsageError):  # it hands its keywords to something that refuses this one
+            with suppress(Exception):  # if only this mode is refused, `Host.frame` will say so
                 env = self._call(passed | {"render_mode": "rgb_array"})
         if env is None:
             env = self._call(passed)
@@ -163,11 +176,10 @@ class Recipe:
         return self._takes_any or by_gym or key in self._named
 
     def _call(self, keywords: dict[str, Any]) -> Any:
-        factory = self._factory()
         if self._is_gym_name():
             keywords = {"disable_env_checker": True, **keywords}  # a shard checks more, for less
         try:
-            return factory(**keywords)
+            return self._factory(**keywords)
         except TypeError as error:
             text = str(error).partition(" was raised from")[0]
             unexpected = any(f"unexpected keyword argument '{key}'" in text for key in keywords)
@@ -180,24 +192,36 @@ class Recipe:
 
     def pack(self) -> bytes:
         """With what a script or notebook has registered with Gymnasium, which `make` may need."""
+        fields = {key: value for key, value in vars(self).items() if key != "isolation"}
+        if isinstance(self.source, str):
+            del fields["_factory"]
         try:
-            return pickle.dumps((_pack_registry(), cloudpickle.dumps(self)))
+            contents = _pack_registry(), cloudpickle.dumps(fields)
         except Exception as error:
             raise NotPortableError(f"{type(error).__name__}: {error}") from error
+        return pickle.dumps((self.name, self.isolation.changes.drawn, *contents))
 
     @staticmethod
-    def unpack(packed: bytes) -> "Recipe":
-        registry, recipe = pickle.loads(packed)
-        if registry:
-            import gymnasium
-
-            for name, spec in registry.items():
+    def unpack(packed: bytes, deliver: Callable[[str], None]) -> "Recipe":
+        """In a worker, whose notes go to `deliver`."""
+        name, drawn, registry, fields = pickle.loads(packed)
+        if "torch" in drawn:
+            importlib.import_module("torch")  # so that it is seeded before the first draw
+        recipe = Recipe.__new__(Recipe)
+        recipe.isolation = Isolation(name, False, deliver)
+        with recipe.isolation.importing(None):
+            for identifier, spec in registry.items():
                 with suppress(Exception):  # it matters only if it is used, and then it is missed
-                    gymnasium.registry[name] = pickle.loads(spec)
-        try:
-            return pickle.loads(recipe)
-        except Exception as error:
-            raise NotPortableError(f"{type(error).__name__}: {error}") from error
+                    _gymnasium().registry[identifier] = pickle.loads(spec)
+            try:
+                vars(recipe).update(pickle.loads(fields))
+            except Exception as error:
+                raise NotPortableError(f"{type(error).__name__}: {error}") from error
+            if isinstance(recipe.source, str):
+                recipe._factory = find_factory(recipe.source)
+                recipe._signed()
+        recipe.isolation.changes.drawn |= drawn
+        return recipe
 
 
 def _name_of(source: Any) -> str:

@@ -1,175 +1,85 @@
 """A worker process, which serves one host, and the trainer's link to it."""
 
 import faulthandler
+import gc
+import io
 import mmap
 import os
 import pickle
-import secrets
+import select
 import signal
-import socket
-import struct
 import subprocess
 import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from types import FunctionType
 from typing import IO, Any
 
 import cloudpickle
+import numpy as np
 
 from puffer_train.core.errors import PufferError, RunError
+from puffer_train.core.streams import protect_standard_streams
 from puffer_train.environments.buffers import Buffers
 from puffer_train.environments.host import Host, OnlyOnceError
 from puffer_train.environments.recipe import NotPortableError, Recipe
 from puffer_train.environments.shard import Rules, users_traceback
 
-ORPHAN_SECONDS = 2.0  # to close its environments once the trainer has gone
-
-
-def main(connection: socket.socket) -> None:
-    # The trainer decides when to stop. SIG_IGN would pass on to the user's subprocesses.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)
-    faulthandler.enable()
-    if sys.platform != "win32":
-        faulthandler.register(signal.SIGUSR1, all_threads=False)
-    threading.Thread(target=_end_with_the_trainer, args=(os.dup(0),), daemon=True).start()
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    connection.setblocking(True)
-    connection.set_inheritable(False)
-
-    channel, server = Channel(connection), _Server()
-    try:
-        with suppress(EOFError, ConnectionError):
-            while True:
-                ticket, method, args = channel.receive()
-                channel.send(server.answer(ticket, method, args))
-    finally:
-        if server.host is not None:
-            server.host.close()
-
-
-def _end_with_the_trainer(lifeline: int) -> None:
-    """The pipe closes when the trainer dies. An environment that hangs must not outlive it."""
-    os.read(lifeline, 1)
-    time.sleep(ORPHAN_SECONDS)
-    if sys.platform != "win32":
-        os.killpg(0, signal.SIGKILL)  # the group is this worker's own
-    os._exit(1)
-
-
-class _Server:
-    host: Host | None = None
-    name = "the environment"
-
-    def answer(self, ticket: int, method: str, args: tuple[Any, ...]) -> bytes:
-        try:
-            result = (getattr(self, method, None) or getattr(self.host, method))(*args)
-            dumps = cloudpickle.dumps if method == "call" else pickle.dumps
-            return dumps((ticket, None, result))
-        except (PufferError, OnlyOnceError, NotPortableError) as error:
-            return pickle.dumps((ticket, error, None))
-        except BaseException as error:  # sys.exit in the user's code too
-            message = f"{self.name} raised an exception:\n{users_traceback(error)}"
-            return pickle.dumps((ticket, RunError(message), None))
-
-    def load(self, packed: bytes, seed: int, first_agent: int, render: bool) -> None:
-        self.host = Host(Recipe.unpack(packed), seed, first_agent, render)
-        self.name = self.host.recipe.name
-
-    def attach(self, handle: int | str, agents: int, groups: list[range], rules: Rules) -> None:
-        assert self.host is not None
-        layout = rules.spaces.layout
-        memory = map_memory(handle, Buffers.size(layout, agents))
-        self.host.attach(Buffers.over(memory, layout, agents), groups, rules)
-
-
-_LENGTH = struct.Struct("<Q")
-
-
-class Channel:
-    """Pickled messages. The two ends are a parent and its child, joined by a nameless socket."""
-
-    def __init__(self, connection: socket.socket) -> None:
-        self.connection = connection
-        self._unread = bytearray()
-
-    def send(self, pickled: bytes) -> None:
-        unsent = memoryview(_LENGTH.pack(len(pickled)) + pickled)
-        while unsent:
-            try:
-                unsent = unsent[self.connection.send(unsent) :]
-            except TimeoutError:
-                continue
-
-    def receive(self) -> Any:
-        """Raises EOFError once the other end is gone. After a TimeoutError, call it again."""
-        unread = self._unread
-        while True:
-            if len(unread) >= _LENGTH.size:
-                end = _LENGTH.size + _LENGTH.unpack_from(unread)[0]
-                if len(unread) >= end:
-                    pickled = unread[_LENGTH.size : end]
-                    del unread[:end]
-                    return pickle.loads(pickled)
-            received = self.connection.recv(1 << 16)
-            if not received:
-                raise EOFError
-            unread += received
-
-
-class SharedMemory:
-    """Has no name in the file system, so it goes with its last process, however that ends."""
-
-    def __init__(self) -> None:
-        self.handle: int | str
-        if sys.platform == "win32":
-            self.handle = f"puffer-train-{secrets.token_hex(8)}"
-        elif hasattr(os, "memfd_create"):
-            self.handle = os.memfd_create("puffer-train")
-        else:
-            with tempfile.TemporaryFile() as file:
-                self.handle = os.dup(file.fileno())
-
-    def allocate(self, size: int) -> mmap.mmap:
-        if isinstance(self.handle, int):
-            os.ftruncate(self.handle, size)
-        return map_memory(self.handle, size)
-
-    def close(self) -> None:
-        if isinstance(self.handle, int):
-            os.close(self.handle)
-            self.handle = "closed"
-
-
-def map_memory(handle: int | str, size: int) -> mmap.mmap:
-    if sys.platform == "win32":
-        return mmap.mmap(-1, size, tagname=str(handle))
-    return mmap.mmap(int(handle), size)
-
-
 POLL_SECONDS = 0.25  # how often a wait looks whether the worker is still there
+# Once it is dismissed, a worker has so long for:
+STEP_SECONDS = 0.3  # the call that is under way, which is then interrupted
+INTERRUPT_SECONDS = 1.5  # that call and the interruption together
+CLOSING_SECONDS = 15.0  # each close(), and then its exit handlers
+LEFTOVER_SECONDS = 3.0  # the threads and processes that the environment leaves running
+
+_CLOSING = -1  # in place of a ticket: the answer is the next task and the seconds that it may take
 
 # It needs neither fork nor the user's main module, and finds what the trainer finds.
 _BOOTSTRAP = """
-import pickle, socket, sys
-sys.path[:], sys.argv[:], shared = pickle.load(sys.stdin.buffer)
-from puffer_train.environments.worker import main
-main(socket.socket(fileno=shared) if isinstance(shared, int) else socket.fromshare(shared))
+import pickle, sys
+sys.path[:], sys.argv[:], descriptor = pickle.load(sys.stdin.buffer)
+from puffer_train.environments.worker import Worker
+Worker(descriptor).run()
 """
 
 
+def nameless_file() -> int:
+    """For memory that is shared with workers. It goes with its last process, however that ends."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("puffer-train")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def program_settings() -> dict[str, Any]:
+    """What the user's program may have set for its environment's sake, for `Worker.load`."""
+    import torch
+
+    script, dtype = getattr(sys.modules["__main__"], "__file__", None), torch.get_default_dtype()
+    return {
+        "script": script and str(Path(script).absolute()),
+        "errors": np.geterr(),
+        "recursion_limit": sys.getrecursionlimit(),
+        "dtype": None if dtype == torch.float32 else dtype,  # unpickling one imports torch
+    }
+
+
 class WorkerLink:
-    def __init__(self, name: str, memory: SharedMemory) -> None:
-        self._name = name
-        self._sent = self._received = 0
-        self._serving = False
-        ours, theirs = socket.socketpair()
+    def __init__(self, name: str, memory: int, tell: Callable[[str], None]) -> None:
+        self._name, self._tell = name, tell
+        self._sent = self._answered = self._forgotten = 0  # tickets
+        self._mid_message = False
+        self._connection, theirs = Pipe()
         with theirs:
-            self.process = _launch(theirs, memory)
-        ours.settimeout(POLL_SECONDS)
-        self._channel = Channel(ours)
+            self.process = _launch(theirs.fileno(), memory)
+        # `Connection.poll` builds a selector at every call, which a quick step would feel.
+        self._poller = select.poll()
+        self._poller.register(self._connection, select.POLLIN)
         self._relays = [
             threading.Thread(target=_relay, args=(pipe, stream), daemon=True)
             for pipe, stream in ((self.process.stdout, "stdout"), (self.process.stderr, "stderr"))
@@ -178,38 +88,44 @@ class WorkerLink:
             relay.start()
 
     def send(self, method: str, *args: Any) -> None:
-        self._sent += 1
         dumps = pickle.dumps if method == "step" else cloudpickle.dumps
-        try:
-            request = dumps((self._sent, method, args))
-        except Exception:
-            self._sent -= 1
-            raise
+        request = dumps((self._sent + 1, method, args))
+        self._sent += 1
         with suppress(ConnectionError):  # `receive` says what became of it
-            self._channel.send(request)
+            self._connection.send_bytes(request)
 
     def receive(self) -> Any:
         while True:
+            # A process that the worker has forked may keep the connection open after its death.
+            while not self._poller.poll(1000 * POLL_SECONDS):
+                if self.process.poll() is not None:
+                    raise self._obituary()
             try:
-                ticket, error, result = self._channel.receive()
-            except TimeoutError:
-                if self.process.poll() is None:
-                    continue
+                ticket, error, result = self._read()
+            except (EOFError, OSError):
                 raise self._obituary() from None
-            except (EOFError, ConnectionError):
-                raise self._obituary() from None
-            self._serving = True
-            if ticket > self._received:
-                self._received = ticket
+            if ticket > self._forgotten:
                 if error is not None:
                     raise error
                 return result
 
+    def _read(self) -> tuple[int, BaseException | None, Any]:
+        if self._mid_message:
+            raise RunError(f"{self._name} was interrupted in mid-answer. Resume the run.")
+        self._mid_message = True
+        answer = self._connection.recv_bytes()
+        self._mid_message = False
+        ticket, error, result, notes = pickle.loads(answer)
+        self._answered = max(self._answered, ticket)
+        for message in notes:
+            self._tell(message)
+        return ticket, error, result
+
     def forget(self) -> None:
-        self._received = self._sent
+        self._forgotten = self._sent
 
     def whereabouts(self) -> str:
-        if sys.platform == "win32" or not self._serving:
+        if not self._answered:  # it may not have its handler yet
             return ""
         self.process.send_signal(signal.SIGUSR1)
         return f"Its worker, process {self.process.pid}, prints where it is."
@@ -218,35 +134,64 @@ class WorkerLink:
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(1)
         status = self.process.returncode
-        self.finish(time.monotonic())
+        self._kill()
         if status is None or status >= 0:
             return RunError(f"{self._name}: its worker exited with status {status}.")
         name = signal.Signals(-status).name
         hint = " The system does that when it runs out of memory." if name == "SIGKILL" else ""
         return RunError(f"{self._name}: its worker was killed by {name}.{hint}")
 
-    def hang_up(self) -> None:
-        """The worker closes its environments and exits."""
-        with suppress(OSError):
-            self._channel.connection.shutdown(socket.SHUT_RDWR)
-        self._channel.connection.close()
+    @staticmethod
+    def dismiss(workers: Sequence["WorkerLink"]) -> None:
+        """They close their environments side by side. Ctrl-C ends the wait, and the workers."""
+        try:
+            for worker in workers:
+                worker._hang_up()
+            while any([worker._is_leaving() for worker in workers]):  # noqa: C419 (hear them all)
+                time.sleep(0.002)
+        finally:
+            for worker in workers:
+                worker._kill()
+                worker._connection.close()
 
-    @property
-    def busy(self) -> bool:
-        return self._received < self._sent
+    def _hang_up(self) -> None:
+        busy = self._answered < self._sent
+        self._task: str | None = None
+        self._deadline = time.monotonic() + (INTERRUPT_SECONDS if busy else CLOSING_SECONDS)
+        self._has_exited = False
+        assert self.process.stdin is not None
+        with suppress(OSError, ValueError):  # it has died
+            os.write(self.process.stdin.fileno(), b".")
+            self.send("leave")
 
-    def finish(self, deadline: float) -> None:
-        """Kill what is left at the deadline: the worker, and whatever it has started."""
+    def _is_leaving(self) -> bool:
+        status = self.process.poll()
+        with suppress(EOFError, OSError, RunError):
+            while self._poller.poll(0):
+                ticket, _, result = self._read()
+                if ticket == _CLOSING:
+                    self._task, self._deadline = result[0], time.monotonic() + result[1]
+        if status is not None and not self._has_exited:
+            self._has_exited, self._deadline = True, time.monotonic() + LEFTOVER_SECONDS
+            if status and self._task:
+                self._tell(f"{self._name}: its worker died in {self._task}, with status {status}.")
+        if time.monotonic() < self._deadline:
+            # The relays last as long as any process that the worker has started.
+            return status is None or any(relay.is_alive() for relay in self._relays)
+        if status is None and self._task:
+            self._tell(
+                f"{self._name}: its worker was killed, as {self._task} did not end in time. With "
+                "vec.num_workers = 0 there is no limit."
+            )
+        return False
+
+    def _kill(self) -> None:
+        """Whatever is left of the worker, and of the processes that it has started."""
         process = self.process
         if process.stdin is None or process.stdin.closed:
             return
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(max(0, deadline - time.monotonic()))
         with suppress(ProcessLookupError, PermissionError):
-            if sys.platform == "win32":
-                process.kill()
-            else:
-                os.killpg(process.pid, signal.SIGKILL)
+            os.killpg(process.pid, signal.SIGKILL)
         process.wait()
         with suppress(OSError):
             process.stdin.close()
@@ -254,22 +199,20 @@ class WorkerLink:
             relay.join(0.2)
 
 
-def _launch(connection: socket.socket, memory: SharedMemory) -> "subprocess.Popen[bytes]":
+def _launch(connection: int, memory: int) -> "subprocess.Popen[bytes]":
     """In a process group of its own, which a terminal's Ctrl-C does not reach."""
     one_thread = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-    options: dict[str, Any] = {"env": one_thread | dict(os.environ)}
-    if sys.platform == "win32":
-        options["creationflags"] = subprocess.CREATE_NEW_PROCESS_GROUP
-    else:
-        options |= {"start_new_session": True, "pass_fds": (connection.fileno(), memory.handle)}
-    pipe = subprocess.PIPE
-    command = [sys.executable, "-u", "-P", "-c", _BOOTSTRAP]
-    process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, **options)
-    shared: int | bytes = connection.fileno()
-    if sys.platform == "win32":
-        shared = connection.share(process.pid)
+    process = subprocess.Popen(
+        [sys.executable, "-u", "-P", "-c", _BOOTSTRAP],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        env=one_thread | dict(os.environ),
+        start_new_session=True,
+        pass_fds=(connection, memory),
+    )
     assert process.stdin is not None
-    pickle.dump((sys.path, sys.argv, shared), process.stdin)
+    pickle.dump((sys.path, sys.argv, connection), process.stdin)
     process.stdin.flush()
     return process
 
@@ -281,3 +224,129 @@ def _relay(pipe: IO[bytes], stream: str) -> None:
             with suppress(OSError, ValueError):
                 getattr(sys, stream).write(line.decode(errors="replace"))
                 getattr(sys, stream).flush()
+
+
+class Worker:
+    """The process at the other end of a `WorkerLink`."""
+
+    def __init__(self, descriptor: int) -> None:
+        os.set_inheritable(descriptor, False)
+        self._connection = Connection(descriptor)
+        self._host: Host | None = None
+        self._name = "the environment"
+        self._notes: list[str] = []
+        self._dismissed = self._closing = False
+        self._deadline = 0.0
+
+    def run(self) -> None:
+        protect_standard_streams()
+        # The trainer decides when to stop. SIG_IGN would pass on to the user's subprocesses.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._on_signal)
+        faulthandler.enable()
+        faulthandler.register(signal.SIGUSR1, all_threads=False)
+        threading.Thread(target=self._end_with_the_trainer, args=[os.dup(0)], daemon=True).start()
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        sys.stdin = io.TextIOWrapper(io.BufferedReader(_NoInput(self._note_input)))
+        with suppress(EOFError, OSError, KeyboardInterrupt):
+            while not self._closing and not self._dismissed:
+                self._answer(*pickle.loads(self._connection.recv_bytes()))
+        self._closing = True
+        if self._host is not None:
+            self._host.close(lambda: self._announce("close()", CLOSING_SECONDS))
+        left = [one.name for one in threading.enumerate()[1:] if not one.daemon]
+        if left:
+            self._announce(f"its thread '{left[0]}', which close() should stop,", LEFTOVER_SECONDS)
+        else:
+            self._announce("an exit handler or a child process", CLOSING_SECONDS)
+
+    def _answer(self, ticket: int, method: str, args: tuple[Any, ...]) -> None:
+        try:
+            if method in ("load", "attach", "leave"):
+                result = getattr(self, method)(*args)
+            else:
+                assert self._host is not None
+                result = self._host.serve(method, args)
+            dumps = cloudpickle.dumps if method == "call" else pickle.dumps
+            answer = dumps((ticket, None, result, self._notes))
+        except (PufferError, OnlyOnceError, NotPortableError) as error:
+            answer = pickle.dumps((ticket, error, None, self._notes))
+        except BaseException as error:  # sys.exit in the user's code too
+            message = f"{self._name} raised an exception:\n{users_traceback(error)}"
+            answer = pickle.dumps((ticket, RunError(message), None, self._notes))
+        self._notes.clear()
+        self._connection.send_bytes(answer)
+
+    def _announce(self, task: str, seconds: float) -> None:
+        self._deadline = time.monotonic() + seconds
+        with suppress(OSError):
+            self._connection.send((_CLOSING, None, (task, seconds), self._notes))
+        self._notes.clear()
+
+    def _on_signal(self, *_: object) -> None:
+        if self._dismissed and not self._closing:
+            raise KeyboardInterrupt
+
+    def _end_with_the_trainer(self, lifeline: int) -> None:
+        """The pipe also closes if the trainer dies, and an environment must not outlive it."""
+        os.read(lifeline, 1)
+        self._deadline = max(self._deadline, time.monotonic() + INTERRUPT_SECONDS)
+        time.sleep(STEP_SECONDS)
+        if not self._closing:
+            self._dismissed = True
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+        while time.monotonic() < self._deadline + 1:  # a living trainer comes first, and says why
+            time.sleep(POLL_SECONDS)
+        os.killpg(0, signal.SIGKILL)  # the group is this worker's own
+
+    def _note_input(self) -> None:
+        self._notes.append(
+            f"{self._name} reads standard input, which is empty in a worker. For input() or a "
+            "debugger, set vec.num_workers = 0."
+        )
+
+    def load(self, packed: bytes, settings: dict[str, Any], *placing: Any) -> None:
+        np.seterr(**settings["errors"])
+        sys.setrecursionlimit(settings["recursion_limit"])
+        if settings["dtype"] is not None:
+            sys.modules["torch"].set_default_dtype(settings["dtype"])
+        recipe = Recipe.unpack(packed, self._notes.append)
+        _stand_in_for(settings["script"])
+        self._host, self._name = Host(recipe, *placing), recipe.name
+
+    def attach(self, memory: int, agents: int, groups: list[range], rules: Rules) -> None:
+        assert self._host is not None
+        layout = rules.spaces.layout
+        buffers = Buffers.over(mmap.mmap(memory, Buffers.size(layout, agents)), layout, agents)
+        self._host.serve("attach", (buffers, groups, rules))
+
+    def leave(self) -> None:
+        self._closing = True
+
+
+class _NoInput(io.FileIO):
+    def __init__(self, on_read: Callable[[], None]) -> None:
+        super().__init__(0, closefd=False)
+        self._on_read = on_read
+
+    def readinto(self, buffer: Any) -> int:
+        return len(self.readall())
+
+    def readall(self) -> bytes:
+        self._on_read()
+        return b""
+
+
+def _stand_in_for(script: str | None) -> None:
+    """Let pickle and multiprocessing find what came by value from the user's script."""
+    main = sys.modules["__main__"]
+    definitions = {
+        thing.__qualname__: thing
+        for thing in gc.get_objects()
+        if issubclass(type(thing), type | FunctionType)
+        and getattr(thing, "__module__", None) == "__main__"
+    }
+    vars(main).update(definitions)
+    with suppress(OSError):  # a spawned child runs the script again, so it needs its guard
+        if definitions and script and b"__name__" in Path(script).read_bytes():
+            main.__file__ = script

@@ -2,11 +2,13 @@
 
 import time
 from abc import ABC, abstractmethod
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from puffer_train.core.errors import UsageError
+from puffer_train.core.notes import note
 
 
 class Sink(ABC):
@@ -14,9 +16,10 @@ class Sink(ABC):
 
     open = True  # false once it is closed, by the program or by the user
 
-    def add(self, frame: Any) -> None:
+    def add(self, frame: np.ndarray) -> None:
+        """A frame as `as_rgb` gives it."""
         if self.open:
-            self._show(as_rgb(frame))
+            self._show(frame)
 
     def close(self) -> None:
         if self.open:
@@ -48,20 +51,49 @@ class Pace:
         self._due = max(self._due, now) + self._interval
 
 
-def as_rgb(frame: Any) -> np.ndarray:
-    """(height, width, 3) uint8, from grey, RGB or RGBA; floats up to 1 are fractions of white."""
-    array = np.asarray(frame.cpu() if hasattr(frame, "cpu") else frame)
-    if array.ndim == 2:
-        array = array[..., None]
+class Label(NamedTuple):
+    text: str
+    x: float  # of its left end, or of its middle if it is centred
+    y: float  # of its middle
+    centred: bool
+    color: tuple[int, int, int]
+
+
+class LabelledFrame(np.ndarray):
+    """A frame that knows its text, for a screen that is too coarse to show painted letters."""
+
+    labels: Sequence[Label] = ()
+    paint_without_labels: Callable[[], np.ndarray]
+
+
+def as_rgb(frame: Any, tell: Callable[[str], None] = note) -> np.ndarray:
+    """(height, width, 3) uint8, from grey, RGB or RGBA, or from the first of a batch of those.
+
+    Floats are fractions of white, unless some are 2 or more. Whatever is lost goes to `tell`.
+    """
+    if isinstance(frame, list | tuple) and frame and not isinstance(frame[0], list):
+        frame = frame[0]  # a vector gives one for each member
+    array = np.asarray(frame.detach().cpu() if hasattr(frame, "detach") else frame)
+    shape = array.shape
+    array = array[0] if array.ndim == 4 and array.size else array
+    array = array[..., None] if array.ndim == 2 else array
     is_picture = array.ndim == 3 and array.shape[2] in (1, 3, 4) and array.dtype.kind in "biuf"
     if not is_picture or not array.size:
         raise UsageError(
-            "the environment must render a (height, width, 3) array of numbers, "
-            f"not a {type(frame).__name__} of shape {np.shape(frame)}."
+            "render() must return a (height, width, 3) array of numbers, with the colours last, "
+            f"not a {type(frame).__name__} of shape {shape}."
         )
+    if array.shape[2] == 4 and array[..., 3].min() != array[..., 3].max():
+        tell("the transparency of its frames is ignored. Render RGB to choose what shows through.")
+    array = array.repeat(3, 2) if array.shape[2] == 1 else array[..., :3]
     if array.dtype != np.uint8:
-        array = np.nan_to_num(array * 1.0) * (
-            255 if array.dtype.kind in "bf" and array.max() <= 1 else 1
-        )
-        array = array.round().clip(0, 255).astype(np.uint8)
-    return np.ascontiguousarray(array.repeat(3, 2) if array.shape[2] == 1 else array[..., :3])
+        fractions = array.dtype.kind in "bf" and not (np.isfinite(array) & (array >= 2)).any()
+        with np.errstate(all="ignore"):
+            levels = (array.astype(np.float64) * (255 if fractions else 1)).round()
+        array = np.nan_to_num(levels).clip(0, 255).astype(np.uint8)
+        if (array != levels).any():
+            tell(
+                f"its frames have values outside 0 to {1 if fractions else 255}, which are "
+                "clipped. Render uint8, or floats from 0 to 1."
+            )
+    return np.array(array, order="C")

@@ -1,14 +1,18 @@
 """Frames as coloured text, two pixels to a character."""
 
 import os
+import select
 import sys
-from typing import TextIO
+import termios
+import tty
+from contextlib import suppress
+from typing import Any, TextIO
 
 import numpy as np
 from PIL import Image
 
 from puffer_train.core.errors import UsageError
-from puffer_train.render import Pace, Sink
+from puffer_train.render import Label, LabelledFrame, Pace, Sink
 
 _ENTER, _LEAVE = "\x1b[?1049h\x1b[?25l", "\x1b[0m\x1b[?25h\x1b[?1049l"
 _CLEAR, _HOME = "\x1b[2J", "\x1b[H"
@@ -16,28 +20,50 @@ _CUBE = np.array([0, 95, 135, 175, 215, 255])  # the levels of a 256-colour term
 
 
 def picture(frame: np.ndarray, columns: int, lines: int, true_color: bool = True) -> str:
-    """The frame, as large as fits, as lines of half blocks."""
+    """The frame, as large as fits, as lines of half blocks. Its labels become characters."""
+    labels = frame.labels if isinstance(frame, LabelledFrame) else ()
+    if isinstance(frame, LabelledFrame) and labels:
+        frame = frame.paint_without_labels()
     height, width = frame.shape[:2]
     scale = min(columns / width, 2 * lines / height)
     size = max(1, int(width * scale)), 2 * max(1, int(height * scale / 2))
-    pixels = np.asarray(Image.fromarray(frame).resize(size, Image.Resampling.BOX))
-    if true_color:
-        colors = [[f"2;{r};{g};{b}" for r, g, b in row] for row in pixels.tolist()]
-    else:
-        levels = np.abs(pixels[..., None] - _CUBE).argmin(-1)
-        colors = [[f"5;{index}" for index in row] for row in (16 + levels @ [36, 6, 1]).tolist()]
-    text = []
-    for upper, lower in zip(colors[::2], colors[1::2], strict=True):
+    pixels = np.array(Image.fromarray(frame).resize(size, Image.Resampling.BOX))
+    ink, paper = pixels[::2], pixels[1::2]
+    cells = np.full(ink.shape[:2], "▀")
+    for label in labels:
+        if 0 <= label.x < width and 0 <= label.y < height:
+            row, span, text = _place(label, label.x / width, label.y / height, *cells.shape)
+            cells[row, span], ink[row, span] = list(text), label.color
+    shown = []
+    for row_cells, *colors in zip(
+        cells.tolist(), _codes(ink, true_color), _codes(paper, true_color), strict=True
+    ):
         line, last = [], None
-        for pair in zip(upper, lower, strict=True):
-            line.append("▀" if pair == last else f"\x1b[38;{pair[0]};48;{pair[1]}m▀")
+        for cell, *pair in zip(row_cells, *colors, strict=True):
+            line.append(cell if pair == last else f"\x1b[38;{pair[0]};48;{pair[1]}m{cell}")
             last = pair
-        text.append("".join(line) + "\x1b[0m")
-    return "\n".join(text)
+        shown.append("".join(line) + "\x1b[0m")
+    return "\n".join(shown)
+
+
+def _place(label: Label, x: float, y: float, rows: int, columns: int) -> tuple[int, slice, str]:
+    """`x` and `y` are fractions of the picture. A label that would stick out is moved in."""
+    text = "".join(one if one.isascii() and one.isprintable() else "?" for one in label.text)
+    text = text[:columns]
+    start = round(x * columns - label.centred * len(text) / 2)
+    start = min(max(start, 0), columns - len(text))
+    return int(y * rows), slice(start, start + len(text)), text
+
+
+def _codes(pixels: np.ndarray, true_color: bool) -> list[list[str]]:
+    if true_color:
+        return [[f"2;{r};{g};{b}" for r, g, b in row] for row in pixels.tolist()]
+    levels = np.abs(pixels[..., None] - _CUBE).argmin(-1)
+    return [[f"5;{index}" for index in row] for row in (16 + levels @ [36, 6, 1]).tolist()]
 
 
 class TerminalScreen(Sink):
-    """Plays on standard error's alternate screen, and leaves the terminal as it was."""
+    """Plays on standard error's alternate screen until Q, and leaves the terminal as it was."""
 
     def __init__(self, fps: float, stream: TextIO | None = None) -> None:
         self._stream = stream or sys.stderr
@@ -49,6 +75,7 @@ class TerminalScreen(Sink):
         self._pace = Pace(fps)
         self._true_color = os.environ.get("COLORTERM") in ("truecolor", "24bit")
         self._size: tuple[int, int] | None = None
+        self._modes: list[Any] | None = None  # the terminal's own, while its keys are read
 
     def _show(self, frame: np.ndarray) -> None:
         columns, lines = os.get_terminal_size(self._stream.fileno())
@@ -56,11 +83,35 @@ class TerminalScreen(Sink):
         text = picture(frame, *size, self._true_color)
         start = (_ENTER if self._size is None else "") + (_CLEAR if size != self._size else "")
         self._pace.wait()
+        if self._size is None:
+            self._take_keys()
         self._size = size
         self._stream.write(start + _HOME + text)
         self._stream.flush()
+        keys = self._keys()
+        if b"q" in keys.lower() or keys == b"\x1b":
+            self.close()
+
+    def _take_keys(self) -> None:
+        """One at a time and unseen. A job in the background would be stopped for trying."""
+        terminal = self._stream.fileno()
+        with suppress(OSError):  # it is not this process's own terminal, so has no jobs
+            if os.tcgetpgrp(terminal) != os.getpgrp():
+                return
+        self._modes = termios.tcgetattr(terminal)
+        tty.setcbreak(terminal, termios.TCSANOW)
+
+    def _keys(self) -> bytes:
+        terminal = self._stream.fileno()
+        with suppress(OSError):  # it was opened only for writing
+            if self._modes is not None and select.select([terminal], [], [], 0)[0]:
+                return os.read(terminal, 1024)
+        return b""
 
     def _finish(self) -> None:
+        if self._modes is not None:
+            with suppress(termios.error):  # the terminal has gone
+                termios.tcsetattr(self._stream.fileno(), termios.TCSANOW, self._modes)
         if self._size is not None:
             self._stream.write(_LEAVE)
             self._stream.flush()

@@ -11,6 +11,7 @@ from PIL import Image
 
 from puffer_train.core.atomic import PARTIAL_SUFFIX
 from puffer_train.core.errors import RunError, UsageError
+from puffer_train.core.notes import note
 from puffer_train.render import Sink
 
 _FORMATS = {
@@ -28,7 +29,7 @@ class Video(Sink):
     """The file appears on closing, whole. An older one of its name stays until then."""
 
     def __init__(self, path: str | os.PathLike[str], fps: float) -> None:
-        self.path = Path(path).expanduser()
+        self.path = Path(path).expanduser().absolute()
         self._format = self.path.suffix.lower()
         if self._format not in _FORMATS:
             raise UsageError(f"a video's name must end in .mp4 or .gif, unlike {path}.")
@@ -43,6 +44,7 @@ class Video(Sink):
         except OSError as error:
             raise UsageError(f"the video {path} cannot be written: {error.strerror}.") from error
         self._encoder: subprocess.Popen[bytes] | None = None
+        self._resized = False
 
     def _start(self, height: int, width: int) -> "subprocess.Popen[bytes]":
         import imageio_ffmpeg
@@ -67,6 +69,12 @@ class Video(Sink):
     def _show(self, frame: np.ndarray) -> None:
         self._encoder = self._encoder or self._start(*frame.shape[:2])
         assert self._encoder.stdin
+        if frame.shape[1::-1] != self._size and not self._resized:
+            self._resized = True
+            note(
+                f"The frames change size, so {self.path.name} scales them all to the first one's "
+                f"{self._size[0]} × {self._size[1]}. Render one size to keep them as they are."
+            )
         try:
             self._encoder.stdin.write(Image.fromarray(frame).resize(self._size).tobytes())
         except BrokenPipeError:

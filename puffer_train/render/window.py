@@ -6,6 +6,7 @@ import numpy as np
 
 from puffer_train.core.errors import UsageError
 from puffer_train.core.extras import require
+from puffer_train.core.notes import note
 from puffer_train.render import Pace, Sink
 
 _UNSEEN_DRIVERS = ("offscreen", "dummy")
@@ -26,6 +27,8 @@ class Window(Sink):
         if pygame.display.get_driver() in _UNSEEN_DRIVERS and "SDL_VIDEODRIVER" not in os.environ:
             pygame.display.quit()
             raise UsageError(f"no window can be opened, as there is no display. {advice}")
+        if (driver := pygame.display.get_driver()) in _UNSEEN_DRIVERS:
+            note(f"SDL_VIDEODRIVER is '{driver}', so the window cannot be seen. {advice}")
         pygame.display.set_caption(title)
         self._pace = Pace(fps)
 

@@ -47,8 +47,9 @@ def test_each_flaw_is_found_and_nothing_else(flaw, level, topic, problem):
     assert problem in found[level, topic]
 
 
-def test_copies_that_share_the_global_generator_are_found():
-    assert "affect each other" in findings(Flawed, flaw="global")["error", "seeding"]
+def test_copies_that_share_a_generator_are_found_but_the_global_one_is_not_shared():
+    assert "affect each other" in findings(Flawed, flaw="shared")["error", "seeding"]
+    assert ("error", "seeding") not in findings(Flawed, flaw="global")
 
 
 def test_the_speed_is_that_of_the_environment(monkeypatch):

@@ -1,6 +1,8 @@
 """Workers, and faults with and without them."""
 
+import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -8,12 +10,15 @@ import threading
 import time
 from pathlib import Path
 
+import gymnasium as gym
 import psutil
 import pytest
 import torch
+from ordinary_envs import Closing, Parent
 from python_envs import Counter, Faulty, Noise, OnlyOnce
 from scripted import means, play, playing
 
+import puffer_train as pt
 from puffer_train.core.errors import RunError, UsageError
 from puffer_train.environments import placement, pool
 from puffer_train.environments.pool import share_out, split
@@ -136,7 +141,7 @@ def test_a_slow_reset_is_named_and_shown_but_not_killed(workers, monkeypatch, ca
     assert "in reset" in caplog.text + capsys.readouterr().err
 
 
-def interrupt(collector):
+def interrupt(work):
     def raise_it(*_):
         raise KeyboardInterrupt
 
@@ -144,7 +149,7 @@ def interrupt(collector):
     signal.setitimer(signal.ITIMER_REAL, 0.1)
     try:
         with pytest.raises(KeyboardInterrupt):
-            collector.collect()
+            work()
     finally:
         signal.signal(signal.SIGALRM, before)
 
@@ -152,16 +157,109 @@ def interrupt(collector):
 def test_after_an_interrupt_the_next_rollout_starts_new_episodes():
     parameters = {"fault": "slow reset", "seconds": 0.3}
     with playing(Faulty, 2, horizon=6, parameters=parameters, num_workers=1) as (_, collector):
-        interrupt(collector)
+        interrupt(collector.collect)
         assert collector.collect().values.tolist() == [[0, 101, 202, 303, 404, 505]] * 2
 
 
 def test_closing_does_not_wait_for_an_environment_that_hangs():
     parameters = {"fault": "slow reset", "seconds": 3600}
     with playing(Faulty, parameters=parameters, num_workers=1) as (environment, collector):
-        (worker,) = environment.call("pid")
-        interrupt(collector)
-    assert not psutil.pid_exists(worker)
+        (pid,) = environment.call("pid")
+        interrupt(collector.collect)
+    assert not psutil.pid_exists(pid)
+
+
+def marks(folder):
+    return sorted(file.name.split()[0] for file in folder.iterdir())
+
+
+def test_slow_closes_all_complete_however_long_they_take_together(tmp_path, caplog):
+    play(Closing, 16, parameters={"folder": tmp_path, "seconds": 0.45}, num_workers=2)
+    assert (marks(tmp_path), caplog.text) == (["closed"] * 16, "")
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_close_that_fails_is_told_and_the_others_still_close(workers, tmp_path, caplog):
+    play(Closing, 3, parameters={"folder": tmp_path, "fails": True}, num_workers=workers)
+    assert marks(tmp_path) == ["closed"] * 3
+    assert caplog.text.count("OSError: the licence server is gone") == 1
+
+
+def test_a_step_that_hangs_is_interrupted_so_that_every_copy_closes(tmp_path):
+    parameters = {"folder": tmp_path, "hangs_at": 2}
+    with playing(Closing, 3, parameters=parameters, num_workers=1) as (_, collector):
+        interrupt(collector.collect)
+    assert marks(tmp_path) == ["closed"] * 3
+
+
+def test_ctrl_c_ends_a_close_that_hangs(tmp_path):
+    parameters = {"folder": tmp_path, "seconds": 3600}
+    with playing(Closing, parameters=parameters, num_workers=1) as (environment, _):
+        (pid,) = environment.call("pid")
+        interrupt(environment.close)
+        assert not psutil.pid_exists(pid)
+
+
+def test_a_workers_threads_children_and_exit_handlers_finish_their_work(tmp_path, caplog):
+    with playing(Closing, parameters={"folder": tmp_path}, num_workers=1) as (environment, _):
+        environment.call("leave_work_for_the_exit")
+    assert (marks(tmp_path), caplog.text) == (["atexit", "child", "closed", "thread"], "")
+
+
+def test_a_thread_that_never_ends_is_named_and_its_worker_killed(tmp_path, caplog):
+    with playing(Closing, parameters={"folder": tmp_path}, num_workers=1) as (environment, _):
+        environment.call("leave_a_thread_running")
+    assert "killed, as its thread 'physics'" in caplog.text
+
+
+def test_a_workers_children_can_be_terminated():
+    with playing(Parent, num_workers=1) as (environment, _):
+        assert environment.call("end_children") == [([-signal.SIGTERM] * 5, [1, 2])]
+
+
+def test_children_of_the_trainers_own_process_can_be_terminated_in_mid_run():
+    class Forking(Counter):
+        def step(self, action):
+            if not self.steps:
+                child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[20])
+                child.start(), child.terminate(), child.join()
+                self.status = child.exitcode
+            return super().step(action)
+
+    keys = {"vec.total_agents": 2, "train.total_timesteps": 1, "base.device": "cpu"}
+    with pt.Trainer(pt.Config().replace(keys), Forking, run_folder=False) as trainer:
+        trainer.run()
+        assert trainer.call_env("status") == [-signal.SIGTERM] * 2
+
+
+def test_a_worker_says_that_it_has_no_standard_input(caplog):
+    with playing(Parent, 2, num_workers=1) as (environment, _):
+        assert environment.call("read_input") == ["", ""]
+    assert caplog.text.count("reads standard input") == 1
+
+
+def vector(members):
+    return gym.vector.SyncVectorEnv([Counter] * members)
+
+
+def test_a_num_envs_that_counts_worlds_still_gives_the_agents_asked_for(caplog):
+    with playing(lambda num_envs: vector(8 * num_envs), agents=24) as (environment, _):
+        assert (environment.num_agents, caplog.text) == (24, "")
+
+
+@pytest.mark.parametrize(
+    ("source", "parameters", "message"),
+    [
+        (lambda num_envs: vector(5), {}, "5 agents.*given num_envs = 12"),
+        (lambda num_envs: vector(24), {}, "24 agents.*given num_envs = 6"),
+        (lambda num_envs: vector(num_envs), {"num_envs": 3}, "3 agents.*env.num_envs decides"),
+        (lambda: vector(10), {}, "20 agents.*10 at a time"),
+        (vector(2), {}, "2 agents.*made already"),
+    ],
+)
+def test_another_number_of_agents_than_was_asked_for_is_told(source, parameters, message, caplog):
+    play(source, agents=12, parameters=parameters)
+    assert re.search(message, caplog.text) and "total_agents asks for 12" in caplog.text
 
 
 def test_a_worker_outlives_the_signals_that_stop_a_run():
@@ -238,3 +336,47 @@ def test_a_script_needs_no_guard_and_its_workers_die_with_it(tmp_path):
     while alive() and time.monotonic() < deadline:
         time.sleep(0.1)
     assert not alive()
+
+
+GUARDED_SCRIPT = """
+import multiprocessing, threading, time
+from python_envs import Counter
+
+def square(x):
+    return x * x
+
+class Own(Counter):
+    def squares(self, method):
+        with multiprocessing.get_context(method).Pool(1) as pool:
+            return pool.map(square, [2, 3])
+
+    def leave_a_thread_running(self):
+        threading.Thread(target=time.sleep, args=[3600], name="physics").start()
+
+if __name__ == "__main__":
+    from puffer_train.environments import pool
+    from scripted import playing
+
+    pool.LEFTOVER_SECONDS = 0
+    with playing(Own, num_workers=1) as (environment, _):
+        print(*environment.call("squares", "fork"), *environment.call("squares", "spawn"))
+    with playing(Own) as (environment, _):
+        environment.call("leave_a_thread_running")
+"""
+
+
+def test_a_scripts_functions_reach_a_workers_pool_and_a_stalled_exit_is_explained(tmp_path):
+    (tmp_path / "script.py").write_text(GUARDED_SCRIPT)
+    path = os.pathsep.join([str(TESTS), str(TESTS.parent)])
+    with subprocess.Popen(
+        [sys.executable, "-u", tmp_path / "script.py"],
+        env=os.environ | {"PYTHONPATH": path},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    ) as script:
+        try:
+            assert script.stdout.readline() == "[4, 9] [4, 9]\n"
+            assert "cannot exit while the thread 'physics' runs" in script.stdout.readline()
+        finally:
+            script.kill()
