@@ -1,1 +1,1 @@
-"""Benchmarks. Each module with `add_arguments` and `run` is one that `puffer bench` runs."""
+"""The benchmarks behind `puffer bench`, which cli/bench.py lists."""

@@ -4,41 +4,37 @@ import argparse
 import contextlib
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import threading
 from typing import Any
 
-from puffer_train.cli import flags
+from puffer_train.bench.measuring import (
+    add_pair_arguments,
+    in_pairs,
+    show_over_seeds,
+    spread,
+    spread_text,
+)
 from puffer_train.core.errors import RunError
-from puffer_train.report.text import count
 
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("env", nargs="?", default="breakout", metavar="ENV")
-    parser.add_argument("--pairs", type=int, default=5, help="runs of each kind (default: 5)")
-    flags.accept_keys(parser)
+add_arguments = add_pair_arguments
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    keys = [f"--{entry.name}={entry.value}" for entry in args.keys]
-    speeds: dict[str, list[float]] = {"dashboard": [], "plain": []}
-    for seed in range(max(1, args.pairs)):
-        for kind in sorted(speeds, reverse=seed % 2 == 1):  # neither always goes first
-            plain = ["--plain"] if kind == "plain" else []
-            speeds[kind].append(_speed([args.env, f"--seed={seed}", *keys, *plain]))
-    costs = [1 - ours / plain for ours, plain in zip(*speeds.values(), strict=True)]
-    return {"sps": speeds, "cost": statistics.median(costs), "cost_range": [min(costs), max(costs)]}
+    def speed(kind: str, seed: int) -> float:
+        keys = [f"--{entry.name}={entry.value}" for entry in args.keys]
+        return _speed([args.env, f"--seed={seed}", *keys, *["--plain"] * (kind == "plain")])
+
+    speeds, ratios = in_pairs(speed, "plain", "dashboard", args.pairs)
+    cost, *limits = spread([1 - ratio for ratio in ratios]).values()
+    return {"sps": speeds, "cost": cost, "cost_range": limits}
 
 
 def show(result: dict[str, Any]) -> None:
-    for kind, speeds in result["sps"].items():
-        middle, low, high = (count(pick(speeds)) for pick in (statistics.median, min, max))
-        print(f"{kind:10} {middle} steps/s ({low} to {high})")
-    low, high = result["cost_range"]
-    print(f"{'cost':10} {result['cost']:.1%} ({low:.1%} to {high:.1%})")
+    show_over_seeds({f"{kind}, steps/s": speeds for kind, speeds in result["sps"].items()})
+    print("cost", spread_text([result["cost"], *result["cost_range"]], "{:.1%}".format))
 
 
 def _speed(arguments: list[str]) -> float:

@@ -1,15 +1,20 @@
 """The native games alone: steps a second, the scores of scripts, and Breakout's calibration."""
 
 import argparse
-import statistics
-import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from puffer_train.backend import cpu, graphs
 from puffer_train.bench import players
+from puffer_train.bench.measuring import (
+    Work,
+    calls_that_fill,
+    seconds_a_call,
+    spread,
+    spread_text,
+)
+from puffer_train.cli import flags
 from puffer_train.core.environment import EnvOptions
 from puffer_train.core.errors import UsageError
 from puffer_train.environments.recipe import bundled_names
@@ -41,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--calibrate",
-        type=int,
+        type=flags.count,
         nargs="?",
         const=20_000,
         metavar="GAMES",
@@ -52,8 +57,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> dict[str, Any]:
     if args.device == "cuda" and not torch.cuda.is_available():
         raise UsageError("torch sees no CUDA device. Leave out --device, or write --device cpu.")
-    if args.calibrate is not None and args.calibrate < 1:
-        raise UsageError(f"--calibrate takes a number of games, 1 or more, not {args.calibrate}.")
     present = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
     devices = [torch.device(name) for name in ([args.device] if args.device else present)]
     games = args.games or bundled_names()
@@ -86,10 +89,7 @@ def show(result: dict[str, Any]) -> None:
         means = (f"{key} {rounded(value)}" for key, value in row["means"].items())
         print(f"{row['game']:10}{row['player']:19}", ", ".join(means))
     for game, speeds in result.get("sps", {}).items():
-        cells = (
-            f"{device} {count(s['median']):>6} steps/s ({count(s['min'])} to {count(s['max'])})"
-            for device, s in speeds.items()
-        )
+        cells = (f"{on} {spread_text([*s.values()], count)} steps/s" for on, s in speeds.items())
         print(f"{game:17}" + "".join(f"{cell:40}" for cell in cells).rstrip())
     if "gym:CartPole-v1" in (speeds := result.get("sps", {})):
         ours, theirs = (speeds[key]["cpu"]["median"] for key in ("cartpole", "gym:CartPole-v1"))
@@ -140,7 +140,7 @@ def _speed(game: str, device: torch.device) -> dict[str, float]:
         for _ in range(4 * _STEPS):  # into the thick of the episodes
             environment.step(players.random_player(environment, random))
         rates.append(_replay_rate(environment, random))
-    return _spread(rates)
+    return spread(rates)
 
 
 def _replay_rate(environment: NativeEnvironment, random: torch.Generator) -> float:
@@ -180,17 +180,8 @@ def _gymnasium_speed() -> dict[str, float]:
     for seed in range(_SEEDS):
         environment.reset(seed=seed)
         rates.append(len(actions) * _calls_per_second(play))
-    return _spread(rates)
+    return spread(rates)
 
 
-def _calls_per_second(function: Callable[[], None]) -> float:
-    function()
-    began, calls = time.perf_counter(), 0
-    while (seconds := time.perf_counter() - began) < 0.05:
-        function()
-        calls += 1
-    return calls / seconds
-
-
-def _spread(rates: list[float]) -> dict[str, float]:
-    return {"median": statistics.median(rates), "min": min(rates), "max": max(rates)}
+def _calls_per_second(work: Work) -> float:
+    return 1 / seconds_a_call(work, calls_that_fill(0.05, work))

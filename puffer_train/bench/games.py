@@ -4,30 +4,31 @@ import argparse
 import statistics
 from typing import Any
 
+from puffer_train.bench.measuring import (
+    add_seed_arguments,
+    bare_trainer,
+    seeds_of,
+)
 from puffer_train.cli import flags
 from puffer_train.config import Config, load_config
 from puffer_train.core.errors import UsageError
 from puffer_train.environments.recipe import bundled_names
 from puffer_train.evaluation.scoring import evaluate
 from puffer_train.report.text import count, duration, rounded
-from puffer_train.trainer import Trainer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("games", nargs="*", metavar="GAME", help="default: all bundled games")
-    parser.add_argument("--seeds", type=int, default=3, help="runs of each game (default: 3)")
-    parser.add_argument("--first-seed", type=int, default=100, metavar="N", help="default: 100")
-    parser.add_argument("--episodes", type=int, default=4096, help="to score a run on (4,096)")
+    add_seed_arguments(parser, first=100)
+    parser.add_argument("--episodes", type=flags.count, default=4096, help="to score a run (4,096)")
     parser.add_argument("--device", metavar="auto|cpu|cuda[:N]", help="short for --base.device")
     flags.accept_keys(parser)
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    if min(args.seeds, args.episodes) < 1:
-        raise UsageError("--seeds and --episodes must be at least 1.")
     games, entries = args.games or bundled_names(), flags.flag_entries(args)
     configs = {game: load_config(game, entries) for game in games}
-    seeds = range(args.first_seed, args.first_seed + args.seeds)
+    seeds = seeds_of(args)
     return {
         game: {
             "metric": config.sweep.metric,
@@ -53,10 +54,10 @@ def show(result: dict[str, Any]) -> None:
 
 def _train(config: Config, episodes: int) -> dict[str, Any]:
     """The score is the mean of `[sweep] metric` over fresh episodes, with sampled actions."""
-    with Trainer(config, reporters=[], run_folder=False) as trainer:
+    with bare_trainer(config) as trainer:
         summary = trainer.run()
         scores = evaluate(trainer.agent(), episodes=episodes, device=trainer.device)
     if not hasattr(scores, config.sweep.metric):
-        raise UsageError(f"{config.base.env_name} reports no figure '{config.sweep.metric}'.")
+        raise UsageError(f"{config.base.env_name} reports no metric '{config.sweep.metric}'.")
     fields = {key: getattr(summary, key) for key in ("steps", "seconds", "sps", "engine", "device")}
     return {"seed": config.base.seed, "score": getattr(scores, config.sweep.metric), **fields}

@@ -2,44 +2,67 @@
 
 import argparse
 import statistics
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
 
-from puffer_train.bench.gym_tasks import (
-    TASKS,
-    Task,
-    add_task_arguments,
-    chosen_tasks,
+import puffer_train as pt
+from puffer_train.bench.measuring import (
+    add_seed_arguments,
+    bare_trainer,
     cpu_seconds,
     seeds_of,
-    spread,
+    spread_text,
 )
 from puffer_train.cli import flags
 from puffer_train.config import Config, load_config
-from puffer_train.core import paths
 from puffer_train.core.notes import note
 from puffer_train.environments.recipe import find_factory
 from puffer_train.report.text import count
-
-if TYPE_CHECKING:
-    from puffer_train.agent import Agent
 
 EPISODES = 100
 GAMES = 400  # against a random player, half of them moving first
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_task_arguments(parser, list(TASKS))
-    parser.add_argument("--only", choices=("defaults", "bundled"), help="run one of the two")
+@dataclass(frozen=True)
+class Task:
+    env: str
+    score: str = "episode_return"
+
+
+TASKS = {
+    "cartpole": Task("gym:CartPole-v1"),
+    "acrobot": Task("gym:Acrobot-v1"),
+    "pendulum": Task("gym:Pendulum-v1"),
+    "lunar_lander": Task("gym:LunarLander-v3"),
+    "taxi": Task("gym:Taxi-v4"),
+    "repeat_previous": Task("gym:popgym:popgym-RepeatPreviousEasy-v0"),
+    "half_cheetah": Task("gym:HalfCheetah-v5"),
+    "minigrid_memory": Task("gym:minigrid:MiniGrid-MemoryS7-v0", "success"),
+    "simple_spread": Task("mpe2.simple_spread_v4:parallel_env", "cost_saved"),
+    "tictactoe": Task("pettingzoo.classic.tictactoe_v3:env", "wins"),
+}
+
+
+def add_task_arguments(parser: argparse.ArgumentParser, names: Collection[str]) -> None:
+    parser.add_argument("tasks", nargs="*", metavar="TASK", help=f"of {', '.join(names)}")
+    add_seed_arguments(parser, first=1)
     flags.accept_keys(parser)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_task_arguments(parser, TASKS)
+    parser.add_argument("--only", choices=("defaults", "bundled"), help="run one of the two")
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     results: dict[str, Any] = {}
-    for name in chosen_tasks(args, list(TASKS)):
-        task, file = TASKS[name], paths.CONFIGS / "gym" / f"{name}.ini"
-        configs = {"defaults": Config().replace({"base.env_name": task.env})}
-        if file.is_file():
-            configs["bundled"] = load_config(file)
+    for name in flags.chosen(args.tasks, TASKS, "task"):
+        task = TASKS[name]
+        configs = {
+            "defaults": Config().replace({"base.env_name": task.env}),
+            "bundled": load_config(task.env),
+        }
         for kind, config in configs.items():
             if args.only in (None, kind):
                 runs = results.setdefault(name, {})[kind] = []
@@ -53,19 +76,15 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 def show(result: dict[str, Any]) -> None:
     for name, kinds in result.items():
         for kind, runs in kinds.items():
-            task = TASKS[name]
-            target = task.with_defaults if kind == "defaults" else task.with_bundled
             seconds = statistics.median(run["cpu_seconds"] for run in runs)
             print(
-                f"{name:16}{kind:9}{task.score} {spread([run['score'] for run in runs])}, target "
-                f"{target}; {count(runs[0]['steps'])} steps, {seconds:.0f} CPU s"
+                f"{name:16}{kind:9}{TASKS[name].score} {spread_text([r['score'] for r in runs])}; "
+                f"{count(runs[0]['steps'])} steps, {seconds:.0f} CPU s"
             )
 
 
 def train_and_score(task: Task, config: Config) -> dict[str, Any]:
-    import puffer_train as pt
-
-    with pt.Trainer(config, reporters=[], run_folder=False) as trainer:
+    with bare_trainer(config) as trainer:
         before = cpu_seconds()
         summary = trainer.run()
         spent, agent = cpu_seconds() - before, trainer.agent()
@@ -79,17 +98,13 @@ def train_and_score(task: Task, config: Config) -> dict[str, Any]:
     }
 
 
-def _mean_return(agent: "Agent", task: Task) -> float:
-    import puffer_train as pt
-
+def _mean_return(agent: "pt.Agent", task: Task) -> float:
     return pt.evaluate(agent, episodes=EPISODES, greedy=True).episode_return
 
 
-def _success(agent: "Agent", task: Task) -> float:
+def _success(agent: "pt.Agent", task: Task) -> float:
     """MiniGrid pays only for success."""
     import gymnasium
-
-    import puffer_train as pt
 
     def make() -> Any:
         env = find_factory(task.env)()
@@ -98,7 +113,7 @@ def _success(agent: "Agent", task: Task) -> float:
     return pt.evaluate(agent, make, episodes=EPISODES, greedy=True).episode_return
 
 
-def _cost_saved(agent: "Agent", task: Task) -> float:
+def _cost_saved(agent: "pt.Agent", task: Task) -> float:
     """As a share of what a random team loses."""
     env, total = find_factory(task.env)(), 0.0
     for number, player in enumerate(env.possible_agents):
@@ -111,7 +126,7 @@ def _cost_saved(agent: "Agent", task: Task) -> float:
     return 1 - _mean_return(agent, task) / (total / EPISODES)
 
 
-def _wins(agent: "Agent", task: Task) -> float:
+def _wins(agent: "pt.Agent", task: Task) -> float:
     env, wins = find_factory(task.env)(), 0
     for game in range(GAMES):
         env.reset(seed=game)

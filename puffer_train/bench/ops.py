@@ -1,10 +1,9 @@
 """Each fused operator's time, beside its reference, eager and compiled, and a plain copy."""
 
 import argparse
-import statistics
 import sys
-import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,13 +12,175 @@ from torch import Tensor
 
 from puffer_train import ops
 from puffer_train.backend import cpu, graphs
-from puffer_train.bench.operator_cases import CASES, Arguments, Case, Inputs, T
+from puffer_train.bench.measuring import (
+    Work,
+    calls_that_fill,
+    seconds_a_call,
+    spread,
+)
+from puffer_train.cli import flags
 from puffer_train.core.errors import RunError, UsageError
 
 PASSES = ("forward", "forward + backward")
 _BEYOND_THE_CACHE = 256 * 2**20  # bytes
+B, T, H = 512, 64, 128  # the training shape
+AGENTS = 4096  # the rollout shape is (AGENTS, H)
 
-Work = Callable[[], Any]
+Arguments = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Draws inputs. `small` cuts the batches of the two largest cases to suit a CPU."""
+
+    device: torch.device
+    dtype: torch.dtype
+    small: bool
+    steps: int = T  # of the scans, whose batches grow as it shrinks
+
+    @property
+    def sequences(self) -> tuple[int, int]:
+        return max(1, B * T // self.steps), self.steps
+
+    def stream(self, *shape: int) -> Tensor:
+        return torch.randn(shape, dtype=self.dtype, device=self.device)
+
+    def learned(self, *shape: int) -> Tensor:
+        return self.stream(*shape).requires_grad_()
+
+    def floats(self, *shape: int) -> Tensor:
+        return torch.randn(shape, device=self.device)
+
+    def resets(self, *shape: int) -> Tensor:
+        return torch.rand(shape, device=self.device) < 0.02
+
+    def indices(self, count: int, *shape: int) -> Tensor:
+        return torch.randint(count, shape, device=self.device)
+
+    def sampling(self, count: int) -> Arguments:
+        return {
+            "logits": self.stream(AGENTS, count),
+            "value": self.stream(AGENTS),
+            "actions": self.indices(count, AGENTS),
+            "logprobs": self.floats(AGENTS),
+            "value_out": self.floats(AGENTS),
+            "seed": 1,
+            "offset": self.indices(1, 1),
+        }
+
+    def loss(self, batch: int, count: int) -> Arguments:
+        logits, actions = self.learned(batch, T, count), self.indices(count, batch, T)
+        logprobs = logits.detach().float().log_softmax(-1).gather(-1, actions[..., None])[..., 0]
+        return {
+            "logits": logits,
+            "newvalue": self.learned(batch, T),
+            "actions": actions,
+            "old_logprobs": logprobs + 0.1 * self.floats(batch, T),
+            **{name: self.floats(batch, T) for name in ("advantages", "values", "returns")},
+            "prio": self.floats(batch).abs(),
+            "adv_mean": self.floats(),
+            "adv_std": self.floats().exp(),
+            "clip_coef": 0.2,
+            "vf_clip_coef": 0.2,
+            "vf_coef": 0.5,
+            "ent_coef": 0.01,
+        }
+
+    def logp(self, vocabulary: int) -> Arguments:
+        rows = 256 if self.small else 4096
+        targets = self.indices(vocabulary, rows)
+        return {"logits": self.learned(rows, vocabulary), "target_ids": targets, "validate": False}
+
+    def delta(self, batch: int, steps: int, heads: int, value_heads: int, size: int) -> Arguments:
+        return {
+            "A_log": self.floats(value_heads) - 2,
+            "dt_bias": self.floats(value_heads),
+            **{name: self.stream(batch, steps, heads, size) for name in "qk"},
+            "v": self.stream(batch, steps, value_heads, size),
+            **{name: self.stream(batch, steps, value_heads) for name in "ab"},
+            "state": self.floats(batch, value_heads, size, size),
+        }
+
+    def decoding(self) -> Arguments:
+        batch = 32 if self.small else 128
+        indices = torch.randperm(batch, device=self.device)
+        return self.delta(batch, 1, 16, 32, 128) | {"indices": indices}
+
+    def delta_training(self) -> Arguments:
+        rows = (self.sequences[0], max(1, self.steps // 4))
+        inputs = {name: x.requires_grad_() for name, x in self.delta(*rows, 2, 2, 32).items()}
+        return inputs | {"reset": self.resets(*rows)}
+
+
+@dataclass(frozen=True)
+class Case:
+    operator: str
+    draw: Callable[[Inputs], Arguments]
+    # Microseconds on an H100 in bfloat16: forward, then forward and backward.
+    targets: tuple[float | None, float | None] = (None, None)
+    # For the cases that memory bounds: which argument is moved, and how often in each pass.
+    traffic: tuple[str, int, int] | None = None
+
+
+CASES = {
+    "mingru_scan": Case(
+        "mingru_scan",
+        lambda x: {
+            "combined": x.learned(*x.sequences, 3 * H),
+            "state": x.floats(x.sequences[0], H),
+            "reset": x.resets(*x.sequences),
+        },
+        (19, 19 + 32),
+    ),
+    "rmsnorm": Case(
+        "rmsnorm",
+        lambda x: {"x": x.learned(B, T, H), "weight": x.learned(H), "eps": 1e-5},
+        (10, 10 + 18),
+    ),
+    "mingru_gate": Case(
+        "mingru_gate",
+        lambda x: {
+            "state": x.floats(AGENTS, H),
+            "combined": x.stream(AGENTS, 3 * H),
+            "reset": x.resets(AGENTS),
+        },
+        (4.0, None),
+    ),
+    "sample_logits": Case("sample_logits", lambda x: x.sampling(4), (2.7, None)),
+    "sample_logits_4096": Case("sample_logits", lambda x: x.sampling(4096)),
+    "fused_ppo_loss": Case("fused_ppo_loss", lambda x: x.loss(B, 4), (None, 7)),
+    "fused_ppo_loss_4096": Case("fused_ppo_loss", lambda x: x.loss(64, 4096)),
+    "advantages": Case(
+        "advantages",
+        lambda x: {
+            **{name: x.floats(AGENTS, T) for name in ("rewards", "values", "next_values")},
+            "ended": x.resets(AGENTS, T),
+            "gamma": 0.99,
+            "gae_lambda": 0.95,
+        },
+    ),
+    "log_coeffs_and_values": Case(
+        "log_coeffs_and_values",
+        lambda x: {"gate": x.learned(B, T, H), "hidden": x.learned(B, T, H)},
+    ),
+    "fused_scan": Case(
+        "fused_scan",
+        lambda x: {
+            "log_coeffs": x.stream(*x.sequences, H).abs().neg().requires_grad_(),
+            "log_values": x.learned(*x.sequences, H),
+            "state": x.floats(x.sequences[0], 1, H).abs(),
+        },
+    ),
+    "logcumsumexp": Case("logcumsumexp", lambda x: {"x": x.learned(*x.sequences, H)}),
+    "batch_invariant_logp": Case(
+        "batch_invariant_logp", lambda x: x.logp(128_256), traffic=("logits", 1, 3)
+    ),
+    "batch_invariant_logp_50257": Case(
+        "batch_invariant_logp", lambda x: x.logp(50_257), traffic=("logits", 1, 3)
+    ),
+    "gated_delta_update": Case("gated_delta_update", Inputs.decoding, traffic=("state", 2, 0)),
+    "gated_delta_scan": Case("gated_delta_scan", Inputs.delta_training),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,9 +196,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=["eager", "compiled"],
         help="forms of the reference; `compiled` takes minutes to build (default: eager)",
     )
-    parser.add_argument("--repeats", type=int, default=7, help="timings of each (default: 7)")
     parser.add_argument(
-        "--steps", type=int, default=T, help=f"of the scans; fewer compile sooner (default: {T})"
+        "--repeats", type=flags.count, default=7, help="timings of each (default: 7)"
+    )
+    parser.add_argument(
+        "--steps",
+        type=flags.count,
+        default=T,
+        help=f"of the scans; fewer compile sooner (default: {T})",
     )
     parser.add_argument(
         "--cold", action="store_true", help="go round many inputs, so that none stays in the cache"
@@ -45,10 +211,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    if unknown := [name for name in args.cases if name not in CASES]:
-        raise UsageError(f"unknown case {unknown[0]!r}. The cases are {', '.join(CASES)}.")
-    if min(args.repeats, args.steps) < 1:
-        raise UsageError("--repeats and --steps must each be 1 or more")
+    names = flags.chosen(args.cases, CASES, "case")
     on_gpu = args.device != "cpu" and torch.cuda.is_available()
     if args.device == "cuda" and not on_gpu:
         raise UsageError("torch sees no CUDA device. Use --device cpu.")
@@ -57,7 +220,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     threads = cpu.set_threads(None)
     bandwidth = _copy_bandwidth(device, args.repeats)
     inputs, rows = Inputs(device, getattr(torch, dtype), not on_gpu, args.steps), []
-    for name in args.cases or CASES:
+    for name in names:
         print(f"timing {name}", file=sys.stderr)
         rows += [{"case": name, **row} for row in _measure(CASES[name], inputs, args, bandwidth)]
     return {
@@ -78,10 +241,10 @@ def show(result: dict[str, Any]) -> None:
             f"{row[form]['median']:,.1f}" if form in row else ""
             for form in ("kernel", "eager", "compiled")
         )
-        spread = "({min:,.1f}-{max:,.1f})".format(**row["kernel"])
+        limits = "({min:,.1f}-{max:,.1f})".format(**row["kernel"])
         share = f"{row['share_of_copy']:.0%}" if "share_of_copy" in row else ""
         target = row["target"] or ""
-        print(line.format(row["case"], row["pass"], kernel, spread, target, eager, compiled, share))
+        print(line.format(row["case"], row["pass"], kernel, limits, target, eager, compiled, share))
 
 
 def _measure(
@@ -169,28 +332,15 @@ def _microseconds(work: Sequence[Work], device: torch.device, repeats: int) -> d
 
     if device.type == "cuda":
         once = graphs.capture(work[0], preserved=())
-        count = max(len(work), min(50, int(2e-3 / _gpu_seconds(once))))
+        count = max(len(work), min(50, int(2e-3 / _replay_seconds(once))))
         replay = graphs.capture(partial(calls, count))
-        seconds = [_gpu_seconds(replay) for _ in range(repeats)]
+        seconds = [_replay_seconds(replay) for _ in range(repeats)]
     else:
-        work[0]()
-        count = max(len(work), int(0.02 / _cpu_seconds(work[0])))
-        seconds = [_cpu_seconds(partial(calls, count)) for _ in range(repeats)]
-    times = [1e6 * total / count for total in seconds]
-    return {"median": statistics.median(times), "min": min(times), "max": max(times)}
+        count = max(len(work), calls_that_fill(0.02, work[0]))
+        seconds = [seconds_a_call(partial(calls, count)) for _ in range(repeats)]
+    return spread([1e6 * total / count for total in seconds])
 
 
-def _gpu_seconds(replay: Work) -> float:
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+def _replay_seconds(replay: Work) -> float:
     replay()  # keeps the GPU busy while the host launches the one that is timed
-    start.record()
-    replay()
-    end.record()
-    end.synchronize()
-    return float(start.elapsed_time(end)) * 1e-3
-
-
-def _cpu_seconds(work: Work) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
+    return seconds_a_call(replay, on_gpu=True)

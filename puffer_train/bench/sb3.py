@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from puffer_train.bench.gym_tasks import (
-    TASKS,
-    add_task_arguments,
-    chosen_tasks,
+import puffer_train as pt
+from puffer_train.bench.gym import TASKS, add_task_arguments
+from puffer_train.bench.measuring import (
+    bare_trainer,
     cpu_seconds,
     seeds_of,
-    spread,
+    spread_text,
 )
 from puffer_train.cli import flags
 from puffer_train.core.extras import require
@@ -22,6 +22,7 @@ from puffer_train.core.notes import note
 EPISODES = 20
 FIRST_LOOK = 4096
 LOOK_GROWTH = 1.15
+TARGETS = {"cartpole": 475, "acrobot": -100, "pendulum": -250, "lunar_lander": 200}
 
 # RL Baselines3 Zoo's settings: environments, steps, whether it normalises, and PPO's arguments.
 ZOO: dict[str, tuple[int, int, bool, dict[str, Any]]] = {
@@ -63,7 +64,7 @@ class Race:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_task_arguments(parser, list(ZOO))
+    add_task_arguments(parser, ZOO)
     parser.add_argument("--only", choices=list(_RACERS), help="run one of the two")
     parser.add_argument(
         "--limit",
@@ -72,12 +73,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="give a run up at its first scoring after this much training",
     )
-    flags.accept_keys(parser)
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     keys, results = flags.overrides_from(args), {}
-    for name in chosen_tasks(args, list(ZOO)):
+    for name in flags.chosen(args.tasks, ZOO, "task"):
         runs: dict[str, list[Any]] = {who: [] for who in _RACERS if args.only in (None, who)}
         for seed in seeds_of(args):
             for who, own in runs.items():
@@ -89,13 +89,13 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 
 def show(result: dict[str, Any]) -> None:
     for name, runs in result.items():
-        print(f"{name}, to {TASKS[name].with_defaults}")
+        print(f"{name}, to {TARGETS[name]}")
         medians = {}
         for who, own in runs.items():
             times = {key: [run[key] for run in own] for key in ("seconds", "cpu_seconds")}
             reached = sum(run["reached"] for run in own)
             print(
-                f"  {who:13}{spread(times['seconds'])} s, {spread(times['cpu_seconds'])} CPU s, "
+                f"  {who:13}{spread_text(times['seconds'])} s, {spread_text(times['cpu_seconds'])} CPU s, "
                 f"reached by {reached} of {len(own)}"
             )
             # A miss counts against us: ours as endless, and the baseline's as the time it had.
@@ -108,9 +108,6 @@ def show(result: dict[str, Any]) -> None:
 
 
 def _race_ours(name: str, seed: int, keys: dict[str, Any], limit: float) -> Race:
-    import puffer_train as pt
-
-    task = TASKS[name]
     config = pt.load_config(f"gym/{name}.ini", {"base.seed": seed, "base.device": "cpu"} | keys)
 
     def score() -> float:
@@ -118,8 +115,8 @@ def _race_ours(name: str, seed: int, keys: dict[str, Any], limit: float) -> Race
             trainer.agent(), episodes=EPISODES, greedy=True, device="cpu"
         ).episode_return
 
-    with pt.Trainer(config, reporters=[], run_folder=False) as trainer:
-        race = Race(task.with_defaults or 0, limit)
+    with bare_trainer(config) as trainer:
+        race = Race(TARGETS[name], limit)
         if not any(race.look(trainer.step, score) for _ in trainer):
             race.look(trainer.step, score, last=True)
     return race
@@ -152,7 +149,7 @@ def _race_sb3(name: str, seed: int, keys: dict[str, Any], limit: float) -> Race:
         def _on_step(self) -> bool:
             return not race.is_over
 
-    race = Race(task.with_defaults or 0, limit)
+    race = Race(TARGETS[name], limit)
     model.learn(steps, callback=Referee())
     if not race.is_over:
         race.look(model.num_timesteps, score, last=True)

@@ -8,12 +8,18 @@ from typing import Any
 import numpy as np
 import psutil
 
-from puffer_train.bench.gym_tasks import spread
+import puffer_train as pt
+from puffer_train.bench.measuring import (
+    bare_trainer,
+    show_over_seeds,
+)
 from puffer_train.cli import flags
 from puffer_train.config import Config
 from puffer_train.core.errors import UsageError
 
 RANDOM_SECONDS = 2.0
+
+show = show_over_seeds
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,15 +35,8 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     return {key: [run[key] for run in runs] for key in runs[0]}
 
 
-def show(result: dict[str, Any]) -> None:
-    for key, values in result.items():
-        print(f"{key:22}{spread(values)}")
-
-
 def _measure(config: Config) -> dict[str, float]:
-    import puffer_train as pt
-
-    with pt.Trainer(config, reporters=[], run_folder=False) as trainer:
+    with bare_trainer(config) as trainer:
         before = _random_rate(trainer.config)
         memory = [_megabytes() for _ in trainer]
         summary, agent = trainer.summary(), trainer.agent()

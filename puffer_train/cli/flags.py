@@ -35,6 +35,13 @@ def check_name(name: str, known: Collection[str], kind: str) -> None:
         raise UsageError(f"unknown {kind} {name!r}.{advice}")
 
 
+def chosen(given: Sequence[str], known: Collection[str], kind: str) -> list[str]:
+    """The names that were given, or else all."""
+    for name in given:
+        check_name(name, known, kind)
+    return list(given or known)
+
+
 def count(text: str) -> int:
     """The type of a flag that says how many."""
     number = int(text)

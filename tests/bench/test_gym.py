@@ -5,7 +5,7 @@ import json
 import pytest
 
 from puffer_train.bench import gym, sb3
-from puffer_train.bench.gym_tasks import TASKS
+from puffer_train.bench.gym import TASKS
 from puffer_train.cli.main import main
 from puffer_train.config import load_config
 

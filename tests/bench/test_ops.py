@@ -4,7 +4,7 @@ import pytest
 
 from puffer_train import ops
 from puffer_train.bench import ops as bench
-from puffer_train.bench.operator_cases import CASES
+from puffer_train.bench.ops import CASES
 from puffer_train.cli.main import main
 
 COMMAND = ["bench", "ops", "fused_ppo_loss", "--repeats", "1"]

@@ -6,7 +6,8 @@ from torch.profiler import profile
 
 from puffer_train.backend import cpu
 from puffer_train.backend.buffers import Observed
-from puffer_train.bench import figures, train_cpu
+from puffer_train.bench import train
+from puffer_train.cli.main import main
 from puffer_train.config import PolicyConfig
 from puffer_train.core.schema import Layout
 from puffer_train.core.spaces import Spaces
@@ -25,16 +26,17 @@ def test_the_arithmetic_of_a_step_is_what_torch_counts():
             (head.sum() + value.sum()).backward()
     counted = sum(event.flops for event in record.events() if event.name.endswith("mm"))
     encoder, *others = (weight.numel() for weight in policy.trained().values())
-    expected = 15 * train_cpu.operations_per_step(encoder, sum(others), replays=2)
+    expected = 15 * train.operations_per_step(encoder, sum(others), replays=2)
     assert counted == pytest.approx(expected, rel=0.01)  # a bias may be added, not multiplied
 
 
-def test_each_figure_is_shown_as_a_median_and_a_range_over_seeds(monkeypatch, capsys):
-    def part(trial):
-        return {"square": trial.seed**2, "odd": trial.seed % 2 == 1}
+def test_each_result_is_shown_as_a_median_and_a_range_over_seeds(monkeypatch, capsys):
+    def part(setup):
+        return {"square": setup.seed**2, "odd": setup.seed % 2 == 1}
 
-    monkeypatch.setitem(train_cpu.PARTS, "made up", part)
-    figures.show(train_cpu.measure([3, 1, 2], ["made up"], torch.get_num_threads()))
+    monkeypatch.setitem(train.CPU_PARTS, "made up", part)
+    flags = ["--device=cpu", "--first-seed=1", f"--threads={torch.get_num_threads()}"]
+    assert main(["bench", "train", *flags, "--cpu-parts", "made up"]) == 0
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert lines[1] == f"instruction set {cpu.isa()}"
     assert lines[2:] == ["made up: square 4 (1 to 9)", "made up: odd 2 of 3"]
