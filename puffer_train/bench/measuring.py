@@ -10,7 +10,7 @@ import psutil
 
 from puffer_train.cli import flags
 from puffer_train.config import Config
-from puffer_train.report.text import rounded
+from puffer_train.report.text import listing, rounded
 
 if TYPE_CHECKING:
     from puffer_train.trainer import Trainer
@@ -99,9 +99,10 @@ def spread_text(values: Sequence[float], form: Callable[[float], str] = rounded)
 
 def show_over_seeds(results: Mapping[str, Sequence[Any]]) -> None:
     """A line for each name, which has a value for each seed."""
-    for name, values in results.items():
+
+    def text(values: Sequence[Any]) -> str:
         if isinstance(values[0], bool):
-            text = f"{sum(values)} of {len(values)}"
-        else:
-            text = values[0] if isinstance(values[0], str) else spread_text(values)
-        print(f"{name:{max(map(len, results))}}  {text}")
+            return f"{sum(values)} of {len(values)}"
+        return values[0] if isinstance(values[0], str) else spread_text(values)
+
+    print(listing({name: text(values) for name, values in results.items()}))

@@ -92,12 +92,9 @@ def show(result: dict[str, Any]) -> None:
         print(f"{name}, to {TARGETS[name]}")
         medians = {}
         for who, own in runs.items():
-            times = {key: [run[key] for run in own] for key in ("seconds", "cpu_seconds")}
+            wall, cpu = (spread_text([r[key] for r in own]) for key in ("seconds", "cpu_seconds"))
             reached = sum(run["reached"] for run in own)
-            print(
-                f"  {who:13}{spread_text(times['seconds'])} s, {spread_text(times['cpu_seconds'])} CPU s, "
-                f"reached by {reached} of {len(own)}"
-            )
+            print(f"  {who:13}{wall} s, {cpu} CPU s, reached by {reached} of {len(own)}")
             # A miss counts against us: ours as endless, and the baseline's as the time it had.
             medians[who] = statistics.median(
                 run["seconds"] if run["reached"] or who == "sb3" else math.inf for run in own

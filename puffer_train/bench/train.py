@@ -109,7 +109,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             nargs="*",
             choices=list(parts),
             metavar="PART",
-            help=f"the {kind.upper()}'s comparisons, of {', '.join(parts)} (default: all that can run)",
+            help=f"the {kind.upper()}'s comparisons, of {', '.join(parts)} (default: all)",
         )
 
 

@@ -7,8 +7,7 @@ from typing import Any
 
 from puffer_train.cli import flags
 from puffer_train.config import load_config
-from puffer_train.core.errors import UsageError
-from puffer_train.report.text import printable, rounded
+from puffer_train.report.text import listing, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,9 +26,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     from puffer_train.environments.recipe import is_native
 
     config = load_config(args.config, flags.flag_entries(args)).for_device("cpu")
-    name = config.base.env_name
-    if name is None:
-        raise UsageError("which environment? Name one, as in `puffer check my_env.py:make`.")
+    name = flags.require_environment(config, "check")
     if is_native(name):
         from puffer_train.check.game import check_native
 
@@ -45,11 +42,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def show(result: Mapping[str, Any]) -> None:
-    lines = [result["environment"]]
-    width = max(map(len, result["facts"]), default=0)
-    for name, value in result["facts"].items():
-        shown = rounded(value) if isinstance(value, float) else value
-        lines.append(f"  {name:<{width}}  {shown}")
+    lines = [result["environment"], *listing(result["facts"], "  ").splitlines()]
     for finding in result["findings"]:
         lines += ["", f"{finding['level']} ({finding['topic']}): {finding['problem']}"]
         lines.append(f"  fix: {finding['fix']}")

@@ -5,7 +5,7 @@ from typing import Any
 
 from puffer_train.cli import flags
 from puffer_train.config import Config
-from puffer_train.report.text import printable, rounded
+from puffer_train.report.text import listing, rounded
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -75,12 +75,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 
 def show(result: dict[str, Any]) -> None:
     rest = dict(result)
-    interval = rest.pop("episode_return_ci95")
-    texts = {name: rounded(v) if isinstance(v, float) else str(v) for name, v in rest.items()}
-    if interval:
-        texts["episode_return"] += (
-            f"  (95% interval {rounded(interval[0])} to {rounded(interval[1])})"
-        )
-    width = max(map(len, texts))
-    for name, text in texts.items():
-        print(printable(f"{name:{width}}  {text}"))
+    if interval := rest.pop("episode_return_ci95"):
+        mean, low, high = map(rounded, (rest["episode_return"], *interval))
+        rest["episode_return"] = f"{mean}  (95% interval {low} to {high})"
+    print(listing(rest))

@@ -77,6 +77,15 @@ def config_from(args: argparse.Namespace) -> Config:
     return load_config(args.config, flag_entries(args), preset=args.preset)
 
 
+def require_environment(config: Config, command: str) -> str:
+    if config.base.env_name is None:
+        raise UsageError(
+            f"which environment? Name one, as in `puffer {command} breakout` or `puffer {command} "
+            "gym:CartPole-v1`, or set env_name in a config's [base]. `puffer envs` lists the games."
+        )
+    return config.base.env_name
+
+
 def flag_entries(args: argparse.Namespace) -> list[Entry]:
     """The keys given as flags, of which the last wins, with ENV and the short flags."""
     entries = list(args.keys)
@@ -131,6 +140,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(**options)
 
     def error(self, message: str) -> NoReturn:
+        message = re.sub(r"^argument (\S+): (?=must )", r"\1 ", message)
         sentence = message if message.endswith((".", "?")) else message + "."
         raise UsageError(f"{sentence} See `{self.prog} --help`.")
 

@@ -13,7 +13,6 @@ from puffer_train.cli.train import program
 from puffer_train.core import extras
 from puffer_train.core.errors import UsageError
 from puffer_train.report.text import count, duration, printable, rounded, short_path
-from puffer_train.sweep.records import Options
 
 _COUNTS = {
     "trials": (50, "how many trials the study is to hold, earlier ones included"),
@@ -44,14 +43,11 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     if args.max_seconds is not None and not 0 <= args.max_seconds < math.inf:
         raise UsageError(f"--max-seconds must be 0 or more, not {args.max_seconds}.")
     config = flags.config_from(args)
-    if config.base.env_name is None:
-        raise UsageError(
-            "which environment? Name one, as in `puffer sweep breakout`, or set env_name in a "
-            "config's [base]. `puffer envs` lists the games."
-        )
+    flags.require_environment(config, "sweep")
     extras.require("optuna", extra="sweep", purpose="A sweep")
     if (wandb := flags.wandb_options_from(args)) is not None:
         extras.require("wandb", extra="wandb", purpose="Logging to wandb")
+    from puffer_train.sweep.records import Options
     from puffer_train.sweep.search import search
 
     result = search(

@@ -85,11 +85,7 @@ def _config(args: argparse.Namespace) -> "Config | None":
                 raise UsageError(f"--resume keeps a run's own config and weights: drop --{flag}.")
         return None
     config = flags.config_from(args)
-    if config.base.env_name is None:
-        raise UsageError(
-            "which environment? Name one, as in `puffer train breakout` or `puffer train "
-            "gym:CartPole-v1`, or set env_name in a config's [base]. `puffer envs` lists the games."
-        )
+    flags.require_environment(config, "train")
     return config
 
 

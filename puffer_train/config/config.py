@@ -24,6 +24,8 @@ from puffer_train.config.sections import (
 )
 from puffer_train.core.errors import UsageError
 
+_CODE_KEYS = ("base.env_name", "policy.encoder", "policy.factory")
+
 
 @dataclass(frozen=True)
 class Config:
@@ -189,9 +191,6 @@ def _line(key: str, kind: Kind, value: Any) -> str:
         return f"{key} = {ini.write_value(kind.write(value))}\n"
     except BadValueError:
         return f"# {key} was a Python {type(value).__name__}, which text cannot hold\n"
-
-
-_CODE_KEYS = ("base.env_name", "policy.encoder", "policy.factory")
 
 
 def anchored(name: str, value: Any, folder: Path | None) -> Any:

@@ -78,7 +78,7 @@ class Dashboard:
             self._live.leave(self._picture(self._progress.outcome))
 
     def _picture(self, hint: str) -> Picture:
-        return lambda *size: draw(self._progress, self._usage.read(), *size, hint)
+        return lambda width, height: draw(self._progress, self._usage.read(), width, height, hint)
 
 
 class NotebookDashboard:
@@ -223,7 +223,10 @@ def _resample(progress: Progress, columns: int) -> list[float | None]:
 def _columns(progress: Progress, gauges: Sequence[Gauge], width: int) -> Table:
     latest = progress.latest
     phases = [Gauge(name, share, f"{share:.0%}") for name, share in progress.phases().items()]
-    machine = [_heading("Time"), _gauges(phases[: _ROWS - len(gauges)], ACCENT)]
+    machine: list[RenderableType] = [
+        _heading("Time"),
+        _gauges(phases[: _ROWS - len(gauges)], ACCENT),
+    ]
     machine += [_heading("Machine")] if len(phases) + len(gauges) < _ROWS else []
     cells = [
         _metrics("Environment", progress.environment_metrics()),

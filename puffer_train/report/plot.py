@@ -32,6 +32,10 @@ _NOT_A_DIFFERENCE = (
 _UNNAMED = ("none", "environment")  # of an environment from Python: not saved yet, or a lambda
 _MAX_POINTS = 1000
 _MAX_LABEL_KEYS = 3
+_COLOURS = ("#00afd7", "#ffaf00", "#5faf5f", "#d75f87", "#af87ff", "#d75f00", "#5f87af", "#afaf00")
+_MARKS = "*o+x#@%&"  # tell curves apart where there is no colour
+_BRAILLE_BITS = np.array([[1, 8], [2, 16], [4, 32], [64, 128]])  # of the dot at [row, column]
+_GUTTER = 9
 
 
 @dataclass(frozen=True)
@@ -177,12 +181,6 @@ def _join(label: str, group: list[RunReports], metric: str, against: str) -> Cur
         np.nanmin(values, axis=0),
         np.nanmax(values, axis=0),
     )
-
-
-_COLOURS = ("#00afd7", "#ffaf00", "#5faf5f", "#d75f87", "#af87ff", "#d75f00", "#5f87af", "#afaf00")
-_MARKS = "*o+x#@%&"  # tell curves apart where there is no colour
-_BRAILLE_BITS = np.array([[1, 8], [2, 16], [4, 32], [64, 128]])  # of the dot at [row, column]
-_GUTTER = 9
 
 
 def print_chart(curves: Sequence[Curve], metric: str, against: str, console: Console) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -57,3 +58,10 @@ def short_path(path: Path, start: str = os.curdir) -> str:
 def short_name(env_name: str) -> str:
     """An environment's name without the folder of its file."""
     return Path(env_name).name if Path(env_name).is_absolute() else env_name
+
+
+def listing(values: Mapping[str, object], indent: str = "") -> str:
+    """A line for each name, with the values in one column."""
+    width = max(map(len, values), default=0)
+    texts = {name: rounded(v) if isinstance(v, float) else v for name, v in values.items()}
+    return "\n".join(printable(f"{indent}{name:{width}}  {text}") for name, text in texts.items())

@@ -21,10 +21,9 @@ from puffer_train.core.errors import PufferError, RunError, UsageError
 from puffer_train.core.notes import note
 from puffer_train.core.streams import protect_standard_streams
 from puffer_train.runs.signals import pass_on
-from puffer_train.sweep.folder import Question, SweepFolder
-from puffer_train.sweep.records import History, Options
+from puffer_train.sweep.records import History, Options, Question, SweepFolder
 from puffer_train.sweep.study import Study
-from puffer_train.sweep.worker import POLL_SECONDS, DeviceLostError, work
+from puffer_train.sweep.trial import POLL_SECONDS, DeviceLostError, work
 
 _PATIENCE_SECONDS = 5  # for a job to stop when asked
 _DEATHS_IN_A_ROW = 10

@@ -1,4 +1,4 @@
-"""A sitting of a sweep, from its config to best.ini."""
+"""A sweep, from its config to best.ini."""
 
 import contextlib
 import dataclasses
@@ -17,15 +17,13 @@ from puffer_train.core.notes import note
 from puffer_train.environments.recipe import is_native
 from puffer_train.report import terminal
 from puffer_train.report.text import printable, rounded, short_name, short_path
-from puffer_train.sweep import folder as files
-from puffer_train.sweep.display import LiveTable, PlainRuns
-from puffer_train.sweep.folder import Question, SweepFolder
+from puffer_train.sweep.display import LiveTable, PlainRuns, plot
 from puffer_train.sweep.jobs import devices_for, sigterm_as_exit, work_in_jobs
-from puffer_train.sweep.leaders import Leader, Standings
-from puffer_train.sweep.records import History, Options, Run
+from puffer_train.sweep.ranking import Leader, Standings
+from puffer_train.sweep.records import BEST, PLOT, History, Options, Question, Run, SweepFolder
 from puffer_train.sweep.space import with_ranges
 from puffer_train.sweep.study import Study, open_study
-from puffer_train.sweep.worker import work
+from puffer_train.sweep.trial import work
 
 
 def search(
@@ -142,14 +140,12 @@ def _write_best(study: Study, best: Leader) -> str:
     )
     config = study.question.config.replace(best.trial.values)
     text = f"{printable(heading)}\n\n{config.to_ini(without=['base.run_dir'])}"
-    return str(study.folder.write(files.BEST, text.encode()))
+    return str(study.folder.write(BEST, text.encode()))
 
 
 def _write_plot(study: Study, history: History, best: Leader) -> str | None:
     if importlib.util.find_spec("matplotlib") is None:
         note('There is no plot without matplotlib. In a clone, run: pip install ".[sweep]"')
         return None
-    from puffer_train.sweep import plot
-
-    picture = plot.draw(study.question.config, study.goal, history.scored, best)
-    return str(study.folder.write(files.PLOT, picture))
+    picture = plot(study.question.config, study.goal, history.scored, best)
+    return str(study.folder.write(PLOT, picture))

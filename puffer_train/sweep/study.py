@@ -2,19 +2,29 @@
 
 import contextlib
 import dataclasses
+import json
 import time
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
 
+import filelock
 import optuna
+from optuna.storages.journal import BaseJournalBackend
 from optuna.trial import FrozenTrial, TrialState
 
-from puffer_train.core.errors import UsageError
-from puffer_train.sweep.folder import JOURNAL, Question, SweepFolder
-from puffer_train.sweep.goal import Goal
-from puffer_train.sweep.journal import Journal
-from puffer_train.sweep.leaders import RANDOM_TRIALS, Standings
-from puffer_train.sweep.records import History, Options, Run, derived_seed
+from puffer_train.core.errors import RunError, UsageError
+from puffer_train.sweep.ranking import RANDOM_TRIALS, Goal, Standings
+from puffer_train.sweep.records import (
+    JOURNAL,
+    History,
+    Options,
+    Question,
+    Run,
+    SweepFolder,
+    derived_seed,
+)
 from puffer_train.sweep.space import Space
 
 _NAME = "sweep"
@@ -24,7 +34,7 @@ _LOST = "its process died"
 @contextlib.contextmanager
 def open_study(folder: SweepFolder, question: Question) -> Iterator["Study"]:
     """Begin a study in `folder`, or take up the one that asks the same question."""
-    with contextlib.ExitStack() as sitting:
+    with contextlib.ExitStack() as stack:
         with folder.writing():
             folder.path.mkdir(parents=True, exist_ok=True)
             with folder.lock:
@@ -33,7 +43,7 @@ def open_study(folder: SweepFolder, question: Question) -> Iterator["Study"]:
                     folder.begin(question)
                 elif stored.facts() != question.facts():
                     raise UsageError(_differences(folder, stored, question))
-                sitting.enter_context(folder.as_worker())
+                stack.enter_context(folder.as_worker())
         yield Study(folder, question)
 
 
@@ -105,7 +115,7 @@ class Study:
         study, seed = self._optuna, self.question.config.base.seed
         if points:
             study.enqueue_trial(points)
-        # Seeded by the place in the study, so that no process and no later sitting repeats a draw.
+        # Seeded by the place in the study, so that no process and no later command repeats a draw.
         study.sampler = optuna.samplers.TPESampler(
             seed=derived_seed(seed, f"sampler-{len(self._entries())}"),
             n_startup_trials=RANDOM_TRIALS,
@@ -172,3 +182,58 @@ class Study:
 def _run_of(entry: FrozenTrial) -> Run:
     """There is no record if the process died while claiming the run."""
     return Run(**entry.user_attrs.get("run", {"trial": -1, "state": "stopped"}))
+
+
+class Journal(BaseJournalBackend):
+    """Optuna's journal, written so that a process may be killed at any moment.
+
+    Optuna's own backend leaves a lock behind that blocks others for 30 s, cannot read on past a
+    half-written line, and syncs the disk for every parameter. Use this one within `transaction`.
+    """
+
+    def __init__(self, path: Path, lock: filelock.BaseFileLock) -> None:
+        self._path, self._lock = path, lock
+        self._logs: list[dict[str, Any]] = []
+        self._unwritten: list[str] = []
+        self._known_bytes = 0
+
+    def read_logs(self, log_number_from: int) -> list[dict[str, Any]]:
+        return self._logs[log_number_from:]
+
+    def append_logs(self, logs: list[dict[str, Any]]) -> None:
+        lines = [json.dumps(log, separators=(",", ":")) + "\n" for log in logs]
+        self._unwritten += lines
+        self._logs += map(json.loads, lines)
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Keep other processes out. After an exception nothing is written: open it anew."""
+        try:
+            with self._lock.acquire(poll_interval=0.002), self._path.open("ab+") as file:
+                self._catch_up(file)
+                yield
+                self._known_bytes += file.write("".join(self._unwritten).encode())
+                self._unwritten.clear()
+        except OSError as error:
+            raise RunError(
+                f"Cannot write to {self._path}: {error.strerror or error}. Make room or restore "
+                "write access, and run the command again. The trials so far are kept."
+            ) from error
+
+    def _catch_up(self, file: BinaryIO) -> None:
+        file.seek(self._known_bytes)
+        *lines, torn = file.read().split(b"\n")
+        for line in lines:
+            self._logs.append(self._parse(line))
+            self._known_bytes += len(line) + 1
+        if torn:
+            file.truncate(self._known_bytes)
+
+    def _parse(self, line: bytes) -> dict[str, Any]:
+        with contextlib.suppress(ValueError):
+            if isinstance(log := json.loads(line), dict) and "op_code" in log:
+                return log
+        raise UsageError(
+            f"{self._path}:{len(self._logs) + 1} is damaged. Delete that line and all after it to "
+            "keep the earlier trials, or choose another --run-dir."
+        )

@@ -14,12 +14,9 @@ import torch
 from puffer_train.config import Config, SweepRange, parse_config
 from puffer_train.core.errors import UsageError
 from puffer_train.sweep.display import LiveTable
-from puffer_train.sweep.folder import Question, SweepFolder
-from puffer_train.sweep.goal import Goal
 from puffer_train.sweep.jobs import devices_for
-from puffer_train.sweep.leaders import Standings
-from puffer_train.sweep.pruning import PruningLimits
-from puffer_train.sweep.records import History, Options, Run
+from puffer_train.sweep.ranking import Goal, PruningLimits, Standings
+from puffer_train.sweep.records import History, Options, Question, Run, SweepFolder
 from puffer_train.sweep.space import Axis, with_ranges
 from puffer_train.sweep.study import Study, open_study
 

@@ -18,7 +18,7 @@ from sweep_tasks import DIAL, arguments, sweep
 import puffer_train as pt
 from puffer_train.backend import nvrtc
 from puffer_train.cli.main import main
-from puffer_train.sweep import pruning, search
+from puffer_train.sweep import ranking, search
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "sweep-v1"
 write_plot = search._write_plot
@@ -150,7 +150,7 @@ def test_a_poor_trial_is_stopped_early_unless_pruning_is_off(tmp_path, capfd, mo
 
 
 def test_a_trial_that_has_finished_training_is_scored_however_poor(tmp_path, capfd, monkeypatch):
-    monkeypatch.setattr(pruning.PruningLimits, "broken_by", lambda *_: "poor")
+    monkeypatch.setattr(ranking.PruningLimits, "broken_by", lambda *_: "poor")
     assert sweep(capfd, tmp_path, "--train.total_timesteps=8")["best"]
 
 
@@ -248,7 +248,7 @@ def test_a_newer_or_damaged_study_is_refused_untouched(tmp_path, capfd, name, ol
 
 def test_wandb_gets_each_run_in_one_group(tmp_path, capfd, monkeypatch):
     wandb = pytest.importorskip("wandb")
-    from test_loggers import items, wandb_records
+    from report.test_loggers import items, wandb_records
 
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
