@@ -132,13 +132,15 @@ def draw(progress: Progress, gauges: Sequence[Gauge], width: int, height: int, h
         _columns(progress, gauges, inner),
     )
     machine = Text(f"{info.engine} · {info.device} · {count(info.agents)} agents", WARM)
-    folder = Text(printable(short_path(Path(info.run_dir))) if info.run_dir else "", LABEL)
+    foot = Text(hint, LABEL)
+    if info.run_dir:
+        foot = _ends(_text([short_path(Path(info.run_dir))], LABEL), foot, inner - 2, "─")
     return Panel(
         body,
         title=_ends(_text([short_name(info.env_name)], TITLE), machine, inner - 2, "─"),
-        subtitle=_ends(folder, Text(hint, LABEL), inner - 2, "─"),
+        subtitle=foot,
         title_align="left",
-        subtitle_align="left",
+        subtitle_align="right",
         border_style=FAINT,
         width=inner + 4,
         height=max(2, height - 1) if height < _FIXED_LINES else None,
