@@ -31,6 +31,10 @@ def remark_line(reason: str) -> str:
     return _comment(_REMARK, reason)
 
 
+def remarks_in(file: Path) -> list[str]:
+    return _comments(ini.text_in(file), _REMARK)
+
+
 def entries_to_repeat(file: Path) -> list[ini.Entry]:
     """Those of any config file, which may be a run's."""
     text = ini.text_in(file)

@@ -13,7 +13,7 @@ import safetensors
 from rich.console import Console
 from rich.text import Text
 
-from puffer_train.config import ini
+from puffer_train.config import ini, recorded
 from puffer_train.config.names import suggestion
 from puffer_train.config.sections import ADDED_KEYS
 from puffer_train.core import extras
@@ -106,6 +106,8 @@ def _read_run(folder: Path) -> RunReports:
         return RunReports(folder, None, {"base.env_name": str(folder)}, rows)
     written = ADDED_KEYS | {e.name: str(e.value) for e in ini.read_file(folder / "config.ini")}
     settings = {k: v for k, v in written.items() if not k.startswith(_NOT_A_DIFFERENCE)}
+    # Such as the weights that it began with, or the step at which it was extended.
+    settings["remarks"] = "; ".join(recorded.remarks_in(folder / "config.ini"))
     saved = _saved_facts(folder)
     name = saved.pop("environment", "none")
     if settings.get("base.env_name", "none") == "none":

@@ -180,7 +180,7 @@ def test_paths_stay_right_when_the_users_code_changes_folder(tmp_path, capfd):
     (tmp_path / "wandering.py").write_text(WANDERING)
     code = ["--policy.encoder=wandering.py:encoder"]
     small = [*SMALL, *code, "--vec.num_workers=0", "--vec.total_agents=2", "--train.horizon=64"]
-    assert main(["train", "wandering.py:make", *small, f"--run-dir={tmp_path}/runs/a"]) == 0
+    assert main(["train", "wandering.py:make", *small]) == 0
     run = re.search(r"Score it: .* eval (runs/\S+)", capfd.readouterr().out)[1]
     (file,) = Path(run).glob("checkpoints/*")
 

@@ -128,3 +128,9 @@ def test_runs_are_drawn_apart_where_nothing_shows_that_they_are_seeds(train, cap
 def test_a_run_that_was_changed_on_its_way_is_no_seed_of_the_others(train, capfd):
     runs = [train(0, cart_pole), train(1, cart_pole, ("train.vf_coef", 0.5))]
     assert labels(capfd, *runs) == ["cart_pole vf_coef(set)=default", "cart_pole vf_coef(set)=0.5"]
+
+
+def test_a_run_begun_from_weights_is_no_seed_of_those_begun_from_nothing(train, capfd):
+    first = train(0, cart_pole)
+    later = [train(seed, cart_pole, init=first) for seed in (1, 2)]
+    assert labels(capfd, first, *later) == ["run0", "run1 (median of 2)"]
