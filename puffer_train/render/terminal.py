@@ -1,5 +1,6 @@
 """Frames as coloured text, two pixels to a character."""
 
+import logging
 import os
 import select
 import sys
@@ -11,11 +12,13 @@ from typing import Any, TextIO
 import numpy as np
 from PIL import Image
 
+from puffer_train.core import notes
 from puffer_train.core.errors import UsageError
 from puffer_train.render import Label, LabelledFrame, Pace, Sink
 
 _ENTER, _LEAVE = "\x1b[?1049h\x1b[?25l", "\x1b[0m\x1b[?25h\x1b[?1049l"
-_CLEAR, _HOME = "\x1b[2J", "\x1b[H"
+_CLEAR, _HOME, _CLEAR_BELOW = "\x1b[2J", "\x1b[H", "\x1b[J"
+_CLEAR_LINE = "\x1b[K"
 _CUBE = np.array([0, 95, 135, 175, 215, 255])  # the levels of a 256-colour terminal
 
 
@@ -43,7 +46,10 @@ def picture(frame: np.ndarray, columns: int, lines: int, true_color: bool = True
             line.append(cell if pair == last else f"\x1b[38;{pair[0]};48;{pair[1]}m{cell}")
             last = pair
         shown.append("".join(line) + "\x1b[0m")
-    return "\n".join(shown)
+    # What the environment prints is wiped. On a full line, that would take the last character too.
+    ending = _CLEAR_LINE if size[0] < columns else ""
+    below = f"\n{_CLEAR_BELOW}" if len(shown) < lines else ""
+    return "\n".join(line + ending for line in shown) + below
 
 
 def _place(label: Label, x: float, y: float, rows: int, columns: int) -> tuple[int, slice, str]:
@@ -76,6 +82,7 @@ class TerminalScreen(Sink):
         self._true_color = os.environ.get("COLORTERM") in ("truecolor", "24bit")
         self._size: tuple[int, int] | None = None
         self._modes: list[Any] | None = None  # the terminal's own, while its keys are read
+        self._held_notes: list[logging.LogRecord] = []  # they would vanish with the screen
 
     def _show(self, frame: np.ndarray) -> None:
         columns, lines = os.get_terminal_size(self._stream.fileno())
@@ -85,6 +92,7 @@ class TerminalScreen(Sink):
         self._pace.wait()
         if self._size is None:
             self._take_keys()
+            notes.logger.addFilter(self._held_notes.append)
         self._size = size
         self._stream.write(start + _HOME + text)
         self._stream.flush()
@@ -113,5 +121,8 @@ class TerminalScreen(Sink):
             with suppress(termios.error):  # the terminal has gone
                 termios.tcsetattr(self._stream.fileno(), termios.TCSANOW, self._modes)
         if self._size is not None:
+            notes.logger.removeFilter(self._held_notes.append)
             self._stream.write(_LEAVE)
             self._stream.flush()
+            for record in self._held_notes:
+                notes.logger.handle(record)

@@ -14,6 +14,7 @@ from scripted import playing
 
 import puffer_train as pt
 from puffer_train.core.errors import UsageError
+from puffer_train.core.notes import note
 from puffer_train.games import drawing
 from puffer_train.games.interface import Shape
 from puffer_train.render import Label, LabelledFrame, as_rgb
@@ -173,6 +174,25 @@ def test_a_terminal_writes_a_frames_labels_as_characters():
     pyte.Stream(screen).feed(picture(frame, 20, 5).replace("\n", "\r\n"))
     assert screen.display[::4] == ["▀Score 7" + "▀" * 12, "▀" * 16 + "End?"]
     assert (screen.buffer[0][1].fg, screen.buffer[0][1].bg) == ("ffffff", "ff0000")
+
+
+def test_each_frame_wipes_what_was_printed_beside_and_below_it():
+    for frame in (halves(20, 20), halves(4, 40)):
+        screen = pyte.Screen(20, 5)
+        text = "x" * 99 + "\x1b[H" + picture(frame, 20, 5)
+        pyte.Stream(screen).feed(text.replace("\n", "\r\n"))
+        assert set("".join(screen.display)) == {"▀", " "}
+
+
+def test_a_note_waits_until_the_terminal_screen_is_closed(monkeypatch, caplog):
+    monkeypatch.setenv("TERM", "xterm")
+    keyboard, terminal = os.openpty()
+    with os.fdopen(terminal, "w", encoding="utf-8") as stream, TerminalScreen(1000, stream) as one:
+        one.add(halves(2, 80))
+        note("meanwhile")
+        assert not caplog.messages
+    os.close(keyboard)
+    assert caplog.messages == ["meanwhile"]
 
 
 def test_q_closes_the_terminal_screen_and_no_key_is_echoed(monkeypatch):
