@@ -168,7 +168,7 @@ class _Turns:
         self.is_open = np.zeros(len(record.valid), bool)  # which still gathers rewards
         for array in (record.features, record.pixels, record.actions, record.logprobs):
             array[:] = 0
-        record.rewards[:] = record.endings[:] = 0
+        record.rewards[:] = record.endings[:] = record.resets[:] = 0
         record.valid[:], record.masks[:] = False, True
 
     def open_rows(self, actor: Actor) -> None:

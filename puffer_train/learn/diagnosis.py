@@ -1,5 +1,8 @@
 """The hook that tells of what spoils learning, or a report's meaning, without raising an error."""
 
+import math
+from typing import Any
+
 import numpy as np
 from torch import Tensor
 
@@ -12,7 +15,9 @@ _SAMPLE_VALUES = 1 << 17  # of a rollout's features
 _REPLAY_LIMIT = 0.05  # several times what rounding to bfloat16 explains
 _FAINT = 1e-3  # a scaled feature that varies by less is lost on weights of about 1
 _FAINT_REWARD = 1e-4  # after scaling, beside returns that deviate by 1
-_LONG_EPISODE = 0.05  # as a share of all the steps that an agent has taken
+_OFFSET_REWARD = 0.02  # the range of rewards, as a share of their size
+_LAG = 0.05  # an episode's share of the run, and the return's last change as a share of all
+_TAIL = 50  # one value in so many, at either end, may be wild
 
 
 class Diagnosis(Hook):
@@ -22,10 +27,13 @@ class Diagnosis(Hook):
         self._learner, self._rollout = learner, rollout
         self._looked_at = 0  # the iteration
         self._spreads = np.zeros(rollout.features.shape[-1])  # each feature's widest so far
-        self._largest_reward = 0.0
+        self._rewards = math.inf, -math.inf  # their usual range so far
+        self._returns: dict[int, float] = {}  # by step
         self._told: set[str] = set()
 
     def on_reports(self, reports: list[Report]) -> None:
+        known = (report for report in reports if report["episode_return"] is not None)
+        self._returns |= {report["step"]: report["episode_return"] for report in known}
         error = max((report["replay_error"] or 0 for report in reports), default=0)
         if error > _REPLAY_LIMIT:
             self._tell(
@@ -49,10 +57,8 @@ class Diagnosis(Hook):
 
     def _check_features(self, rows: np.ndarray) -> None:
         scaler, spaces = self._learner.engine.policy.scaler, self._learner.environment.spaces
-        # Without the extremes, which may be the very cause.
-        rows.sort(axis=0)
-        low, high = rows[len(rows) // 50], rows[-1 - len(rows) // 50]
-        self._spreads = np.maximum(self._spreads, high.astype(np.float64) - low)
+        low, high = _usual_range(rows)
+        self._spreads = np.maximum(self._spreads, high - low)
         seen = self._spreads * _on_host(scaler.scale)
         faint = (seen > 0) & (seen < _FAINT) & spaces.scaled_features
         for column in np.flatnonzero(faint)[:1].tolist() if scaler.kind else ():
@@ -66,35 +72,48 @@ class Diagnosis(Hook):
             )
 
     def _check_rewards(self, rewards: np.ndarray) -> None:
-        sizes = np.sort(np.abs(rewards[rewards != 0]))
-        if len(sizes) < 50 or not self._learner.train.normalize_rewards:
+        if np.count_nonzero(rewards) < _TAIL:
             return
-        self._largest_reward = max(self._largest_reward, float(sizes[-1 - len(sizes) // 50]))
-        scale = self._learner.reward_scaler.reward_scale.item()
-        if self._largest_reward * scale < _FAINT_REWARD:
+        low, high = _usual_range(rewards[rewards != 0])
+        self._rewards = low, high = min(self._rewards[0], low), max(self._rewards[1], high)
+        size, scale = max(-low, high), self._learner.reward_scaler.reward_scale.item()
+        if rewards.all() and 0 < high - low < _OFFSET_REWARD * size:
             self._tell(
                 "reward",
-                f"Nearly all rewards are {self._largest_reward:.2g} or less in size, but a few far "
-                f"larger ones make returns deviate by {1 / scale:.2g}, so the others hardly count. "
-                "If those few are faults, mend them or set train.reward_clip.",
+                f"Nearly all rewards lie between {low:.6g} and {high:.6g}, so their differences "
+                "hardly count. Unless staying alive is the aim, take the constant out.",
+            )
+        elif self._learner.train.normalize_rewards and size * scale < _FAINT_REWARD:
+            self._tell(
+                "reward",
+                f"Nearly all rewards are {size:.2g} or less in size, but a few far larger ones "
+                f"make returns deviate by {1 / scale:.2g}, so the others hardly count. If those "
+                "few are faults, mend them or set train.reward_clip.",
             )
 
     def _check_lag(self, run: RunState) -> None:
         """Episodes are counted when they end, so the latest were played some time ago."""
-        length = run.latest.get("episode_length") or 0
-        share = length / (run.iteration * self._rollout.horizon)
-        if share > _LONG_EPISODE:
+        share = (run.latest.get("episode_length") or 0) / (run.iteration * self._rollout.horizon)
+        returns = list(self._returns.values())
+        late = [x for step, x in self._returns.items() if step >= run.step * (1 - 2 * share)]
+        if share > _LAG and late and np.ptp(late) > _LAG * np.ptp(returns):
             self._tell(
                 "lag",
-                f"An episode lasts {min(share, 1):.0%} of this run, so episode_return mostly shows "
-                "earlier policies, and the episodes that ended soonest. Evaluate the run for the "
-                "score of its last policy.",
+                f"An episode lasts {min(share, 1):.0%} of this run and episode_return was still "
+                "changing, so it mostly shows earlier policies. Evaluate the run for the score of "
+                "its last one.",
             )
 
     def _tell(self, topic: str, message: str) -> None:
         if topic not in self._told and self._learner.group.rank == 0:
             self._told.add(topic)
             note(message)
+
+
+def _usual_range(values: np.ndarray) -> tuple[Any, Any]:
+    """Along the first axis, without the extremes, which may be the very cause."""
+    ordered = np.sort(values, axis=0).astype(np.float64)
+    return ordered[len(values) // _TAIL], ordered[-1 - len(values) // _TAIL]
 
 
 def _on_host(tensor: Tensor) -> np.ndarray:

@@ -45,6 +45,7 @@ class Learner:
         self._equal_weights = torch.ones(plan.sequences, device=device)
         self._unit_moments = torch.tensor([0.0, 1.0], device=device)
         self._whole_count = torch.full((1,), float(plan.sequences * plan.horizon), device=device)
+        self._first_update = True
         self.configure(train)
 
     def configure(self, train: TrainConfig) -> None:
@@ -60,11 +61,16 @@ class Learner:
         return self.engine.optimizer.state.saved() | self.state.saved() | self.reward_scaler.saved()
 
     def warm_up(self, rollout: Rollout) -> None:
+        if self.train.normalize_rewards:
+            self.reward_scaler.set_first_limit(rollout.rewards)  # so that its kernels are loaded
         self.graph.capture(partial(self._iterate, rollout))
 
     def update(self, rollout: Rollout) -> None:
         """All of an iteration's updates. `statistics` then has a row for each."""
         with own_defaults(), self.engine.threads():
+            if self._first_update and self.train.normalize_rewards:
+                self._first_update = False
+                self.reward_scaler.set_first_limit(rollout.rewards)
             self.graph.run(partial(self._iterate, rollout))
 
     def _iterate(self, rollout: Rollout) -> None:

@@ -1,5 +1,6 @@
 """Scales rewards by the running deviation of discounted returns."""
 
+import math
 from types import ModuleType
 
 import torch
@@ -9,6 +10,8 @@ from puffer_train.backend.buffers import Buffers, Rollout
 from puffer_train.backend.group import Group
 from puffer_train.core import schema
 from puffer_train.policy import cuda_statistics
+
+_WILD = 100  # times the typical reward
 
 
 class RewardScaler(Buffers, table=schema.REWARD_SCALING):
@@ -36,6 +39,12 @@ class RewardScaler(Buffers, table=schema.REWARD_SCALING):
         # Returns that hardly vary are scaled by their size.
         deviation = torch.maximum(square - mean.square(), 1e-2 * square).sqrt()
         self.reward_scale.copy_(torch.where(deviation > 1e-30, deviation.reciprocal(), 1.0))
+
+    def set_first_limit(self, rewards: Tensor) -> None:
+        """From a first rollout's own typical reward: the geometric mean of those that are not 0."""
+        paid = rewards != 0
+        typical = (rewards.abs().where(paid, 1).log().sum() / paid.sum()).exp()
+        self.first_limit.copy_((_WILD * typical).nan_to_num(math.inf, math.inf))
 
     def _limited(self, rewards: Tensor) -> Tensor:
         """For the statistics, no reward is larger than the root sum of all squared returns so far.

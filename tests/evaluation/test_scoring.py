@@ -9,6 +9,7 @@ import pytest
 import scipy.stats
 import torch
 from PIL import Image
+from python_envs import TwoOfEight
 from small_runs import Counter, small, train
 
 import puffer_train as pt
@@ -182,3 +183,16 @@ def test_the_example_on_the_python_page_runs(tmp_path, monkeypatch, capsys):
     assert names["action"] in (0, 1)
     assert names["trainer"].config.train.ent_coef == 0.001
     assert float(capsys.readouterr().out.splitlines()[-1]) >= 8
+
+
+@pytest.mark.parametrize("engine", ["fused", "ops", "reference"])
+def test_a_mask_is_obeyed_by_an_agent_that_trained_without_one(device, engine):
+    class Lenient(TwoOfEight):
+        def step(self, action):
+            return super().step(self.legal.argmax())
+
+    config = small(None, 1, env=None)
+    with pt.Trainer(config, lambda: Lenient("nowhere"), run_folder=False) as trainer:
+        agent = trainer.agent()
+    # TwoOfEight raises at an illegal action.
+    assert pt.evaluate(agent, TwoOfEight, episodes=3, device=device, engine=engine).episodes == 3
