@@ -36,8 +36,9 @@ class ScriptedEngine(ActingEngine):
 
 
 @contextmanager
-def playing(source, agents=1, horizon=7, parameters=None, device="cpu", **options):
+def playing(source, agents=None, horizon=7, parameters=None, device="cpu", **options):
     """Gives the environment and its collector."""
+    agents = agents or getattr(source, "num_envs", 1)
     options = {"seed": 0, "num_workers": 0, **options}
     env_options = EnvOptions(
         agents, device=torch.device(device), parameters=parameters or {}, **options

@@ -16,9 +16,7 @@ from puffer_train.collect.choice import make_collector
 from puffer_train.core.environment import EnvOptions
 from puffer_train.core.errors import RunError
 from puffer_train.core.spaces import Layout, Spaces
-from puffer_train.core.spaces.actions import UNBOUNDED
-from puffer_train.core.spaces.description import spell
-from puffer_train.core.spaces.observations import image_shape
+from puffer_train.core.spaces.description import UNBOUNDED, spell
 from puffer_train.engines.base import ActingEngine, RngKey
 from puffer_train.environments.hosted import PythonEnvironment
 from puffer_train.environments.placement import open_python_environment
@@ -42,8 +40,9 @@ _FIXES = {
         "From reset() and step(), give one flag for each choice, and allow at least one choice of "
         "each discrete action: add a choice that does nothing if need be.",
     ),
-    "declare": ("spaces", "Return what the space declares, or declare what is returned."),
     "step() returned": ("spaces", "Return all five, as Gymnasium has done since 0.26."),
+    "declare": ("spaces", "Return what the space declares, or declare what is returned."),
+    "must be": ("values", "Return real numbers, and one reward and two booleans for each agent."),
     "": ("values", f"Keep every number finite. {FAULT_ADVICE}"),
 }
 
@@ -74,7 +73,7 @@ class _Play:
     """What some random play showed."""
 
     environment: PythonEnvironment
-    env_options: list[Tensor]  # the first rollout's observations and rewards
+    first_rollout: list[Tensor]  # its observations and rewards
     lowest: np.ndarray  # of each feature, and then of each pixel
     highest: np.ndarray
     rewards: np.ndarray
@@ -91,6 +90,8 @@ def check_python(source: Any, parameters: Mapping[str, Any], steps: int, seed: i
         play = _play(source, env_options, steps)
         _state_facts(report, play)
         _check_spaces(report, play.environment.spaces)
+        for notice in play.environment.notices:
+            report.warning(*notice)
         _check_observations(report, play)
         _check_rewards_and_speed(report, play, steps)
         _check_seeding(report, source, env_options, play)
@@ -103,7 +104,9 @@ def check_python(source: Any, parameters: Mapping[str, Any], steps: int, seed: i
 
 
 def _play(source: Any, env_options: EnvOptions, steps: int, action_seed: int = 0) -> _Play:
-    with closing(open_python_environment(source, env_options)) as environment:
+    environment = cast(PythonEnvironment, open_python_environment(source, env_options))
+    with closing(environment):
+        environment.quiet = True
         player = RandomPlayer(environment.spaces.layout, action_seed)
         rng = RngKey(0, torch.zeros(1, dtype=torch.int64))
         state = torch.zeros(environment.num_agents, 0, dtype=torch.float32, device="cpu")
@@ -124,8 +127,7 @@ def _play(source: Any, env_options: EnvOptions, steps: int, action_seed: int = 0
                 break
         lowest, highest = (bound.numpy() for bound in torch.stack(extremes).aminmax(dim=0))
         paid = torch.cat(rewards).double().numpy()
-        hosted = cast(PythonEnvironment, environment)
-        return _Play(hosted, first, lowest, highest, paid, len(paid) / seconds)
+        return _Play(environment, first, lowest, highest, paid, len(paid) / seconds)
 
 
 def _state_facts(report: Report, play: _Play) -> None:
@@ -150,14 +152,6 @@ def _check_spaces(report: Report, spaces: Spaces) -> None:
         report.warning(
             "spaces", f"the policy does not see {unused}.", "If it matters, give it as numbers."
         )
-    for part in spaces.observation_parts:
-        if part.leaf.use == "numbers" and part.leaf.size >= 1024 and image_shape(part.leaf):
-            report.warning(
-                "spaces",
-                f"{spell('observation', part.path)} is shaped like a picture but is "
-                f"{part.leaf.dtype}, so it gets no convolutions.",
-                "Give pictures as uint8, from 0 to 255.",
-            )
     for action in spaces.action_parts:
         if action.leaf.use == "continuous" and (np.abs(action.bounds) >= UNBOUNDED).any():
             report.warning(
@@ -232,7 +226,7 @@ def _check_rewards_and_speed(report: Report, play: _Play, steps: int) -> None:
 def _check_seeding(report: Report, source: Any, env_options: EnvOptions, play: _Play) -> None:
     def repeats(**changes: Any) -> bool:
         again = _play(source, replace(env_options, **changes), HORIZON)
-        return all(map(torch.equal, again.env_options, play.env_options))
+        return all(map(torch.equal, again.first_rollout, play.first_rollout))
 
     if not repeats():
         report.error(

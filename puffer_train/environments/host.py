@@ -152,7 +152,7 @@ class Host:
 
     def attach(self, buffers: Buffers, groups: list[range], rules: Rules) -> None:
         """`groups` has this process's instances of each group."""
-        for method in ("reset", "publish", "restart", "cut_off"):
+        for method in ("reset", "publish", "restart", "truncate"):
             self._switch_before(method)
         for group, instances in enumerate(groups):
             if instances:

@@ -8,10 +8,12 @@ import torch
 from puffer_train.core.environment import Environment, EnvOptions
 from puffer_train.core.notes import note
 from puffer_train.core.schema import TOTALS
-from puffer_train.environments.buffers import TRUNCATED_UNSEEN
+from puffer_train.core.spaces.values import Notice
 from puffer_train.environments.host import EnvDescription
 from puffer_train.environments.pool import Pool
 from puffer_train.environments.shard import FAULT_METRIC, Episode
+
+MOST_ALIKE = 5  # notices with one fix: the keys of an info may be new in every episode
 
 
 class PythonEnvironment(Environment):
@@ -40,7 +42,9 @@ class PythonEnvironment(Environment):
         self.episode_quota, self.metric_names = env_options.episode_quota(agents), ()
         self.totals = torch.zeros(agents, len(TOTALS), dtype=torch.float64, device=on)
         self._columns: dict[str, int] = {}
-        self._said: set[str] = set()
+        self.notices: list[Notice] = []
+        self.quiet = False  # the notices are only kept, for a caller that shows them itself
+        self._noted_fault = False
         if self.survives_faults:
             self.column_of(FAULT_METRIC)
 
@@ -73,24 +77,22 @@ class PythonEnvironment(Environment):
     def close(self) -> None:
         self.pool.close()
 
-    def note_missing_final_observation(self) -> None:
-        self._note_once(
-            "unseen",
-            f"{self.name} gives no final observation at a time limit, so the value of the "
-            "observation before it stands in.",
-        )
+    def pass_on(self, notices: list[Notice]) -> None:
+        """Every process finds its own, and the user hears each once."""
+        for notice in notices:
+            alike = [other for other in self.notices if other.fix == notice.fix]
+            if notice not in alike and len(alike) < MOST_ALIKE:
+                self.notices.append(notice)
+                if not self.quiet:
+                    note(f"{self.name}: {notice.problem} {notice.fix}")
 
     def note_fault(self, fault: str) -> None:
-        self._note_once(
-            "fault",
-            f"{fault}\nThat episode was ended, as vec.on_fault = reset. The figure {FAULT_METRIC} "
-            "is the share of episodes that end so.",
-        )
-
-    def _note_once(self, topic: str, message: str) -> None:
-        if topic not in self._said:
-            self._said.add(topic)
-            note(message)
+        if not self._noted_fault:
+            self._noted_fault = True
+            note(
+                f"{fault}\nThat episode was ended, as vec.on_fault = reset. The metric "
+                f"{FAULT_METRIC} is the share of episodes that end so."
+            )
 
 
 class HostEnvironment(PythonEnvironment):
@@ -99,9 +101,9 @@ class HostEnvironment(PythonEnvironment):
     def __init__(self, pool: Pool, description: EnvDescription, env_options: EnvOptions) -> None:
         agents = len(pool.buffers.rewards)
         super().__init__(pool, description, agents, env_options, torch.device("cpu"))
-        self._description = description
         self._finished = [0] * agents  # each agent's episodes
         self._episodes: list[Episode] = []
+        self._logs: list[dict[str, float]] = []
         self._collecting = False
 
     def begin_rollout(self) -> bool:
@@ -112,28 +114,28 @@ class HostEnvironment(PythonEnvironment):
         return broken_off
 
     def finish_step(self, group: int) -> None:
-        outcomes = self.pool.finish_step(group)
-        for outcome in outcomes:
+        for outcome in self.pool.finish_step(group):
             self._episodes += outcome.episodes
+            self._logs += outcome.logs
+            self.pass_on(outcome.notices)
             for fault in outcome.faults:
                 self.note_fault(fault)
-        if outcomes and self._description.batched and not any(o.faults for o in outcomes):
-            endings = self.pool.buffers.endings[self.pool.groups[group]]
-            if TRUNCATED_UNSEEN in endings.tobytes():
-                self.note_missing_final_observation()
 
     def end_rollout(self) -> None:
         totals, quota = self.totals.numpy(), self.episode_quota
-        for row, reward, length, cut_off, figures in self._episodes:
+        counted = [(0, log) for log in self._logs]
+        for row, reward, length, unfinished, metrics in self._episodes:
             self._finished[row] += 1
-            if quota is not None and self._finished[row] > quota:
-                continue
-            totals[row, : len(TOTALS)] += (1, reward, reward * reward, length, cut_off)
-            for name, value in figures.items():
+            if quota is None or self._finished[row] <= quota:
+                totals[row, : len(TOTALS)] += (1, reward, reward * reward, length, unfinished)
+                counted.append((row, metrics))
+        for row, metrics in counted:
+            for name, value in metrics.items():
                 column = self.column_of(name)
                 if column >= totals.shape[1]:
                     totals = self.totals.numpy()
                 totals[row, column] += value
                 totals[row, column + 1] += 1
         self._episodes.clear()
+        self._logs.clear()
         self._collecting = False

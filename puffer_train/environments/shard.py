@@ -9,8 +9,8 @@ import numpy as np
 
 from puffer_train.core.errors import RunError
 from puffer_train.core.spaces import SpaceError, Spaces
-from puffer_train.core.spaces.description import spell
-from puffer_train.environments.adapters.base import Adapter, metrics_in
+from puffer_train.core.spaces.values import Notice
+from puffer_train.environments.adapters import Adapter
 from puffer_train.environments.buffers import (
     TRUNCATED,
     TRUNCATED_UNSEEN,
@@ -35,14 +35,16 @@ class Episode(NamedTuple):
     row: int
     total_reward: float
     length: int
-    cut_off: bool  # by `max_episode_steps`
-    figures: dict[str, float]
+    unfinished: bool  # truncated by `max_episode_steps`
+    metrics: dict[str, float]
 
 
 @dataclass
 class Outcome:
     episodes: list[Episode] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)  # those that were survived
+    logs: list[dict[str, float]] = field(default_factory=list)  # metrics of no one episode
+    notices: list[Notice] = field(default_factory=list)
 
 
 def users_traceback(error: BaseException) -> str:
@@ -59,8 +61,7 @@ def name_feature(spaces: Spaces, column: int) -> str:
         for part in spaces.observation_parts
         if part.leaf.use != "image" and column < part.columns.stop
     )
-    index = np.unravel_index(column - part.columns.start, part.leaf.shape)
-    return spell("observation", (*part.path, *map(int, index)))
+    return part.name_of(column - part.columns.start)
 
 
 class Shard:
@@ -70,8 +71,12 @@ class Shard:
         self.adapters, self.first, self.out, self.rules = adapters, first, out, rules
         self.width = adapters[0].agents
         self.spans = [slice(i * self.width, (i + 1) * self.width) for i in range(len(adapters))]
+        self.converter = rules.spaces.converter()
+        self.logs: list[dict[str, float]] = []
         for adapter, span in zip(adapters, self.spans, strict=True):
-            adapter.attach(rules.spaces, out[span])
+            adapter.attach(rules.spaces, out[span], self.converter, self.logs)
+        if first == 0:
+            adapters[0].review(rules.spaces, self.converter)
         self.steps = 0
         self.returns = np.zeros(len(out.rewards))
         self.lengths = np.zeros(len(out.rewards), np.int64)
@@ -82,7 +87,7 @@ class Shard:
         """Write the first observations: of the resets already made, or of new ones."""
         self.returns[:] = self.lengths[:] = self.out.endings[:] = self.out.rewards[:] = 0
         for index, adapter in enumerate(self.adapters):
-            adapter.last_infos.clear()
+            adapter.metrics.clear()
             try:
                 if reset:
                     adapter.reset(None)
@@ -96,6 +101,7 @@ class Shard:
         """None where there is nothing to tell."""
         out, rules = self.out, self.rules
         self.steps += 1
+        self.converter.begin_step()
         self.lengths += out.acting
         out.rewards.fill(0)
         out.endings.fill(0)
@@ -111,15 +117,17 @@ class Shard:
                 faults.update(dict.fromkeys(range(span.start, span.stop), error))
 
         limit = rules.max_episode_steps
-        cut_off = self._cut_off(limit, faults) if limit else set()
+        unfinished = self._enforce_limit(limit, faults) if limit else set()
         faults = self._problems() | faults
         messages = self._survive(faults) if faults else []
         self.returns += out.rewards
-        if not messages and not out.endings.any():
+        if not (messages or self.logs or self.converter.notices or out.endings.any()):
             return None
-        return Outcome(self._finish_episodes(cut_off, faults), messages[:1])
+        episodes, logs = self._finish_episodes(unfinished, faults), self.logs.copy()
+        self.logs.clear()
+        return Outcome(episodes, messages[:1], logs, self.converter.take_notices())
 
-    def _cut_off(self, limit: int, faults: dict[int, str | BaseException]) -> set[int]:
+    def _enforce_limit(self, limit: int, faults: dict[int, str | BaseException]) -> set[int]:
         going = self.out.endings == 0
         over = going & (self.lengths >= limit)
         over[list(faults)] = False
@@ -129,7 +137,7 @@ class Shard:
             over &= self.out.acting  # so that the others get as many moves, and answer the last
         for index in np.unique(np.flatnonzero(over) // self.width):
             try:
-                self.adapters[index].cut_off(over[self.spans[index]])
+                self.adapters[index].truncate(over[self.spans[index]])
             except RAISED as error:
                 raise RunError(self._describe(index * self.width, error)) from error
         return set(np.flatnonzero(going & (self.out.endings != 0)).tolist())
@@ -137,7 +145,7 @@ class Shard:
     def _problems(self) -> dict[int, str | BaseException]:
         """What is wrong, by row. The rows of those who are not acting are first made harmless."""
         out = self.out
-        if not out.acting.all():
+        if False in out.acting.tobytes():  # a tenth of the time that `all` takes on so few
             idle = ~out.acting
             out.features[idle], out.pixels[idle], out.masks[idle] = 0, 0, True
         problems: dict[int, str | BaseException] = {}
@@ -150,7 +158,7 @@ class Shard:
             for row in np.flatnonzero(~(np.abs(out.rewards) <= LARGEST_REWARD)).tolist():
                 problems[row] = f"the reward is {out.rewards[row]}"
         self._check_finite(out.features, "", problems)
-        if out.endings.any():
+        if TRUNCATED in out.endings.tobytes():
             out.final_features[out.endings != TRUNCATED] = 0
             self._check_finite(out.final_features, "the final ", problems)
         return problems
@@ -163,10 +171,12 @@ class Shard:
             for row in np.flatnonzero(~finite.all(axis=1)).tolist():
                 column = int(finite[row].argmin())
                 name = name_feature(self.rules.spaces, column)
-                problems[row] = f"{which}{name} is {features[row, column]}"
+                value = features[row, column]
+                overflow = ", or too large for float32" if np.isinf(value) else ""
+                problems[row] = f"{which}{name} is {value}{overflow}"
 
     def _survive(self, faults: dict[int, str | BaseException]) -> list[str]:
-        """End the faulty episodes without a reward, as if cut off, and start new ones."""
+        """End the faulty episodes without a reward, as if truncated, and start new ones."""
         messages = [self._describe(row, fault) for row, fault in sorted(faults.items())[:1]]
         if not self.rules.survive_faults:
             raise RunError(f"{messages[0]} {FAULT_ADVICE}")
@@ -192,19 +202,21 @@ class Shard:
         return messages
 
     def _finish_episodes(
-        self, cut_off: set[int], faults: dict[int, str | BaseException]
+        self, unfinished: set[int], faults: dict[int, str | BaseException]
     ) -> list[Episode]:
         episodes = []
         for row in np.flatnonzero(self.out.endings).tolist():
             index, own_row = divmod(row, self.width)
-            figures = metrics_in(self.adapters[index].last_infos.pop(own_row, None))
+            metrics = self.adapters[index].metrics.pop(own_row, {})
             if self.rules.survive_faults:
-                figures[FAULT_METRIC] = float(row in faults)
+                if FAULT_METRIC in metrics:
+                    self.converter.tell_of_collision(FAULT_METRIC)
+                metrics[FAULT_METRIC] = float(row in faults)
             total, length = self.returns[row].item(), self.lengths[row].item()
             self.returns[row] = self.lengths[row] = 0
             if length or total:
                 agent = self.first * self.width + row
-                episodes.append(Episode(agent, total, length, row in cut_off, figures))
+                episodes.append(Episode(agent, total, length, row in unfinished, metrics))
         return episodes
 
     def _describe(self, row: int, fault: str | BaseException) -> str:

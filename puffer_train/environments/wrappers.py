@@ -23,6 +23,10 @@ def layers(env: Any) -> Iterator[Any]:
         env = attributes.get("env", attributes.get("aec_env"))
 
 
+def find_layer(env: Any, class_name: str) -> Any:
+    return next((layer for layer in layers(env) if is_a(layer, class_name)), None)
+
+
 def owner_of(env: Any, name: str) -> Any:
     """The outermost layer that has the attribute itself, or None."""
     for layer in layers(env):

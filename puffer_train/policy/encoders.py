@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from puffer_train.backend.buffers import Observed
 from puffer_train.core.spaces import Spaces
-from puffer_train.core.spaces.observations import ObservationPart, image_shape
+from puffer_train.core.spaces.description import ObservationPart, image_shape
 
 LARGEST_MAP_SIDE = 8  # convolutions halve a picture until it is no larger
 MOST_CHANNELS = 64

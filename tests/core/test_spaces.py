@@ -59,7 +59,7 @@ def test_observations_are_flattened_as_gymnasium_flattens_them(space):
     rows = ObservedArrays(
         np.full_like(expected, np.nan), np.zeros((5, 0), np.uint8), np.zeros((5, 0), bool)
     )
-    spaces.write(batch, None, rows)
+    spaces.converter().write(batch, None, rows)
     parts = [torch.as_tensor(pick(batch, part.path)) for part in spaces.observation_parts]
     in_torch, _ = TensorCodec(spaces).encode(parts)
 
@@ -129,7 +129,14 @@ def test_rows_are_restored_to_the_observation_for_a_users_own_module():
 
 @pytest.mark.parametrize(
     ("shape", "is_image"),
-    [((84, 84), 1), ((64, 64, 3), 1), ((4, 84, 84), 1), ((4, 32, 32, 3), 1), ((7, 7, 3), 0)],
+    [
+        ((84, 84), 1),
+        ((64, 64, 3), 1),
+        ((4, 84, 84), 1),
+        ((4, 32, 32, 3), 1),
+        ((32, 32, 3, 4), 1),
+        ((7, 7, 3), 0),
+    ],
 )
 def test_pictures_stay_bytes_and_small_grids_are_numbers(shape, is_image):
     layout = Spaces.from_gymnasium(gym.Box(0, 255, shape, np.uint8), TWO).layout
@@ -160,7 +167,7 @@ def test_a_mask_may_be_flat_or_nested_as_the_action_is(space, mask, flags):
         (VECTOR, np.zeros(1), None, r"declares shape \(3,\)"),
         (gym.Box(0, 1, (1,)), None, None, "observation is None"),
         (gym.Discrete(3, start=1), 0, None, "is 0.* values from 1 to 3"),
-        (gym.Box(0, 255, (16, 16), np.uint8), np.ones((16, 16)), None, "of float64.* of uint8"),
+        (gym.Box(0, 255, (16, 16), np.uint8), np.full((16, 16), 0.5), None, "holds 0.5.* uint8"),
         (gym.MultiDiscrete([2, 2]), [2, 0], None, "values from 0 to 1"),
         (gym.Dict(arm=VECTOR), {}, None, r"observation\['arm'\] is missing"),
         (VECTOR, np.zeros(3), [1], "has 1 flags, but the action space needs 2"),
@@ -169,6 +176,25 @@ def test_a_mask_may_be_flat_or_nested_as_the_action_is(space, mask, flags):
 def test_a_value_that_does_not_fit_is_named(space, observation, mask, message):
     with pytest.raises(SpaceError, match=message):
         Spaces.from_gymnasium(space, TWO).encode(observation, mask)
+
+
+def test_a_policy_does_not_fit_spaces_that_put_the_same_numbers_elsewhere():
+    def fits(one, other):
+        return Spaces.from_gymnasium(one, TWO).fits(Spaces.from_gymnasium(other, TWO))
+
+    def named(*names):
+        return gym.Dict([(name, VECTOR) for name in names])
+
+    assert fits(gym.Box(0, 1, (2, 3)), gym.Box(-5, 5, (6,)))
+    assert not fits(gym.Box(0, 1, (2, 3)), gym.Box(0, 1, (3, 2)))
+    assert fits(named("arm", "goal"), named("hand", "target"))
+    assert not fits(named("arm", "goal"), named("goal", "arm"))
+
+
+def test_a_stack_of_frames_that_was_stored_as_numbers_is_read_as_numbers():
+    now = Spaces.from_gymnasium(gym.Box(0, 255, (16, 16, 3, 2), np.uint8), TWO)
+    trained = Spaces.from_json(now.to_json().replace('"image"', '"numbers"'))
+    assert now.as_trained(trained).layout == Layout(features=1536, heads=(2,))
 
 
 def test_spaces_that_cannot_be_learned_are_refused():

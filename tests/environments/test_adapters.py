@@ -9,7 +9,7 @@ from python_envs import NUMBER, Counter, TwoOfEight
 from scripted import means, play, playing
 
 from puffer_train.core.errors import UsageError
-from puffer_train.environments.adapters.base import metrics_in
+from puffer_train.core.spaces import Spaces
 
 MODES = ["NextStep", "SameStep", "Disabled"] if hasattr(gym.vector, "AutoresetMode") else [None]
 
@@ -32,9 +32,10 @@ def test_termination_ends_the_value_and_the_memory():
     assert "label" not in found
 
 
-def test_only_finite_numbers_are_figures():
+def test_only_finite_numbers_are_metrics():
     info = {"won": np.True_, "laps": 3, "hash": 10**400, "time": np.nan, "path": np.zeros(2)}
-    assert metrics_in(info) == {"won": 1, "laps": 3}
+    converter = Spaces.from_gymnasium(NUMBER, NUMBER).converter()
+    assert converter.metrics(info) == {"won": 1, "laps": 3}
 
 
 @pytest.mark.parametrize(
@@ -172,10 +173,13 @@ def test_an_environment_renders_though_it_takes_no_render_mode(make):
         assert environment.frames_per_second == 12
 
 
-def test_a_puffer_env_is_played_through_its_own_buffers(tmp_path, monkeypatch, caplog):
+@pytest.fixture
+def pufferlib(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # importing it leaves a link in the current folder
-    pufferlib = pytest.importorskip("pufferlib")
+    return pytest.importorskip("pufferlib")
 
+
+def test_a_puffer_env_is_played_through_its_own_buffers(pufferlib, caplog):
     class Herd(pufferlib.PufferEnv):
         """Agent 0 terminates at age 2. Agent 1 is cut off at 3, and sits the next step out."""
 
@@ -204,3 +208,59 @@ def test_a_puffer_env_is_played_through_its_own_buffers(tmp_path, monkeypatch, c
     assert rollout.rewards[2:].tolist() == [[1, 2, 1, 2, 1], [2, 1, 2, 0, 2]]
     assert rollout.next_values[2:].tolist() == [[101, 0, 101, 0, 101], [101, 202, 202, 0, 101]]
     assert "no final observation" in caplog.text
+
+
+@pytest.fixture
+def respawning(pufferlib):
+    class Respawning(pufferlib.PufferEnv):
+        """No agent is ever terminal. Every third step it logs that step's number."""
+
+        single_observation_space, single_action_space = NUMBER, gym.spaces.Discrete(2)
+
+        def __init__(self, agents=2, in_place=True, buf=None, seed=0):
+            self.num_agents, self.in_place, self.steps = agents, in_place, 0
+            super().__init__(buf)
+
+        def reset(self, seed=None):
+            return self.observations, []
+
+        def step(self, actions):
+            self.steps += 1
+            logs = [] if self.steps % 3 else [{"score": self.steps}]
+            rewards = self.rewards if self.in_place else self.rewards + 1
+            return self.observations, rewards, self.terminals, self.truncations, logs
+
+        def close(self):
+            pass
+
+    return Respawning
+
+
+@pytest.mark.parametrize("agents", [1, 2])
+def test_a_puffer_envs_logs_are_reported_though_no_episode_ends(respawning, agents, caplog):
+    _, found = play(respawning(agents), horizon=10)
+    assert (found["episodes"], found["score"], caplog.messages) == (0, 6, [])
+
+
+def test_a_puffer_env_that_returns_what_its_buffers_lack_is_told_of(respawning, caplog):
+    play(respawning(in_place=False))
+    assert "returns other rewards than self.rewards holds" in caplog.text
+
+
+def test_pufferlibs_own_vectors_and_wrappers_get_advice_that_fits(respawning):
+    from pufferlib import emulation, vector
+
+    class One:  # PettingZoo itself needs a newer Gymnasium than PufferLib allows
+        possible_agents = ("a",)
+
+        def observation_space(self, agent):
+            return NUMBER
+
+        def action_space(self, agent):
+            return gym.spaces.Discrete(2)
+
+    with pytest.raises(UsageError, match=r"Serial is not needed.*gave to pufferlib\.vector\.make"):
+        play(vector.make(respawning, backend=vector.Serial, num_envs=2))
+    with pytest.raises(UsageError, match="Return the PettingZoo environment"):
+        play(emulation.PettingZooPufferEnv(One()))
+    assert play(lambda: emulation.GymnasiumPufferEnv(Counter()))[1]["episode_return"] == 3

@@ -3,8 +3,9 @@
 import gymnasium as gym
 import pytest
 import torch
-from python_envs import Counter, Noise, TwoOfEight
+from python_envs import NUMBER, Counter, Noise, TwoOfEight
 from scripted import play, playing
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch_simulator import Clocks
 
 from puffer_train.core.errors import RunError
@@ -76,6 +77,47 @@ def assert_same(found, expected):
 def test_a_simulator_found_in_a_worker_is_brought_home(caplog):
     assert play(lambda: Clocks(2, "cpu"), num_workers=1)[0].agents == 2
     assert "made again in this process" in caplog.text
+
+
+class NeverWaits(TorchDispatchMode):
+    """Fails at the operators that would make the host wait for a GPU."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        assert not operator.name().startswith(("aten::_local_scalar_dense", "aten::nonzero"))
+        return operator(*args, **kwargs or {})
+
+
+class Doubtful(Clocks):
+    """Each of its values has a type whose values need checking."""
+
+    def __init__(self, num_envs, device, mode):
+        super().__init__(num_envs, device, final=mode == "SameStep")
+        self.metadata = {"autoreset_mode": mode}
+        self.single_action_space = gym.spaces.MultiDiscrete([2])
+        picture = gym.spaces.Box(0, 255, (16, 16), "uint8")
+        self.single_observation_space = gym.spaces.Tuple([NUMBER, gym.spaces.Discrete(9), picture])
+
+    def observe(self):
+        return self.age.double(), self.age.clone(), self.age.long()[:, None, None].repeat(1, 16, 16)
+
+    def action_masks(self):
+        return torch.ones(self.num_envs, 2, device=self.device)
+
+    def step(self, action):
+        observation, reward, terminated, truncated, info = super().step(action)
+        return observation, reward, terminated.float(), truncated, info | {"level": 3}
+
+
+@pytest.mark.parametrize("mode", ["SameStep", "NextStep"])
+def test_checking_a_simulators_values_asks_nothing_of_its_device(mode, device):
+    options = {"parameters": {"mode": mode}, "max_episode_steps": 9, "on_fault": "reset"}
+    with playing(Doubtful, agents=4, device=device, **options) as (simulator, _):
+        simulator.begin_rollout()
+        actions, rewards = torch.ones(4, 1, device=device), torch.zeros(4, device=device)
+        with NeverWaits():
+            simulator.step(actions, rewards, None)
+            simulator.step(actions, rewards, None)
+    assert simulator.terminated.tolist() == [True, False, True, False]
 
 
 @pytest.mark.gpu

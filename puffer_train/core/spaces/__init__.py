@@ -3,27 +3,26 @@
 import json
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from puffer_train.core.errors import UsageError
+from puffer_train.core.notes import note
 from puffer_train.core.schema import Layout
-from puffer_train.core.spaces import actions, description, observations
+from puffer_train.core.spaces import description
 from puffer_train.core.spaces.description import Branch, Leaf, Node, assemble, leaves, spell
-from puffer_train.core.spaces.observations import MASK_KEY, SpaceError
+from puffer_train.core.spaces.values import (
+    Converter,
+    Notice,
+    ObservedArrays,
+    SpaceError,
+    is_regrouped,
+)
 
 __all__ = ["Layout", "ObservedArrays", "SpaceError", "Spaces"]
 
 FORMAT_VERSION = 1
-
-
-class ObservedArrays(NamedTuple):
-    """The NumPy twin of `rollout.Observed`."""
-
-    features: np.ndarray
-    pixels: np.ndarray
-    masks: np.ndarray
 
 
 class Spaces:
@@ -31,8 +30,8 @@ class Spaces:
 
     def __init__(self, observation: Node, action: Node, masked: bool) -> None:
         self.observation, self.action = observation, action
-        self.observation_parts = observations.observation_parts(observation)
-        self.action_parts = actions.action_parts(action)
+        self.observation_parts = description.observation_parts(observation)
+        self.action_parts = description.action_parts(action)
         self.mask_in_observation = any(leaf.use == "mask" for _, leaf in leaves(observation))
 
         choices = [part.leaf for part in self.action_parts if part.leaf.use == "choice"]
@@ -51,9 +50,8 @@ class Spaces:
         cls, observation_space: Any, action_space: Any, masked: bool = False
     ) -> "Spaces":
         """`masked`: masks come by another way than in the observation."""
-        return cls._choose_uses(
-            description.describe(observation_space), description.describe(action_space), masked
-        )
+        observation = description.withhold_privileged(description.describe(observation_space))
+        return cls._choose_uses(observation, description.describe(action_space), masked)
 
     @classmethod
     def from_layout(
@@ -75,9 +73,13 @@ class Spaces:
 
     @classmethod
     def _choose_uses(cls, observation: Node, action: Node, masked: bool) -> "Spaces":
-        action = actions.choose_uses(action)
+        action = description.choose_action_uses(action)
         has_choices = any(leaf.use == "choice" for _, leaf in leaves(action))
-        spaces = cls(observations.choose_uses(observation, has_choices=has_choices), action, masked)
+        spaces = cls(
+            description.choose_observation_uses(observation, has_choices=has_choices),
+            action,
+            masked,
+        )
         if not spaces.observation_parts:
             parts = ", ".join(spaces.unused) or "it is empty"
             raise UsageError(
@@ -100,7 +102,41 @@ class Spaces:
     def unused(self) -> list[str]:
         """The parts of the observation that the policy does not see, for a note."""
         found = leaves(self.observation)
-        return [f"{spell('observation', path)}, a {x.kind}" for path, x in found if not x.known]
+        kinds = {description.PRIVILEGED: "group of privileged observations"}
+        return [
+            f"{spell('observation', path)}, a {kinds.get(leaf.kind, leaf.kind)}"
+            for path, leaf in found
+            if not leaf.known
+        ]
+
+    @property
+    def notices(self) -> list[Notice]:
+        """Of the parts that look like pictures and are taken as plain numbers."""
+        return [
+            Notice(
+                "spaces",
+                f"{part.name} is shaped like a picture, {part.leaf.shape} of {part.leaf.dtype}, "
+                "but gets no convolutions.",
+                "Give pictures as uint8, from 0 to 255, and shaped (height, width, colours) or "
+                "(frames, height, width, colours).",
+            )
+            for part in self.observation_parts
+            if part.leaf.use == "numbers" and part.leaf.size >= 1024
+            if sum(side >= description.SMALLEST_IMAGE_SIDE for side in part.leaf.shape) >= 2
+        ]
+
+    def as_trained(self, trained: "Spaces") -> "Spaces":
+        """An environment's spaces, read as a stored policy has always read them."""
+        observation = description.as_trained(self.observation, trained.observation)
+        spaces = Spaces(observation, self.action, self.layout.masked)
+        if not spaces.fits(trained):
+            return self
+        if len(spaces.unused) < len(self.unused):
+            note(
+                "This policy was trained on privileged observations, such as `critic`, and goes "
+                "on reading them. A new run would withhold them."
+            )
+        return spaces
 
     @property
     def scaled_features(self) -> np.ndarray:
@@ -119,35 +155,47 @@ class Spaces:
     def fits(self, other: "Spaces") -> bool:
         """Whether a policy made for these spaces can play in the other's.
 
-        Bounds may differ, and so may having masks.
+        Bounds may differ, and so may having masks and the names of the parts, but not their order.
         """
 
         def plan(spaces: Spaces) -> Any:
             parts = [(part.leaf.use, part.columns) for part in spaces.observation_parts]
             return replace(spaces.layout, masked=False), parts
 
-        return plan(self) == plan(other)
+        def reordered(ours: Any, theirs: Any) -> bool:
+            paths, others = ([part.path for part in parts] for parts in (ours, theirs))
+            return paths != others and set(paths) == set(others)
+
+        pairs = zip(self.observation_parts, other.observation_parts, strict=True)
+        return (
+            plan(self) == plan(other)
+            and all(is_regrouped(one.leaf.shape, two.leaf.shape) for one, two in pairs)
+            and not reordered(self.observation_parts, other.observation_parts)
+            and not reordered(self.action_parts, other.action_parts)
+        )
+
+    def converter(self) -> Converter:
+        return Converter(self.observation, self.action)
+
+    _own_converter = cached_property(converter)
 
     def encode(self, observation: Any, mask: Any = None) -> ObservedArrays:
         """One agent's rows. `masks` is empty unless the spaces have masks or one is given."""
-        layout = self.layout
+        layout, converter = self.layout, self._own_converter
         rows = ObservedArrays(
             np.zeros(layout.features, np.float32),
             np.zeros(layout.pixels, np.uint8),
             np.ones(layout.logits if layout.masked or mask is not None else 0, bool),
         )
-        self.write(observation, mask, rows)
+        converter.begin_step()
+        try:
+            with np.errstate(over="raise"):
+                converter.write(observation, mask, rows)
+        except FloatingPointError:
+            raise SpaceError("the observation has a number too large for float32") from None
+        for notice in converter.take_notices():
+            note(f"In Agent.act, {notice.problem} {notice.fix}")
         return rows
-
-    def write(self, observation: Any, mask: Any, out: ObservedArrays) -> None:
-        """`encode` in place, for one agent or for a batch as a vector environment gives it."""
-        features, pixels, masks = out
-        for part in self.observation_parts:
-            part.write(observation, features, pixels)
-        if masks.size:
-            if mask is None and self.mask_in_observation:
-                mask = observation.get(MASK_KEY)
-            actions.write_mask(self.action_parts, mask, masks)
 
     def decode(self, action: Any) -> Any:
         """One (action_size,) row as an action of the environment's own space, within bounds."""
@@ -191,8 +239,8 @@ class Spaces:
                 )
             observation = description.from_data(data["observation"])
             action = description.from_data(data["action"])
-            _check_stored(observation, observations.USES, largest=2**27)
-            _check_stored(action, actions.USES, largest=2**20)
+            _check_stored(observation, description.OBSERVATION_USES, largest=2**27)
+            _check_stored(action, description.ACTION_USES, largest=2**20)
             return cls(observation, action, bool(data["masked"]))
         except (LookupError, TypeError, ArithmeticError, RecursionError) as error:
             raise ValueError(f"the description of the spaces is damaged: {error!r}") from error

@@ -1,12 +1,25 @@
-"""A space as plain data: a tree that needs no Gymnasium and can be stored as JSON."""
+"""A space as plain data, which needs no Gymnasium, and where its leaves lie in the flat rows."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from puffer_train.core.errors import UsageError
+
 Path = tuple[str | int, ...]
+
+OBSERVATION_USES = ("numbers", "one_hot", "index", "image", "mask", "unused")
+ACTION_USES = ("choice", "continuous")
+MASK_KEY = "action_mask"
+PRIVILEGED = "PrivilegedPart"  # the kind of a leaf that stands for what only a critic may see
+LARGEST_ONE_HOT = 1024  # wider parts are embedded, which keeps them narrow in the rollout
+LARGEST_INDEX = 2**24  # what a float32 feature holds exactly
+SMALLEST_IMAGE_SIDE = 16  # smaller arrays of bytes are usually grids of symbols
+LARGEST_BOX_CHOICE = 256  # a Box of whole numbers with a wider range is sampled, then rounded
+UNBOUNDED = 1e18  # bounds from here on stand for none, as finfo.max and iinfo.max often do
 
 _LEAF_KINDS = {
     "Box": "box",
@@ -53,6 +66,10 @@ class Branch:
     kind: str  # "dict" or "tuple"
     children: dict[Any, "Leaf | Branch"]  # a tuple's keys are its positions
 
+    @property
+    def has_mask(self) -> bool:
+        return any(leaf.use == "mask" for _, leaf in leaves(self))
+
 
 Node = Leaf | Branch
 
@@ -83,7 +100,11 @@ def describe(space: Any) -> Node:
         return choices(space.nvec, getattr(space, "start", 0), space.dtype)
     if "MultiBinary" in names:
         return Leaf("multi_binary", np.zeros(space.shape, np.int8), np.ones(space.shape, np.int8))
-    return Leaf(type(space).__name__, np.zeros(0), np.zeros(0))
+    return unusable(type(space).__name__)
+
+
+def unusable(kind: str) -> Leaf:
+    return Leaf(kind, np.zeros(0), np.zeros(0))
 
 
 def _plain(key: Any) -> Any:
@@ -186,3 +207,192 @@ def _bound_to_data(bound: np.ndarray) -> list[Any]:
     flat = bound.ravel()
     values = (flat[:1] if (flat == flat[:1]).all() else flat).tolist()
     return [str(value) if value in (np.inf, -np.inf) else value for value in values]
+
+
+@dataclass(frozen=True)
+class ObservationPart:
+    """A used leaf and its columns, of `pixels` for an image and of `features` otherwise.
+
+    numbers   the values, flattened
+    one_hot   for each element in turn, a 1 at (value - low) among as many columns as it has values
+    index     for each element, value - low; the encoder embeds it
+    image     the bytes, flattened as they came
+    """
+
+    path: Path
+    leaf: Leaf
+    columns: slice
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        return self.leaf.counts.astype(np.int64)
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        """Where each element's values begin among those of the whole part."""
+        return np.cumsum(self.counts) - self.counts
+
+    @cached_property
+    def name(self) -> str:
+        return spell("observation", self.path)
+
+    def name_of(self, element: int) -> str:
+        return spell(self.name, tuple(map(int, np.unravel_index(element, self.leaf.shape))))
+
+    @cached_property
+    def limits(self) -> tuple[Any, Any]:
+        """The least and the greatest whole number that each element's columns can stand for."""
+        if self.leaf.use == "image":
+            return 0, 255
+        return self.leaf.low.ravel().astype(np.int64), self.leaf.high.ravel().astype(np.int64)
+
+    @property
+    def rule(self) -> str:
+        """For a message about a value beyond `limits`."""
+        low, high = self.limits
+        what = "an image of uint8: " if self.leaf.use == "image" else ""
+        return (
+            f"the observation space declares {what}whole values from {np.min(low)} to "
+            f"{np.max(high)}"
+        )
+
+
+def image_shape(leaf: Leaf) -> tuple[int, int, int, int] | None:
+    """The leaf seen as (planes, height, width, colours), if it has the shape of pictures.
+
+    That covers grey frames, colours first or last, and stacks of frames first or last.
+    """
+    shape = leaf.shape
+    if not 2 <= len(shape) <= 4:
+        return None
+    if len(shape) == 4 and max(shape[2:]) < SMALLEST_IMAGE_SIDE <= min(shape[:2]):
+        return 1, shape[0], shape[1], shape[2] * shape[3]
+    colours_last = len(shape) > 2 and shape[-1] < max(SMALLEST_IMAGE_SIDE, shape[-3])
+    *planes, height, width, colours = shape if colours_last else (*shape, 1)
+    if min(height, width) < SMALLEST_IMAGE_SIDE:
+        return None
+    return int(np.prod(planes)), height, width, colours
+
+
+def withhold_privileged(node: Node) -> Node:
+    """Simulators for robots give, beside the actor's group, what no real robot could measure."""
+    if not isinstance(node, Branch) or not node.children.keys() & {"policy", "actor"}:
+        return node
+    children = dict(node.children)
+    for key in children:
+        if {*str(key).lower().split("_")} & {"critic", "privileged", "teacher"}:
+            children[key] = unusable(PRIVILEGED)
+    return Branch(node.kind, children)
+
+
+def as_trained(node: Node, trained: Node) -> Node:
+    """`node`, with each part put to the use that it had in training, as far as the two agree."""
+    if isinstance(node, Leaf) and node.kind == PRIVILEGED:
+        return trained
+    if isinstance(node, Branch) and isinstance(trained, Branch):
+        old = trained.children
+        return Branch(
+            node.kind, {k: as_trained(c, old.get(k, c)) for k, c in node.children.items()}
+        )
+    if isinstance(node, Leaf) and isinstance(trained, Leaf) and trained.use == "numbers":
+        return replace(node, use="numbers") if node.use == "image" else node
+    return node
+
+
+def choose_observation_uses(node: Node, *, has_choices: bool) -> Node:
+    """`has_choices`: the actions have a discrete part, for a mask to apply to."""
+
+    def choose(path: Path, leaf: Leaf) -> Leaf:
+        if not leaf.known or leaf.size == 0:
+            return leaf
+        if path[:1] == (MASK_KEY,) and has_choices:
+            return replace(leaf, use="mask")
+        if leaf.kind in ("discrete", "multi_discrete") and leaf.counts.sum() <= LARGEST_INDEX:
+            return replace(leaf, use="one_hot" if leaf.counts.sum() <= LARGEST_ONE_HOT else "index")
+        if leaf.kind == "box" and leaf.dtype == np.uint8 and image_shape(leaf):
+            return replace(leaf, use="image")
+        return replace(leaf, use="numbers")
+
+    return map_leaves(node, choose)
+
+
+def observation_parts(node: Node) -> tuple[ObservationPart, ...]:
+    parts = []
+    filled = {"features": 0, "pixels": 0}
+    for path, leaf in leaves(node):
+        if leaf.use in ("unused", "mask"):
+            continue
+        row = "pixels" if leaf.use == "image" else "features"
+        width = int(leaf.counts.sum()) if leaf.use == "one_hot" else leaf.size
+        parts.append(ObservationPart(path, leaf, slice(filled[row], filled[row] + width)))
+        filled[row] += width
+    return tuple(parts)
+
+
+@dataclass(frozen=True)
+class ActionPart:
+    """A leaf and its columns of the action row.
+
+    choice       each element is a head; its value is low + the index
+    continuous   its value is clip(center + radius * sample, low, high), rounded if whole
+    """
+
+    path: Path
+    leaf: Leaf
+    columns: slice
+    logits: slice  # its columns of a mask; empty for a continuous part
+
+    @cached_property
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        """Flat float64 bounds, whose conversion to the leaf's type cannot overflow."""
+        limit = np.inf if self.leaf.dtype.kind == "f" else UNBOUNDED
+        low, high = (b.astype(np.float64).ravel() for b in (self.leaf.low, self.leaf.high))
+        return low.clip(-limit, limit), high.clip(-limit, limit)
+
+    @cached_property
+    def center_and_radius(self) -> tuple[np.ndarray, np.ndarray]:
+        """Samples of ±1 reach the bounds. Where one is lacking, the radius is 1."""
+        low, high = self.bounds
+        has_low, has_high = low > -UNBOUNDED, high < UNBOUNDED
+        start = np.where(has_low, low, np.where(has_high, high - 2, -1))
+        end = np.where(has_high, high, start + 2)
+        return (start + end) / 2, (end - start) / 2
+
+    def decode(self, actions: np.ndarray) -> np.ndarray:
+        """(..., action_size) to a new (..., *shape) array of the leaf's type."""
+        leaf, values = self.leaf, actions[..., self.columns]
+        low, high = self.bounds
+        if leaf.use == "choice":
+            values = values + low
+        else:
+            center, radius = self.center_and_radius
+            values = np.minimum(np.maximum(center + radius * values, low), high)
+            if leaf.dtype.kind != "f":
+                values = np.rint(values)
+        return values.astype(leaf.dtype).reshape(actions.shape[:-1] + leaf.shape)
+
+
+def choose_action_uses(node: Node) -> Node:
+    def choose(path: Path, leaf: Leaf) -> Leaf:
+        if not leaf.known:
+            raise UsageError(
+                f"{spell('action', path)} is a {leaf.kind}, which a policy cannot produce. "
+                "Use Box, Discrete, MultiDiscrete or MultiBinary, alone or in a Dict or Tuple."
+            )
+        few = leaf.dtype.kind != "f" and (leaf.counts <= LARGEST_BOX_CHOICE).all()
+        return replace(leaf, use="choice" if leaf.kind != "box" or few else "continuous")
+
+    return map_leaves(node, choose)
+
+
+def action_parts(node: Node) -> tuple[ActionPart, ...]:
+    heads = sum(leaf.size for _, leaf in leaves(node) if leaf.use == "choice")
+    column = {"choice": 0, "continuous": heads}
+    parts, logit = [], 0
+    for path, leaf in leaves(node):
+        logits = int(leaf.counts.sum()) if leaf.use == "choice" else 0
+        columns = slice(column[leaf.use], column[leaf.use] + leaf.size)
+        parts.append(ActionPart(path, leaf, columns, slice(logit, logit + logits)))
+        column[leaf.use] += leaf.size
+        logit += logits
+    return tuple(parts)

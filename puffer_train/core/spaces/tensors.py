@@ -1,6 +1,6 @@
-"""`Spaces.write` and `Spaces.decode_batch` in torch: on any device, and traceable for export."""
+"""`Converter.write` and `Spaces.decode_batch` in torch: on any device, and traceable for export."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from puffer_train.core.spaces import Spaces
-from puffer_train.core.spaces.actions import ActionPart
-from puffer_train.core.spaces.description import assemble, leaves
-from puffer_train.core.spaces.observations import ObservationPart
+from puffer_train.core.spaces.description import ActionPart, ObservationPart, assemble, leaves
+from puffer_train.core.spaces.values import is_whole_within
 
 
 def torch_dtype(dtype: np.dtype) -> torch.dtype:
@@ -27,6 +26,7 @@ class _Constants(nn.Module):
 
 class _ObservationCodec(_Constants):
     low: Tensor
+    high: Tensor
     element: Tensor  # for each one-hot column, the element it belongs to
     value: Tensor  # and the value it stands for
 
@@ -35,8 +35,8 @@ class _ObservationCodec(_Constants):
         self.use, self.shape, self.size = part.leaf.use, part.leaf.shape, part.leaf.size
         self.columns = part.columns
         if self.use in ("one_hot", "index"):
-            low = part.leaf.low.ravel().astype(np.int64)
-            self._keep(low=low)
+            low, high = part.limits
+            self._keep(low=low, high=high)
         if self.use == "one_hot":
             element = np.repeat(np.arange(self.size), part.counts)
             self._keep(
@@ -50,6 +50,13 @@ class _ObservationCodec(_Constants):
         if self.use == "index":
             return (values.long() - self.low).float()
         return values.to(torch.uint8) if self.use == "image" else values.float()
+
+    def misfits(self, values: Tensor) -> Tensor | None:
+        if self.use in ("one_hot", "index"):
+            return ~is_whole_within(values.double(), self.low, self.high).all(1)
+        if self.use == "image" and values.dtype != torch.uint8:
+            return ~is_whole_within(values.float(), 0, 255).all(1)
+        return None
 
     def restore(self, features: Tensor, pixels: Tensor) -> Tensor:
         values = (pixels if self.use == "image" else features)[..., self.columns]
@@ -89,7 +96,7 @@ class _ActionCodec(_Constants):
 
 
 class TensorCodec(nn.Module):
-    """Nothing here checks a value, as that would make the host wait for the device."""
+    """Nothing here makes the host wait for the device."""
 
     def __init__(self, spaces: Spaces) -> None:
         super().__init__()
@@ -107,6 +114,13 @@ class TensorCodec(nn.Module):
             return torch.cat(chosen, 1) if chosen else encoded[0][:, :0].to(dtype)
 
         return join(torch.float32), join(torch.uint8)
+
+    def misfits(self, parts: Sequence[Tensor]) -> Iterator[tuple[ObservationPart, Tensor]]:
+        """For (n, size) parts whose values `encode` might change, the rows in which it would."""
+        all_parts = self.spaces.observation_parts
+        for part, codec, values in zip(all_parts, self._observations, parts, strict=True):
+            if (rows := codec.misfits(values)) is not None:
+                yield part, rows
 
     def decode(self, actions: Tensor) -> list[Tensor]:
         """(n, action_size) rows to one (n, *shape) tensor for each of `spaces.action_parts`."""

@@ -1,18 +1,20 @@
 """What every kind of Python environment is brought to."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from puffer_train.core.errors import UsageError
-from puffer_train.core.spaces import ObservedArrays, SpaceError, Spaces
-from puffer_train.core.spaces.observations import MASK_KEY
+from puffer_train.core.spaces import SpaceError, Spaces
+from puffer_train.core.spaces.description import MASK_KEY
+from puffer_train.core.spaces.values import Converter
 from puffer_train.environments.buffers import Buffers
+from puffer_train.environments.wrappers import find_attribute, has_attribute
 
 MASK_METHOD = "action_masks"
-LARGEST_METRIC = 1e300  # so that sums stay finite. NaN fails the comparison too
+_MASK_LOOKALIKES = ("action_masks", "legal_actions", "legal_moves", "valid_actions")
 
 
 class Adapter(ABC):
@@ -27,11 +29,16 @@ class Adapter(ABC):
     batched = False  # `step` takes the flat action rows, not a list of decoded actions
     turn_based = False
     always_acting = False
+    interface_advice = "For the old Gym interface, wrap it in Shimmy's GymV21CompatibilityV0"
 
     def __init__(self, env: Any) -> None:
         self.env = env
-        self.last_infos: dict[int, Any] = {}  # by row, for the episodes that have just ended
+        self.metrics: dict[int, dict[str, float]] = {}  # by row, of episodes that have just ended
         self.has_masks = False
+        method = find_attribute(env, MASK_METHOD)
+        self.mask_method: Callable[[], Any] | None = method if callable(method) else None
+        self._takes_seed = True
+        self._first_keys: set[Any] = set()  # of the info of the first reset
 
     @abstractmethod
     def own_spaces(self) -> tuple[Any, Any]:
@@ -53,7 +60,7 @@ class Adapter(ABC):
         self.reset(None)
         self.publish()
 
-    def cut_off(self, rows: np.ndarray) -> None:
+    def truncate(self, rows: np.ndarray) -> None:
         """End the flagged agents' episodes as a time limit would, and their whole world's."""
         out = self.out
         out.truncate(out.acting & (out.endings == 0))
@@ -62,54 +69,120 @@ class Adapter(ABC):
     def describe(self) -> Spaces:
         return Spaces.from_gymnasium(*self.own_spaces(), masked=self.has_masks)
 
-    def attach(self, spaces: Spaces, out: Buffers) -> None:
-        self.spaces, self.out = spaces, out
+    def attach(
+        self, spaces: Spaces, out: Buffers, converter: Converter, logs: list[dict[str, float]]
+    ) -> None:
+        """`logs` takes the metrics that belong to no one episode."""
+        self.spaces, self.out, self.converter, self.logs = spaces, out, converter, logs
 
-    def write(self, observation: Any, mask: Any, rows: ObservedArrays) -> None:
-        if mask is not None and not self.spaces.layout.masked and self.spaces.layout.heads:
-            raise SpaceError(
-                f"info['{MASK_KEY}'] appeared, though the first reset gave none. "
-                "Return a mask from reset() too"
+    def review(self, spaces: Spaces, converter: Converter) -> None:
+        """Tell of what can be seen before any step."""
+        env, tell = self.env, converter.tell
+        for notice in spaces.notices:
+            tell(*notice)
+        if not self._takes_seed:
+            tell(
+                "seeding",
+                "reset() takes no seed, so --seed may not decide its episodes.",
+                "Declare reset(self, *, seed=None, options=None), and seed its generator there.",
             )
-        self.spaces.write(observation, mask, rows)
+        if find_attribute(env, "update_running_mean", True) and has_attribute(env, "obs_rms"):
+            tell(
+                "wrappers",
+                "NormalizeObservation's statistics are not saved, so eval, --resume and Agent.act "
+                "will show the policy other numbers than it learned on.",
+                "Remove the wrapper, and let policy.normalize_observations do its work.",
+            )
+        if has_attribute(env, "return_rms"):
+            tell(
+                "wrappers",
+                "NormalizeReward's statistics are not saved, and the returns that are reported "
+                "are those that it has scaled.",
+                "Remove the wrapper, and let train.normalize_rewards do its work.",
+            )
+        if converter.heads and not (self.has_masks or converter.mask_in_observation):
+            unread = [f"info['{key}']" for key in _MASK_LOOKALIKES if key in self._first_keys]
+            if find_attribute(env, MASK_METHOD) is not None:
+                unread.append(f"the attribute {MASK_METHOD}")
+            for name in unread[:1]:
+                tell(
+                    "masks",
+                    f"{name} is not read, so every action counts as legal.",
+                    f"Give a flag for each choice as info['{MASK_KEY}'], or from a method "
+                    f"{MASK_METHOD}().",
+                )
 
+    def seeded_reset(self, seed: int | None) -> Any:
+        if self._takes_seed:
+            try:
+                return self.env.reset(seed=seed)
+            except TypeError as error:
+                if not _refuses_keyword(error):
+                    raise
+            self._takes_seed = False
+            if seed is not None and callable(set_seed := find_attribute(self.env, "seed")):
+                set_seed(seed)
+        try:
+            return self.env.reset()
+        except TypeError as error:
+            if not _refuses_keyword(error):
+                raise
+            raise UsageError(
+                f"{error}, which its wrapper passes on. Declare reset(self, *, seed=None, "
+                "options=None), and return (observation, info)."
+            ) from None
 
-def mask_in(info: Any) -> Any:
-    return info.get(MASK_KEY) if isinstance(info, Mapping) else None
-
-
-def checked_reset(outcome: Any) -> tuple[Any, Any]:
-    if not (isinstance(outcome, tuple) and len(outcome) == 2 and isinstance(outcome[1], Mapping)):
+    def read_reset(self, outcome: Any) -> tuple[Any, Mapping[Any, Any]]:
+        try:
+            if isinstance(outcome, tuple) and len(outcome) == 2:
+                return outcome[0], self.read_info(outcome[1])
+        except SpaceError:
+            pass
         raise UsageError(
-            "reset() must return (observation, info), with a dict as the info. For the old Gym "
-            "interface, wrap the environment in Shimmy's GymV21CompatibilityV0."
+            "reset() must return (observation, info), with a dict as the info. "
+            f"{self.interface_advice}."
         )
-    return outcome
+
+    def read_step(self, outcome: Any) -> tuple[Any, Any, Any, Any, Mapping[Any, Any]]:
+        count = len(outcome) if isinstance(outcome, tuple | list) else None
+        if count != 5:
+            raise SpaceError(
+                f"step() returned {f'{count} values' if count else f'{outcome!r:.80}'} in place of "
+                f"(observation, reward, terminated, truncated, info). {self.interface_advice}"
+            )
+        observation, reward, terminated, truncated, info = outcome
+        return observation, reward, terminated, truncated, self.read_info(info)
+
+    def read_info(self, info: Any) -> Mapping[Any, Any]:
+        if isinstance(info, dict | Mapping):
+            return info
+        if info is None or (isinstance(info, list | tuple | str) and not info):
+            return {}
+        raise SpaceError(f"step() returned the info {info!r:.80}, but it must be a dict")
+
+    def look_for_masks(self, infos: Any) -> None:
+        """`infos` are those of a reset."""
+        infos = [self.read_info(info) for info in infos]
+        self._first_keys.update(*infos)
+        given = any(info.get(MASK_KEY) is not None for info in infos)
+        self.has_masks = given or self.mask_method is not None
+
+    def mask(self, info: Mapping[Any, Any]) -> Any:
+        mask = info.get(MASK_KEY)
+        return self.mask_method() if mask is None and self.mask_method is not None else mask
 
 
-def checked_step(outcome: Any) -> Any:
-    if len(outcome) != 5:
-        raise SpaceError(
-            f"step() returned {len(outcome)} values in place of "
-            "(observation, reward, terminated, truncated, info)"
-        )
-    return outcome
+def tell_of_missing_final_observation(converter: Converter) -> None:
+    converter.tell(
+        "episodes",
+        "there is no final observation at a time limit, so the value of the observation before it "
+        "stands in.",
+        "Where its library allows, give one: a batch does so as info['final_obs'].",
+    )
 
 
-def as_reward(reward: Any) -> float:
-    try:
-        return float(reward.item() if isinstance(reward, np.ndarray) else reward)
-    except (TypeError, ValueError):
-        raise SpaceError(f"the reward is {reward!r:.200}, but must be one number") from None
-
-
-def metrics_in(info: Any) -> dict[str, float]:
-    """The finite numbers of an episode's last info."""
-    if not isinstance(info, Mapping):
-        return {}
-    return {
-        str(key): float(value)
-        for key, value in info.items()
-        if isinstance(value, int | float | np.integer | np.floating | np.bool_)
-        and abs(value if isinstance(value, int) else float(value)) <= LARGEST_METRIC
-    }
+def _refuses_keyword(error: TypeError) -> bool:
+    return any(
+        f"reset() got an unexpected keyword argument '{name}'" in str(error)
+        for name in ("seed", "options")
+    )

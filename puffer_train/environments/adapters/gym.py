@@ -1,4 +1,4 @@
-"""Gymnasium's `Env` and `VectorEnv`, 0.29 and 1.x."""
+"""Gymnasium's `Env` and `VectorEnv`, 0.29 and 1.x, and the simulators that resemble them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,184 +6,297 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from puffer_train.core.errors import UsageError
 from puffer_train.core.spaces import ObservedArrays, Spaces
-from puffer_train.core.spaces.actions import write_mask
-from puffer_train.core.spaces.observations import MASK_KEY
+from puffer_train.core.spaces.description import MASK_KEY
+from puffer_train.core.spaces.values import Converter, as_columns, is_listed, is_one_each
 from puffer_train.environments.adapters.base import (
     MASK_METHOD,
     Adapter,
-    as_reward,
-    checked_reset,
-    checked_step,
-    mask_in,
+    tell_of_missing_final_observation,
 )
-from puffer_train.environments.buffers import (
-    TERMINATED,
-    TRUNCATED,
-    TRUNCATED_UNSEEN,
-    Buffers,
+from puffer_train.environments.buffers import TERMINATED, TRUNCATED, TRUNCATED_UNSEEN, Buffers
+from puffer_train.environments.wrappers import (
+    find_attribute,
+    find_layer,
+    is_a,
+    layers,
+    members_have,
 )
-from puffer_train.environments.wrappers import find_attribute, is_a, members_have
 
 NEXT_STEP, SAME_STEP, DISABLED = "NextStep", "SameStep", "Disabled"
+BATCH_ADVICE = (
+    "A batch needs num_envs, single_observation_space, single_action_space, a reset() that "
+    "returns (observations, info) and a step() that returns (observations, rewards, terminated, "
+    "truncated, info). For the style of Genesis, legged_gym or rsl_rl, write a class that holds it "
+    "and has those: truncated is extras['time_outs'], and terminated is the other dones"
+)
 
 
 class GymAdapter(Adapter):
     kind = "Gymnasium Env"
     always_acting = True
 
-    def __init__(self, env: Any) -> None:
-        super().__init__(env)
-        method = find_attribute(env, MASK_METHOD)
-        self._mask_method = method if callable(method) else None
-
     def own_spaces(self) -> tuple[Any, Any]:
         return self.env.observation_space, self.env.action_space
 
-    def attach(self, spaces: Spaces, out: Buffers) -> None:
-        super().attach(spaces, out)
+    def attach(
+        self, spaces: Spaces, out: Buffers, converter: Converter, logs: list[dict[str, float]]
+    ) -> None:
+        super().attach(spaces, out, converter, logs)
         self._rows = out.observed(0)
         self._rewards = out.rewards
         # One vector without a mask is most environments' whole observation, and a mere copy.
         part = spaces.observation_parts[0]
         plain = not part.path and part.leaf.use == "numbers" and len(part.leaf.shape) == 1
-        self._plain_shape = part.leaf.shape if plain and not spaces.layout.masked else None
+        self._plain_shape = part.leaf.shape if plain and not self.has_masks else None
 
     def reset(self, seed: int | None) -> None:
-        self._first = checked_reset(self.env.reset(seed=seed))
-        self.has_masks = self._mask_method is not None or mask_in(self._first[1]) is not None
+        self._first = _, info = self.read_reset(self.seeded_reset(seed))
+        self.look_for_masks([info])
 
     def publish(self) -> None:
         self._observe(*self._first)
         self.out.acting[0] = True
 
     def step(self, actions: Any) -> None:
-        observation, reward, terminated, truncated, info = checked_step(self.env.step(actions[0]))
-        self._rewards[0] = reward if isinstance(reward, float) else as_reward(reward)
-        self._info = info
-        if terminated or truncated:
-            self.out.endings[0] = TERMINATED if terminated else TRUNCATED
-            if not terminated:
-                self.write(observation, None, self.out.final(0))
-            self.last_infos[0] = dict(info or {})
-            observation, info = checked_reset(self.env.reset())
-        self._observe(observation, info)
+        # Each value is first tried for its usual type, which is quicker than any call.
+        outcome = self.env.step(actions[0])
+        if type(outcome) is not tuple or len(outcome) != 5 or type(outcome[4]) is not dict:
+            outcome = self.read_step(outcome)
+        observation, reward, terminated, truncated, self._info = outcome
+        self._rewards[0] = reward if isinstance(reward, float) else self.converter.reward(reward)
+        if terminated is not False or truncated is not False:
+            terminated = self.converter.flag(terminated, "terminated")
+            if self.converter.flag(truncated, "truncated") or terminated:
+                self._end_episode(observation, terminated)
+                return
+        self._observe(observation, self._info)
 
-    def cut_off(self, rows: np.ndarray) -> None:
-        self.last_infos[0] = dict(self._info or {})
-        super().cut_off(rows)
+    def truncate(self, rows: np.ndarray) -> None:
+        self.metrics[0] = self.converter.metrics(self._info)
+        super().truncate(rows)
 
-    def _observe(self, observation: Any, info: Any) -> None:
-        mask = info.get(MASK_KEY) if info else None
+    def _end_episode(self, observation: Any, terminated: bool) -> None:
+        self.out.endings[0] = TERMINATED if terminated else TRUNCATED
+        if not terminated:
+            self.converter.write(observation, None, self.out.final(0))
+        self.metrics[0] = self.converter.metrics(self._info)
+        self._observe(*self.read_reset(self.env.reset()))
+
+    def _observe(self, observation: Any, info: Mapping[Any, Any]) -> None:
         if (
-            mask is None
-            and type(observation) is np.ndarray
+            type(observation) is np.ndarray
             and observation.shape == self._plain_shape
+            and observation.dtype in self.converter.copied_types
+            and MASK_KEY not in info
         ):
             self._rows[0][:] = observation
-            return
-        if mask is None and self._mask_method is not None:
-            mask = self._mask_method()
-        self.write(observation, mask, self._rows)
+        else:
+            self.converter.write(observation, self.mask(info), self._rows)
 
 
-def autoreset_mode(env: Any) -> str:
-    if not is_a(env, "VectorEnv") and not is_a(env, "VectorWrapper"):
-        return SAME_STEP  # a simulator with `num_envs`
-    # Some releases share one metadata dict between vectors, so the attribute comes first.
-    mode = find_attribute(env, "autoreset_mode") or env.metadata.get("autoreset_mode")
-    if mode is not None:
-        return getattr(mode, "value", mode)
-    return SAME_STEP if gymnasium.__version__.startswith("0.") else NEXT_STEP
+class DoneStreaks:
+    """Finds members of a batch that stay done, from arrays or tensors of their flags."""
 
+    SHORTEST, FEWEST_STEPS = 4, 32  # games of chance have runs of one-step episodes too
 
-def final_observation(info: Any) -> Any:
-    return info.get("final_obs", info.get("final_observation"))
+    def __init__(self) -> None:
+        self._streaks: Any = 0
+        self._went_on: Any = False  # who has had a step that ended nothing
+        self._restarted: Any = False  # and who has had one after an episode's end
 
+    def add(self, done: Any, truncated: Any) -> None:
+        going = ~done
+        self._restarted = self._restarted | (going & (self._streaks > 0))
+        self._went_on = self._went_on | going
+        self._streaks, self._truncated = (self._streaks + 1) * done, truncated
 
-class PrivilegedPart(gymnasium.Space):
-    """Stands for a part of the observation that is withheld from the policy."""
-
-
-def single_spaces(env: Any) -> tuple[Any, Any]:
-    """A simulator may declare only its batched spaces, or only one agent's."""
-
-    def single(name: str) -> Any:
-        space = find_attribute(env, f"single_{name}")
-        return _unbatched(getattr(env, name), count) if space is None else space
-
-    count = find_attribute(env, "num_envs")
-    observations = single("observation_space")
-    if is_a(observations, "Dict") and set(observations.keys()) == {"policy", "critic"}:
-        # Isaac Lab's `critic` is privileged: the policy will not have it outside the simulator.
-        observations = type(observations)(policy=observations["policy"], critic=PrivilegedPart())
-    return observations, single("action_space")
-
-
-def _unbatched(space: Any, count: int) -> Any:
-    if is_a(space, "Dict"):
-        return gymnasium.spaces.Dict(
-            [(key, _unbatched(part, count)) for key, part in space.items()]
-        )
-    if is_a(space, "Box") and len(space.shape) > 1 and space.shape[0] == count:
-        return gymnasium.spaces.Box(space.low[0], space.high[0], dtype=space.dtype)
-    return space
+    def tell(self, converter: Converter) -> None:
+        streaks = self._streaks * self._went_on
+        if streaks.max() >= self.SHORTEST and (
+            (streaks * self._truncated).max() >= self.SHORTEST
+            or (streaks.sum() >= self.FEWEST_STEPS and not self._restarted.any())
+        ):
+            converter.tell(
+                "episodes",
+                "its members stay done after their first episode, so every step counts as an "
+                "episode of length 1 and nothing can be learned.",
+                "Reset them in step(), or set metadata['autoreset_mode'] = 'Disabled' and reset "
+                "those that reset(options={'reset_mask': flags}) names.",
+            )
 
 
 class VectorAdapter(Adapter):
+    """A batch of arrays. A `Simulator` steps a batch of tensors by the conventions found here."""
+
     kind = "Gymnasium VectorEnv"
     batched = True
+    interface_advice = BATCH_ADVICE
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
-        self.agents = find_attribute(env, "num_envs")
-        self._mode = autoreset_mode(env)
-        self.always_acting = self._mode != NEXT_STEP
-        # Other vectors may ignore the option, and reset every member.
-        self._resets_singly = self._mode == DISABLED or (
-            type(env).__name__ in ("SyncVectorEnv", "AsyncVectorEnv")
-            and hasattr(env, "autoreset_mode")
+        self._pool, self._ale = find_layer(env, "EnvPoolMixin"), find_layer(env, "AtariVectorEnv")
+        self.agents = find_attribute(env, "num_envs") or self._pool.config["num_envs"]
+        answering = getattr(self._ale, "batch_size", 0)
+        if self._pool is not None:
+            answering = self._pool.config["batch_size"]
+        if answering not in (0, self.agents):
+            raise UsageError(
+                f"the vector answers for only {answering} of its {self.agents} environments at a "
+                "step. Make it without batch_size."
+            )
+        own = find_layer(env, "SyncVectorEnv") or find_layer(env, "AsyncVectorEnv")
+        self._own_vector = own is not None
+        # ManiSkill's tasks, and mjlab's without auto_reset, wait to be reset by their indices.
+        self._maniskill = any(
+            base.__module__.startswith("mani_skill.")
+            for layer in layers(env)
+            for base in type(layer).__mro__
         )
-        self._mask_method = find_attribute(env, MASK_METHOD)
-        if self._mask_method is None and members_have(env, MASK_METHOD):
-            self._mask_method = lambda: _objects(find_attribute(env, "call")(MASK_METHOD))
+        mjlab = find_layer(env, "ManagerBasedRlEnv")
+        self._manual_mjlab = not getattr(getattr(mjlab, "cfg", None), "auto_reset", True)
+        self.mode, self._mode_is_guess = self._autoreset_mode()
+        self.always_acting = self.mode != NEXT_STEP
+        # Other vectors may ignore the option, and reset every member.
+        self._resets_singly = self.mode == DISABLED or (
+            env is own and hasattr(env, "autoreset_mode")
+        )
+        self.streaks = DoneStreaks()
+        if self.mask_method is None and members_have(env, MASK_METHOD):
+            call = find_attribute(env, "call")
+            self.mask_method = lambda: np.fromiter(call(MASK_METHOD), object, self.agents)
+
+    def _autoreset_mode(self) -> tuple[str, bool]:
+        """And whether it is a guess."""
+        env = self.env
+        if self._manual_mjlab or (self._maniskill and not find_attribute(env, "auto_reset")):
+            return DISABLED, True
+        is_vector = is_a(env, "VectorEnv") or is_a(env, "VectorWrapper")
+        # Vectors write their mode into their first member's metadata, which may be every Env's.
+        metadata = getattr(env, "metadata", None) or {}
+        declared = find_attribute(env, "autoreset_mode") if is_vector else None
+        if declared is None and (is_vector or metadata is not gymnasium.Env.metadata):
+            declared = metadata.get("autoreset_mode")
+        spelling = "".join(filter(str.isalpha, str(getattr(declared, "value", declared)))).lower()
+        for mode in (NEXT_STEP, SAME_STEP, DISABLED):
+            if spelling == mode.lower():
+                return mode, False
+        if self._pool is not None:
+            return NEXT_STEP, False
+        if is_vector and not gymnasium.__version__.startswith("0."):
+            return NEXT_STEP, not self._own_vector
+        return SAME_STEP, True
 
     def own_spaces(self) -> tuple[Any, Any]:
-        return single_spaces(self.env)
+        """A simulator may declare only its batched spaces, or only one agent's."""
+        observations = find_attribute(self.env, "single_observation_space")
+        actions = find_attribute(self.env, "single_action_space")
+        batched = False
+        if observations is None:
+            observations = _unbatched(self.env.observation_space, self.agents)
+            batched = observations != self.env.observation_space
+        if actions is None:
+            actions = _unbatched(self.env.action_space, self.agents, batched)
+        return observations, actions
+
+    def review(self, spaces: Spaces, converter: Converter) -> None:
+        super().review(spaces, converter)
+        if self._pool is not None:
+            converter.tell(
+                "seeding",
+                "an EnvPool pool is seeded when it is made, so --seed does not reach it.",
+                "Make one pool in a callable that takes num_envs and seed, and pass --env.seed N.",
+            )
 
     def reset(self, seed: int | None) -> None:
-        self.first = checked_reset(self.env.reset(seed=seed))
-        self.has_masks = self._mask_method is not None or mask_in(self.first[1]) is not None
+        outcome = self.seeded_reset(seed) if self._pool is None else self.env.reset()
+        self.first = _, info = self.read_reset(outcome)
+        self.look_for_masks([info])
+
+    def reset_members(self, env: Any, rows: Any) -> tuple[Any, Mapping[Any, Any]]:
+        """`rows` are flags: a tensor for a batch of tensors. `env` answers for every member."""
+        is_tensor = hasattr(rows, "cpu")
+        indices = rows.nonzero()[:, 0] if is_tensor else np.flatnonzero(rows)
+        if self._manual_mjlab:
+            return self.read_reset(env.reset(env_ids=indices))
+        if self._maniskill:
+            return self.read_reset(env.reset(options={"env_idx": indices}))
+        flags = rows.cpu().numpy() if is_tensor else rows
+        return self.read_reset(env.reset(options={"reset_mask": flags.copy()}))
+
+    def read_info(self, info: Any) -> Mapping[Any, Any]:
+        listed = isinstance(info, list | tuple) and len(info) == self.agents
+        if listed and all(own is None or isinstance(own, Mapping) for own in info):
+            return as_columns(info)
+        return super().read_info(info)
+
+    def read_step(self, outcome: Any) -> tuple[Any, Any, Any, Any, Mapping[Any, Any]]:
+        outcome = super().read_step(outcome)
+        info = outcome[4]
+        if self._mode_is_guess and (final_observation(info) is not None or "final_info" in info):
+            self.mode = SAME_STEP
+        return outcome
+
+    @property
+    def may_stay_done(self) -> bool:
+        return self.mode == SAME_STEP and not self._own_vector
+
+    def tell_of_reset_rows(self, converter: Converter, eventful: bool) -> None:
+        """After a step that was taken for a reset. `eventful`: it paid, or ended something."""
+        fix = "If it resets in the step that ends an episode, set metadata['autoreset_mode'] = "
+        if self._mode_is_guess:
+            converter.tell(
+                "episodes",
+                "it declares no autoreset mode, so the step after each episode is taken for a "
+                "reset, and its reward is left out.",
+                f"{fix}'SameStep', and otherwise 'NextStep'.",
+            )
+        elif eventful:
+            converter.tell(
+                "episodes",
+                "the step after an episode, which is a reset by its autoreset mode, gave a reward "
+                "or an ending, and that is left out.",
+                f"{fix}'SameStep'.",
+            )
+
+    def last_entries(
+        self, converter: Converter, info: Mapping[Any, Any]
+    ) -> dict[str, tuple[Any, Any]]:
+        """As `Converter.entries`, for the episodes that have ended at the step of this info."""
+        entries = converter.entries(info.get("final_info", info), self.agents)
+        if self._ale is None and self._pool is None:
+            return entries
+        return {name: entry for name, entry in entries.items() if not name.endswith("env_id")}
 
     def publish(self) -> None:
         self._observe(*self.first, self.out.observed())
         self.out.acting[:] = True
 
     def step(self, actions: Any) -> None:
-        out = self.out
-        outcome = checked_step(self.env.step(self.spaces.decode_batch(actions)))
+        out, converter, agents = self.out, self.converter, self.agents
+        outcome = self.read_step(self.env.step(self.spaces.decode_batch(actions)))
         observation, rewards, terminated, truncated, self._info = outcome
         self._observe(observation, self._info, out.observed())
-        # A reset row pays nothing and ends nothing, whatever the vector says of it.
-        np.copyto(out.rewards, np.reshape(rewards, -1), where=out.acting)
-        terminated = np.logical_and(np.reshape(terminated, -1), out.acting)
-        truncated = np.logical_and(np.reshape(truncated, -1), out.acting & ~terminated)
+        rewards = converter.rewards(rewards, agents)
+        terminated = converter.flags(terminated, "terminated", agents)
+        truncated = converter.flags(truncated, "truncated", agents)
+        if self.mode == NEXT_STEP and False in out.acting.tobytes():
+            eventful = np.logical_or(rewards, terminated | truncated) > out.acting
+            self.tell_of_reset_rows(converter, True in eventful.tobytes())
+        np.copyto(out.rewards, rewards, where=out.acting)
+        terminated, truncated = terminated & out.acting, truncated & out.acting
         ended = terminated | truncated
-        out.acting[:] = ~ended if self._mode == NEXT_STEP else True
-        if not ended.any():
-            return
-        out.endings[terminated] = TERMINATED
-        if self._mode == SAME_STEP:
-            self._keep_final_observations(truncated)
-        else:
-            out.truncate(truncated)
-        self._keep_last_infos(ended, self._info.get("final_info", self._info))
-        if self._mode == DISABLED:
-            self.restart(ended)
+        out.acting[:] = ~ended if self.mode == NEXT_STEP else True
+        if self.may_stay_done:
+            self.streaks.add(ended, truncated)
+        if True in ended.tobytes():  # a tenth of the time that `any` takes on so few
+            self._end_episodes(ended, terminated)
 
-    def cut_off(self, rows: np.ndarray) -> None:
+    def truncate(self, rows: np.ndarray) -> None:
         self.out.truncate(rows)
-        self._keep_last_infos(rows, self._info)
+        info = {key: value for key, value in self._info.items() if key != "final_info"}
+        self._keep_metrics(rows, info)
         self.restart(rows)
 
     def restart(self, rows: np.ndarray) -> None:
@@ -193,50 +306,73 @@ class VectorAdapter(Adapter):
         elif self._resets_singly:
             current = self.out.observed()
             fresh = ObservedArrays(*(np.empty_like(array) for array in current))
-            observation, info = self.env.reset(options={"reset_mask": rows.copy()})
-            self._observe(observation, info, fresh)
+            self._observe(*self.reset_members(self.env, rows), fresh)
             for array, new in zip(current, fresh, strict=True):
                 array[rows] = new[rows]
             self.out.acting[rows] = True
 
-    def _observe(self, observation: Any, info: Any, rows: ObservedArrays) -> None:
-        masks = mask_in(info)
-        if masks is None and self._mask_method is not None:
-            masks = self._mask_method()
-        one_by_one = isinstance(masks, np.ndarray) and masks.dtype == object and rows.masks.size
-        self.write(observation, None if one_by_one else masks, rows)
-        if one_by_one:
-            for mask, row in zip(masks, rows.masks, strict=True):
-                write_mask(self.spaces.action_parts, mask, row)
-        elif f"_{MASK_KEY}" in info:
+    def _observe(self, observation: Any, info: Mapping[Any, Any], rows: ObservedArrays) -> None:
+        self.converter.write(observation, self.mask(info), rows)
+        if f"_{MASK_KEY}" in info:
             rows.masks[~info[f"_{MASK_KEY}"]] = True
+
+    def _end_episodes(self, ended: np.ndarray, terminated: np.ndarray) -> None:
+        self.out.endings[terminated] = TERMINATED
+        if self.mode == SAME_STEP:
+            self._keep_final_observations(ended & ~terminated)
+        else:
+            self.out.truncate(ended & ~terminated)
+        if self.may_stay_done:
+            self.streaks.tell(self.converter)
+        if self._ale is not None and self.mode == SAME_STEP:
+            self.converter.tell(
+                "metrics",
+                "in same-step mode ALE's info at an episode's end is that of the next episode, so "
+                "lives and frame numbers are not reported.",
+                "For those, make it with autoreset_mode='NextStep'.",
+            )
+        else:
+            self._keep_metrics(ended, self._info)
+        if self.mode == DISABLED:
+            self.restart(ended)
 
     def _keep_final_observations(self, truncated: np.ndarray) -> None:
         if not truncated.any():
             return
         final = final_observation(self._info)
         self.out.endings[truncated] = TRUNCATED_UNSEEN if final is None else TRUNCATED
-        if isinstance(final, list) or getattr(final, "dtype", None) == np.dtype(object):
+        if final is None:
+            tell_of_missing_final_observation(self.converter)
+        elif is_listed(final):
             for row in np.flatnonzero(truncated).tolist():
-                self.write(final[row], None, self.out.final(row))
-        elif final is not None:
-            self.write(final, None, self.out.final())
+                self.converter.write(final[row], None, self.out.final(row))
+        else:
+            self.converter.write(final, None, self.out.final())
 
-    def _keep_last_infos(self, ended: np.ndarray, info: Any) -> None:
+    def _keep_metrics(self, ended: np.ndarray, info: Mapping[Any, Any]) -> None:
+        if not (entries := self.last_entries(self.converter, info)):
+            return
         for row in np.flatnonzero(ended).tolist():
-            self.last_infos[row] = self._own_info(info, row)
-
-    def _own_info(self, info: Any, row: int) -> Any:
-        if not isinstance(info, Mapping):
-            return info[row]
-        return {
-            key: values[row] if np.ndim(values) else values
-            for key, values in info.items()
-            if (np.isscalar(values) or getattr(values, "shape", None) == (self.agents,))
-            and not str(key).startswith("_")
-            and (f"_{key}" not in info or info[f"_{key}"][row])
-        }
+            self.metrics[row] = self.converter.numbers(
+                {
+                    name: value[row] if is_one_each(value, self.agents) else value
+                    for name, (value, given) in entries.items()
+                    if given is None or given[row]
+                }
+            )
 
 
-def _objects(values: Any) -> np.ndarray:
-    return np.fromiter(values, object, len(values))
+def final_observation(info: Mapping[Any, Any]) -> Any:
+    return info.get("final_obs", info.get("final_observation"))
+
+
+def _unbatched(space: Any, count: int, surely: bool = False) -> Any:
+    """A MultiDiscrete of `count` could be one agent's, unless the spaces are `surely` batched."""
+    if is_a(space, "Dict"):
+        parts = [(key, _unbatched(part, count, surely)) for key, part in space.spaces.items()]
+        return gymnasium.spaces.Dict(parts)
+    if is_a(space, "Box") and len(space.shape) > 1 and space.shape[0] == count:
+        return gymnasium.spaces.Box(space.low[0], space.high[0], dtype=space.dtype)
+    if is_a(space, "MultiDiscrete") and surely and space.shape == (count,):
+        return gymnasium.spaces.Discrete(space.nvec[0], start=space.start[0])
+    return space

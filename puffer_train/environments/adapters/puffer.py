@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from puffer_train.environments.adapters.base import MASK_METHOD, Adapter
+from puffer_train.environments.adapters.base import Adapter, tell_of_missing_final_observation
 from puffer_train.environments.buffers import TERMINATED, TRUNCATED_UNSEEN
-from puffer_train.environments.wrappers import find_attribute
 
 
 class PufferAdapter(Adapter):
@@ -16,9 +15,7 @@ class PufferAdapter(Adapter):
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         self.agents = env.num_agents
-        self._mask_method = find_attribute(env, MASK_METHOD)
-        self.has_masks = self._mask_method is not None
-        self._log: dict[str, Any] = {}
+        self.has_masks = self.mask_method is not None
 
     def own_spaces(self) -> tuple[Any, Any]:
         return self.env.single_observation_space, self.env.single_action_space
@@ -26,35 +23,49 @@ class PufferAdapter(Adapter):
     def reset(self, seed: int | None) -> None:
         # Its C environments insist on a number.
         self._seed: int = (self._seed + self.agents) % 2**31 if seed is None else seed
-        self.env.reset(seed=self._seed)
+        self.seeded_reset(self._seed)
 
     def publish(self) -> None:
-        masks = self._mask_method() if self._mask_method else None
-        self.write(self.env.observations, masks, self.out.observed())
+        self.converter.write(self.env.observations, self.mask({}), self.out.observed())
         self.out.acting[:] = self.env.masks  # which says who is alive
 
     def step(self, actions: Any) -> None:
-        env, out = self.env, self.out
+        env, out, converter = self.env, self.out, self.converter
         env.actions[...] = self.spaces.decode_batch(actions).reshape(env.actions.shape)
-        infos = env.step(env.actions)[-1]
+        outcome = env.step(env.actions)
+        if converter.sampling:
+            self._compare_with_buffers(outcome)
         acted = out.acting.copy()
         self.publish()
-        np.copyto(out.rewards, env.rewards, where=acted)
+        np.copyto(out.rewards, converter.rewards(env.rewards, self.agents), where=acted)
+        terminated = acted & converter.flags(env.terminals, "terminals", self.agents)
+        truncated = acted & converter.flags(env.truncations, "truncations", self.agents)
         out.endings[acted & ~out.acting] = TERMINATED
-        out.endings[np.logical_and(acted, env.truncations)] = TRUNCATED_UNSEEN
-        out.endings[np.logical_and(acted, env.terminals)] = TERMINATED
+        out.endings[truncated] = TRUNCATED_UNSEEN
+        out.endings[terminated] = TERMINATED
+        if TRUNCATED_UNSEEN in out.endings.tobytes():
+            tell_of_missing_final_observation(converter)
+        # Its infos are logs, which come at steps of their own and belong to no one episode.
+        infos = outcome[-1]
+        for info in [infos] if isinstance(infos, dict) else infos or ():
+            if log := converter.metrics(info):
+                self.logs.append(log)
 
-        # Its infos are usually logs that average many episodes, and come at steps of their own.
-        infos = [infos] if isinstance(infos, dict) else list(infos or ())
-        one_each = len(infos) == self.agents
-        for info in infos:
-            self._log.update(info)
-        for row in np.flatnonzero(out.endings).tolist():
-            self.last_infos[row] = infos[row] if one_each else self._log
+    def _compare_with_buffers(self, outcome: Any) -> None:
+        names = ("observations", "rewards", "terminals", "truncations")
+        for name, returned in zip(names, outcome, strict=False):
+            buffer = getattr(self.env, name)
+            if returned is buffer or np.size(returned) != np.size(buffer):
+                continue
+            if not np.array_equal(np.asarray(returned, buffer.dtype).ravel(), buffer.ravel()):
+                self.converter.tell(
+                    "values",
+                    f"step() returns other {name} than self.{name} holds, and only those are read.",
+                    f"Write them there, with self.{name}[:] = ...",
+                )
 
-    def cut_off(self, rows: np.ndarray) -> None:
+    def truncate(self, rows: np.ndarray) -> None:
         self.out.truncate(rows)
-        self.last_infos.update(dict.fromkeys(np.flatnonzero(rows).tolist(), self._log))
         self.restart(rows)
 
     def restart(self, rows: np.ndarray) -> None:

@@ -1,24 +1,20 @@
 """PettingZoo's parallel and turn-based environments. Each possible agent has a row of its own."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from puffer_train.core.errors import UsageError
 from puffer_train.core.spaces import SpaceError, Spaces
-from puffer_train.environments.adapters.base import (
-    MASK_METHOD,
-    Adapter,
-    as_reward,
-    checked_reset,
-    checked_step,
-    mask_in,
-)
-from puffer_train.environments.buffers import TERMINATED, TRUNCATED
-from puffer_train.environments.wrappers import find_attribute
+from puffer_train.core.spaces.description import MASK_KEY
+from puffer_train.environments.adapters.base import Adapter, tell_of_missing_final_observation
+from puffer_train.environments.buffers import TERMINATED, TRUNCATED, TRUNCATED_UNSEEN
 
 
 class _ZooAdapter(Adapter):
+    interface_advice = "PettingZoo has asked for that since 1.23"
+
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         names = getattr(env, "possible_agents", None)
@@ -28,8 +24,6 @@ class _ZooAdapter(Adapter):
             )
         self._row_of = {agent: row for row, agent in enumerate(names)}
         self.agents = len(names)
-        method = find_attribute(env, MASK_METHOD)
-        self._mask_method = method if callable(method) else None
 
     def own_spaces(self) -> tuple[Any, Any]:
         first, *others = self._row_of
@@ -49,59 +43,92 @@ class _ZooAdapter(Adapter):
         if not self.env.agents:
             raise SpaceError("`agents` is empty after reset()")
 
+    def _row(self, agent: Any) -> int:
+        if agent not in self._row_of:
+            raise SpaceError(f"{agent!r} is in `agents`, but not in `possible_agents`")
+        return self._row_of[agent]
+
 
 class ParallelAdapter(_ZooAdapter):
     kind = "PettingZoo ParallelEnv"
 
     def reset(self, seed: int | None) -> None:
-        self._first = _, infos = checked_reset(self.env.reset(seed=seed))
+        self._first = _, infos = self.read_reset(self.seeded_reset(seed))
         self._require_agents()
-        self.has_masks = self._mask_method is not None or any(
-            mask_in(info) is not None for info in infos.values()
-        )
+        self.look_for_masks(infos.get(agent) for agent in self.env.agents)
 
     def publish(self) -> None:
         self._observe(*self._first)
 
     def step(self, actions: Any) -> None:
-        out, row_of = self.out, self._row_of
+        out, row_of, converter = self.out, self._row_of, self.converter
         outcome = self.env.step({agent: actions[row_of[agent]] for agent in self._living})
-        observations, rewards, terminated, truncated, infos = checked_step(outcome)
+        observations, rewards, terminations, truncations, infos = self.read_step(outcome)
+        self._check_keys(rewards, terminations, truncations)
         present, ended = set(self.env.agents), set()
         for agent in self._living:
             row = row_of[agent]
-            out.rewards[row] = as_reward(rewards.get(agent, 0.0))
-            if truncated.get(agent) and not terminated.get(agent) and agent in observations:
-                out.endings[row] = TRUNCATED
-                self.write(observations[agent], None, out.final(row))
-            elif terminated.get(agent) or truncated.get(agent) or agent not in present:
+            out.rewards[row] = converter.reward(rewards.get(agent, 0.0))
+            terminated = converter.flag(terminations.get(agent, False), "terminated")
+            truncated = converter.flag(truncations.get(agent, False), "truncated")
+            if terminated or not (truncated or agent in present):
                 out.endings[row] = TERMINATED
-            else:
+            elif not truncated:
                 continue
+            elif agent in observations:
+                out.endings[row] = TRUNCATED
+                converter.write(observations[agent], None, out.final(row))
+            else:
+                out.endings[row] = TRUNCATED_UNSEEN
+                tell_of_missing_final_observation(converter)
             ended.add(agent)
-            self.last_infos[row] = dict(infos.get(agent) or {})
+            self.metrics[row] = converter.metrics(infos.get(agent))
         # Some environments say that all are done and yet leave them listed.
         if present <= ended:
             self.restart(out.acting)
         else:
             self._observe(observations, infos, ended)
 
-    def cut_off(self, rows: np.ndarray) -> None:
+    def truncate(self, rows: np.ndarray) -> None:
         for agent in self._living:
-            self.last_infos.setdefault(self._row_of[agent], dict(self._infos.get(agent) or {}))
-        super().cut_off(rows)
+            metrics = self.converter.metrics(self._infos.get(agent))
+            self.metrics.setdefault(self._row_of[agent], metrics)
+        super().truncate(rows)
+
+    def _check_keys(self, rewards: Any, terminations: Any, truncations: Any) -> None:
+        named = {"rewards": rewards, "terminations": terminations, "truncations": truncations}
+        acted = set(self._living)
+        for name, values in named.items():
+            if not isinstance(values, dict | Mapping):
+                raise SpaceError(f"step() returned {values!r:.80} as its {name}, not a dict")
+            for key in values.keys() - acted:
+                # Those who have left may be listed as done for good.
+                lost = values is rewards or key not in self._row_of
+                if lost and np.any(values[key]) and not self._is_summary(key, values):
+                    self.converter.tell(
+                        "rewards" if values is rewards else "episodes",
+                        f"step() gives {name} for keys that are no agent who acted at that step, "
+                        "and they are left out.",
+                        "Key them by the names in `agents`, and pay an agent before it leaves.",
+                    )
+
+    def _is_summary(self, key: Any, values: Any) -> bool:
+        """RLlib's key, where it only repeats what each agent is told."""
+        return key == "__all__" and all(values.get(agent) for agent in self._living)
 
     def _observe(self, observations: Any, infos: Any, ended: Any = ()) -> None:
         self._living = [agent for agent in self.env.agents if agent not in ended]
         self._infos = infos
-        masks = self._mask_method() if self._mask_method else {}
+        masks = self.mask_method() if self.mask_method else {}
+        if not isinstance(masks, dict | Mapping):
+            raise SpaceError("action_masks() must return a dict with each agent's mask")
         self.out.acting[:] = False
         for agent in self._living:
             if agent not in observations:
                 raise SpaceError(f"{agent} is in `agents`, but has no observation")
-            row, mask = self._row_of[agent], mask_in(infos.get(agent))
+            row, mask = self._row(agent), self.read_info(infos.get(agent)).get(MASK_KEY)
             mask = masks.get(agent) if mask is None else mask
-            self.write(observations[agent], mask, self.out.observed(row))
+            self.converter.write(observations[agent], mask, self.out.observed(row))
             self.out.acting[row] = True
 
 
@@ -112,10 +139,9 @@ class TurnAdapter(_ZooAdapter):
     turn_based = True
 
     def reset(self, seed: int | None) -> None:
-        self.env.reset(seed=seed)
+        self.seeded_reset(seed)
         self._require_agents()
-        info = self.env.infos.get(self.env.agent_selection)
-        self.has_masks = self._mask_method is not None or mask_in(info) is not None
+        self.look_for_masks([self.env.infos.get(self.env.agent_selection)])
 
     def publish(self) -> None:
         self._offer_turn()
@@ -124,12 +150,12 @@ class TurnAdapter(_ZooAdapter):
         self.env.step(actions[self._mover])
         self._offer_turn()
 
-    def cut_off(self, rows: np.ndarray) -> None:
+    def truncate(self, rows: np.ndarray) -> None:
         env, out = self.env, self.out
         for agent in env.agents:
             row = self._row_of[agent]
             if row != self._mover:
-                out.rewards[row] += as_reward(env._cumulative_rewards.get(agent, 0.0))
+                out.rewards[row] += self.converter.reward(env._cumulative_rewards.get(agent, 0.0))
             self._end(agent, env.terminations[agent], env.infos.get(agent))
         self.restart(rows)
 
@@ -141,14 +167,13 @@ class TurnAdapter(_ZooAdapter):
             if not env.agents:
                 self.reset(None)
             agent = env.agent_selection
-            row = self._row_of[agent]
+            row = self._row(agent)
             _, reward, terminated, truncated, info = env.last(observe=False)
-            out.rewards[row] += as_reward(reward)
-            if not (terminated or truncated):
-                mask = mask_in(info)
-                if mask is None and self._mask_method is not None:
-                    mask = self._mask_method()
-                self.write(env.observe(agent), mask, out.observed(row))
+            out.rewards[row] += self.converter.reward(reward)
+            terminated = self.converter.flag(terminated, "terminated")
+            if not (self.converter.flag(truncated, "truncated") or terminated):
+                mask = self.mask(self.read_info(info))
+                self.converter.write(env.observe(agent), mask, out.observed(row))
                 self._mover, out.acting[row] = row, True
                 return
             self._end(agent, terminated, info)
@@ -159,5 +184,5 @@ class TurnAdapter(_ZooAdapter):
         row = self._row_of[agent]
         self.out.endings[row] = TERMINATED if terminated else TRUNCATED
         if not terminated:
-            self.write(self.env.observe(agent), None, self.out.final(row))
-        self.last_infos[row] = dict(info or {})
+            self.converter.write(self.env.observe(agent), None, self.out.final(row))
+        self.metrics[row] = self.converter.metrics(info)
