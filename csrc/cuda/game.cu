@@ -30,9 +30,9 @@ PT_INLINE void update_worlds(const GameBatch& batch, i64 count, const Change& ch
   GameWorld* worlds = static_cast<GameWorld*>(batch.worlds);
 
   if (threadIdx.x < kWorlds && index < count) {
-    GameWorld world = worlds[index];
+    HeldWorld::Type world = worlds[index];
     change(runner, world, index);
-    worlds[index] = world;
+    HeldWorld::put_back(worlds[index], world);
     const i64 first = index * agents;
     const Rows<float> rows = PT_STAGED ? Rows<float>{staged, stride}.from(threadIdx.x * agents)
                                        : batch.features.from(first);

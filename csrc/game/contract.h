@@ -44,7 +44,7 @@ PT_INLINE void add_to_total(double* total, double amount) {
 #endif
 }
 
-template <class Game>
+template <class Game, class Guard>
 class Runner;
 
 }  // namespace pt
@@ -109,7 +109,7 @@ class Step {
   PT_INLINE bool alive(int agent = 0) const { return alive_ >> agent & 1; }
 
  private:
-  template <class Game>
+  template <class Game, class Guard>
   friend class pt::Runner;
 
   PT_INLINE Step(Random& source, const Spec& spec, pt::Rows<const float> actions, float* rewards,

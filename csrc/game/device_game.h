@@ -17,6 +17,19 @@ namespace pt {
 using GameWorld = World<::Game>;
 using GameSetup = Setup<::Game>;
 
+// How a thread holds its world: as a copy in its registers, or where it lies.
+template <bool kLarge>
+struct Holding {
+  using Type = GameWorld;
+  PT_INLINE static void put_back(GameWorld& stored, const GameWorld& held) { stored = held; }
+};
+template <>
+struct Holding<true> {
+  using Type = GameWorld&;
+  PT_INLINE static void put_back(GameWorld&, const GameWorld&) {}
+};
+using HeldWorld = Holding<(sizeof(GameWorld) > kLargestCopiedWorld)>;
+
 #ifdef PT_GAME_BYTES
 static_assert(sizeof(GameWorld) == PT_GAME_BYTES,
               "the game differs from its build for the CPU: after an edit, build that again");

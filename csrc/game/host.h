@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <type_traits>
 #include <utility>
 
 #include "interface.h"
@@ -11,8 +12,13 @@
 namespace pt {
 
 // `kSlots` is a value of __COUNTER__ from after the game's header.
-template <class Game, int kSlots>
+template <class Game, int kSlots, class Guard = Unguarded>
 class Host {
+  static_assert(std::is_move_assignable_v<Game>,
+                "struct Game cannot hold a reference or a const member, as worlds are copied. "
+                "Keep an index, or make the constant `static constexpr`");
+  static_assert(sizeof(World<Game>) < 1ull << 31, "a game's state must be under 2 GiB");
+
  public:
   static const GameInterface* interface() {
     static const GameInterface table{step,
@@ -35,6 +41,7 @@ class Host {
 
  private:
   using Parameters = typename Game::Parameters;
+  using GameRunner = Runner<Game, Guard>;
 
   static const Setup<Game>& setup_at(const void* setup) {
     return *static_cast<const Setup<Game>*>(setup);
@@ -53,7 +60,7 @@ class Host {
   }
 
   // `ended` are agents that see their last observation.
-  static void show(const Runner<Game>& runner, const GameBatch& batch, i64 index, u64 ended = 0) {
+  static void show(const GameRunner& runner, const GameBatch& batch, i64 index, u64 ended = 0) {
     if (!batch.features.data) return;
     const World<Game>& world = world_at(batch, index);
     const i64 first = index * runner.agents();
@@ -74,7 +81,7 @@ class Host {
 
   __attribute__((flatten)) static void step(const GameBatch* shared, i64 begin, i64 end) {
     const GameBatch batch = *shared;  // a copy, which the writes to rows cannot alias
-    const Runner<Game> runner(setup_at(batch.setup), batch.fault);
+    const GameRunner runner(setup_at(batch.setup), batch.fault);
     for (i64 index = begin; index < end; ++index) {
       World<Game>& world = world_at(batch, index);
       const i64 first = index * runner.agents();
@@ -91,7 +98,7 @@ class Host {
   }
 
   static void step_then_wait(const GameBatch* batch, i64 begin, i64 end) {
-    const Runner<Game> runner(setup_at(batch->setup), batch->fault);
+    const GameRunner runner(setup_at(batch->setup), batch->fault);
     for (i64 index = begin; index < end; ++index) {
       World<Game>& world = world_at(*batch, index);
       const i64 first = index * runner.agents();
@@ -109,12 +116,12 @@ class Host {
   }
 
   static void observe(const GameBatch* batch, i64 begin, i64 end) {
-    const Runner<Game> runner(setup_at(batch->setup), batch->fault);
+    const GameRunner runner(setup_at(batch->setup), batch->fault);
     for (i64 index = begin; index < end; ++index) show(runner, *batch, index);
   }
 
   static void start(const GameBatch* batch, i64 begin, i64 end) {
-    const Runner<Game> runner(setup_at(batch->setup), batch->fault);
+    const GameRunner runner(setup_at(batch->setup), batch->fault);
     for (i64 index = begin; index < end; ++index) {
       runner.start(world_at(*batch, index), batch->seed, u64(batch->first_world + index));
     }
@@ -122,7 +129,7 @@ class Host {
   }
 
   static void restart(const GameBatch* batch, i64 begin, i64 end) {
-    const Runner<Game> runner(setup_at(batch->setup), batch->fault);
+    const GameRunner runner(setup_at(batch->setup), batch->fault);
     for (i64 index = begin; index < end; ++index) runner.restart(world_at(*batch, index));
     observe(batch, begin, end);
   }
@@ -158,7 +165,7 @@ class Host {
     puffer::Report report(ignored, puffer::min(capacity, kMaxMetrics), names);
     if constexpr (HasReport<Game>::value) {
       const auto world = std::make_unique<World<Game>>();
-      Runner<Game>(setup_at(setup), nullptr).start(*world, 0, 0);
+      GameRunner(setup_at(setup), nullptr).start(*world, 0, 0);
       world->game.report(setup_at(setup).parameters, 0, report);
     }
     return report.count();

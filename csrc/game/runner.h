@@ -2,6 +2,10 @@
 // CUDA kernels and the fused engines all step games through it.
 #pragma once
 
+#ifndef __CUDACC__
+#include <new>
+#endif
+
 #include "contract.h"
 #include "schema.h"
 
@@ -69,12 +73,13 @@ struct Endings {
 
 // The earliest fault of a run is one word, lowered from kNoFault, that the host reads when it
 // likes.
-enum class Fault { kReward, kMask, kObservation };
+enum class Fault { kLongObservation, kLongMask, kUnwritten, kReward, kMask, kObservation };
 constexpr u64 kNoFault = ~u64(0) >> 1;
 
-// `index` is that of the feature, or of the head with no legal action.
+// `index` is that of the feature, or of the head with no legal action. For a row that was overrun,
+// it is the count of elements too many, or 0 for a write before the row.
 PT_INLINE void record_fault(u64* first, Fault fault, u64 age, int index) {
-  const u64 word = age << 22 | u64(fault) << 20 | u64(index);
+  const u64 word = age << 23 | u64(fault) << 20 | u64(index);
 #ifdef __CUDACC__
   atomicMin(first, word);
 #else
@@ -87,9 +92,32 @@ PT_INLINE void record_fault(u64* first, Fault fault, u64 age, int index) {
 
 PT_INLINE bool is_fault(float x) { return (float_bits(x) & 0x7f800000u) == 0x7f800000u; }
 
+// What a game did wrong to a row.
+struct RowAudit {
+  int excess = 0;      // elements written past its end; -1 for a write before its start
+  int unwritten = -1;  // the first feature left out
+};
+
+// The `Guard` of bundled games and of a GPU, which costs nothing. guard.h has the other.
+struct Unguarded {
+  PT_INLINE void beat() const {}
+  template <class T>
+  PT_INLINE T* lend(T* row, int) const {
+    return row;
+  }
+  template <class T>
+  PT_INLINE RowAudit take_back(T*, int) const {
+    return {};
+  }
+};
+
+// A larger world is never copied: a stack has no room for it, and a GPU would set the room aside
+// for every thread that it can hold.
+constexpr int kLargestCopiedWorld = 4096;
+
 // Every `Rows` starts at the world's first agent, and may point to any kind of memory. The runner
 // records faulty rewards and masks. Features are left to its caller, which can test many at once.
-template <class Game>
+template <class Game, class Guard = Unguarded>
 class Runner {
  public:
   using Parameters = typename Game::Parameters;
@@ -113,7 +141,12 @@ class Runner {
     world.alive = ~u64(0) >> (64 - agents());
     world.steps = 0;
     for (int agent = 0; agent < kAgents; ++agent) world.returns[agent] = 0;
-    world.game = Game{};
+    if constexpr (sizeof world > kLargestCopiedWorld) {
+      new (static_cast<void*>(&world.game)) Game{};
+    } else {
+      world.game = Game{};
+    }
+    guard_.beat();
     world.game.reset(p_, world.random);
   }
 
@@ -172,7 +205,9 @@ class Runner {
   PT_INLINE void observe_features(const World<Game>& world, u64 present, Rows<float> rows) const {
     for (int agent = 0; agent < agents(); ++agent) {
       if (present >> agent & 1) {
-        world.game.observe(p_, agent, rows[agent]);
+        guard_.beat();
+        world.game.observe(p_, agent, guard_.lend(rows[agent], spec_.features));
+        record(guard_.take_back(rows[agent], spec_.features), Fault::kLongObservation, world.age);
       } else {
         for (int i = 0; i < spec_.features; ++i) rows[agent][i] = 0;
       }
@@ -189,7 +224,8 @@ class Runner {
       for (int agent = 0; agent < agents(); ++agent) {
         for (int i = 0; i < logits; ++i) masks[agent][i] = true;
         if (present >> agent & 1) {
-          world.game.mask(p_, agent, masks[agent]);
+          world.game.mask(p_, agent, guard_.lend(masks[agent], logits));
+          record(guard_.take_back(masks[agent], logits), Fault::kLongMask, world.age);
           check_mask(masks[agent], world.age);
         }
       }
@@ -198,6 +234,11 @@ class Runner {
 
  private:
   PT_INLINE static bool reached(u32 count, int limit) { return limit > 0 && count >= u32(limit); }
+
+  PT_INLINE void record(RowAudit audit, Fault overrun, u64 age) const {
+    if (audit.excess) record_fault(fault_, overrun, age, puffer::max(audit.excess, 0));
+    if (audit.unwritten >= 0) record_fault(fault_, Fault::kUnwritten, age, audit.unwritten);
+  }
 
   // An empty head is given its first action, so that sampling stays defined until the host looks.
   PT_INLINE void check_mask(bool* legal, u64 age) const {
@@ -231,6 +272,7 @@ class Runner {
   Parameters p_;
   puffer::Spec spec_;
   u64* fault_;
+  Guard guard_;
 };
 
 }  // namespace pt

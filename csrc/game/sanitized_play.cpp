@@ -1,8 +1,9 @@
 // Plays the game in PT_GAME_HEADER at random, as a program of its own that sanitisers can watch.
 // Every buffer that the game is given has exactly its size, so that one element too many is caught.
 //
-// Standard input is blocks, each an i64 length and then its bytes: the setup; the seed and the
-// count of steps; and for each array, its offset in the setup, then its table.
+// Standard input is blocks, each an i64 length and then its bytes: the setup; the seed; the
+// most steps and seconds to play; and for each array, its offset in the setup, then its table.
+#include <chrono>
 #include <cstdio>
 #include <cstring>
 #include <deque>
@@ -30,7 +31,8 @@ static i64 number_in(const std::vector<char>& block) {
 }
 
 template <class Played>
-static void play(const Setup<Played>& setup, u64 seed, i64 steps) {
+static void play(const Setup<Played>& setup, u64 seed, i64 steps, i64 seconds) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(seconds);
   u64 fault = kNoFault;
   const Runner<Played> runner(setup, &fault);
   const puffer::Spec spec = Played::spec(setup.parameters);
@@ -38,14 +40,16 @@ static void play(const Setup<Played>& setup, u64 seed, i64 steps) {
   int logits = 0;
   for (int head = 0; head < spec.head_count; ++head) logits += spec.heads[head];
 
-  const auto world = std::make_unique<World<Played>>();
+  auto world = std::make_unique<World<Played>>();
   const auto legal = std::make_unique<bool[]>(logits);
   std::vector<float> features(spec.features), actions(agents * width), rewards(agents);
   std::vector<double> totals(kFirstMetric);
   puffer::Random random{seed};
   runner.start(*world, seed, 0);
   u64 seeing = world->alive;
-  for (i64 step = 0; step < steps; ++step) {
+  for (i64 step = 0; step < steps && std::chrono::steady_clock::now() < deadline; ++step) {
+    // Now and then the world moves, as it does in a resume, and any address kept in it goes stale.
+    if ((step & (step - 1)) == 0) world = std::make_unique<World<Played>>(*world);
     for (int agent = 0; agent < agents; ++agent) {
       if (seeing >> agent & 1) world->game.observe(setup.parameters, agent, features.data());
       std::memset(legal.get(), 1, logits);
@@ -80,10 +84,11 @@ int main() {
   std::vector<char> bytes = pt::read_block();
   const pt::u64 seed = pt::number_in(pt::read_block());
   const pt::i64 steps = pt::number_in(pt::read_block());
+  const pt::i64 seconds = pt::number_in(pt::read_block());
   std::deque<std::vector<char>> tables;
   for (auto offset = pt::read_block(); !offset.empty(); offset = pt::read_block()) {
     const char* table = tables.emplace_back(pt::read_block()).data();
     std::memcpy(&bytes[pt::number_in(offset)], &table, sizeof table);
   }
-  pt::play(*reinterpret_cast<const pt::Setup<Game>*>(bytes.data()), seed, steps);
+  pt::play(*reinterpret_cast<const pt::Setup<Game>*>(bytes.data()), seed, steps, seconds);
 }

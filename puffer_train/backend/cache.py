@@ -1,4 +1,4 @@
-"""Compiled kernels on disk. Whatever goes wrong here costs a recompile and nothing more."""
+"""Compiled kernels and games on disk. Whatever goes wrong here costs only a recompile."""
 
 import contextlib
 import hashlib
@@ -12,9 +12,9 @@ from puffer_train.core import paths
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
-def cached(key: str, build: Callable[[], bytes]) -> bytes:
+def cached(key: str, build: Callable[[], bytes], folder: str = "kernels") -> bytes:
     """What `build` gave for this key before, if that is still whole; else what it gives now."""
-    path = paths.cache_dir() / "kernels" / key
+    path = paths.cache_dir() / folder / key
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         digest, content = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]

@@ -14,10 +14,10 @@ from puffer_train.check.sanitizer import play_sanitized
 from puffer_train.core.errors import UsageError
 from puffer_train.games.game import Game
 from puffer_train.games.interface import FIRST_METRIC, NO_FAULT, read_fault
-from puffer_train.games.worlds import UNWRITTEN, Worlds
+from puffer_train.games.worlds import Worlds
 
-_WORLDS = 16
-_PATIENCE_SECONDS = 20
+_WORLDS, _MOST_BYTES = 16, 2**28
+_UNWRITTEN = 0x7FC5A5A5  # kUnwritten in csrc/game/guard.cpp
 
 
 class GameCheck:
@@ -40,10 +40,18 @@ class GameCheck:
 
 
 def check_native(name: str, parameters: Mapping[str, Any], steps: int, seed: int) -> Report:
-    """Plays `steps` steps in each of 16 worlds."""
+    """Plays `steps` steps in each of 16 worlds, or fewer if they are very large."""
     check = GameCheck(Game(name, parameters))
+    if pointer := check.game.library.pointer:
+        check.error(
+            "memory",
+            f"the state holds a pointer, `{pointer}`, which goes stale when a world is copied, as "
+            "in a resume or on a GPU",
+            "Keep an index in its place, and read tables through `Parameters`.",
+        )
+        return check.report
     # First, and in a process of its own: a game that corrupts memory must not run in this one.
-    verdict = play_sanitized(check.game, seed, steps * _WORLDS, _PATIENCE_SECONDS + steps / 50)
+    verdict = play_sanitized(check.game, seed, steps * _WORLDS, 5 + steps // 100)
     if not verdict.sanitized:
         check.report.warning(
             "memory",
@@ -54,8 +62,9 @@ def check_native(name: str, parameters: Mapping[str, Any], steps: int, seed: int
         check.error(
             "memory",
             f"random play failed: {verdict.failure}",
-            "Keep every index within its array, write no more than spec.features numbers in "
-            "`observe` and one flag a choice in `mask`, and let every loop end.",
+            "Keep every index within its array and no address in the state, write no more than "
+            "spec.features numbers in `observe` and one flag a choice in `mask`, and let every "
+            "loop end.",
         )
         return check.report
     check_play(check, seed, steps)
@@ -65,7 +74,7 @@ def check_native(name: str, parameters: Mapping[str, Any], steps: int, seed: int
 
 def check_play(check: GameCheck, seed: int, steps: int) -> None:
     """The part that plays in this process."""
-    worlds = Worlds(check.game, _WORLDS)
+    worlds = Worlds(check.game, check.game.worlds_within(_MOST_BYTES, _WORLDS))
     for step in _play(worlds, seed, steps):
         _check_observations(check, worlds, step)
         _check_fault(check, worlds)
@@ -82,7 +91,7 @@ def check_play(check: GameCheck, seed: int, steps: int) -> None:
 def _play(worlds: Worlds, seed: int, steps: int) -> Iterator[int]:
     """Stops at every observation. World 0 acts the same however many worlds there are."""
     for step in range(steps + 1):
-        worlds.features.view(np.uint32)[:] = UNWRITTEN
+        worlds.features.view(np.uint32)[:] = _UNWRITTEN
         if step:
             worlds.choose_randomly(np.random.default_rng(step))
             worlds.step()
@@ -93,7 +102,7 @@ def _play(worlds: Worlds, seed: int, steps: int) -> Iterator[int]:
 
 def _check_observations(check: GameCheck, worlds: Worlds, step: int) -> None:
     features, spec = worlds.features, check.game.spec
-    unwritten, finite = features.view(np.uint32) == UNWRITTEN, np.isfinite(features)
+    unwritten, finite = features.view(np.uint32) == _UNWRITTEN, np.isfinite(features)
     seeing = (worlds.valid | worlds.terminated | worlds.truncated)[:, None]
     outside = seeing & finite & ((features < spec.low) | (features > spec.high))
     kinds = (
@@ -113,11 +122,11 @@ def _check_observations(check: GameCheck, worlds: Worlds, step: int) -> None:
 
 
 def _check_fault(check: GameCheck, worlds: Worlds) -> None:
-    if worlds.fault == NO_FAULT:
-        return
     step, kind, index = read_fault(worlds.fault.item())
     worlds.fault[:] = NO_FAULT
-    if kind == "reward":
+    if kind != "unwritten" and (mistake := check.game.row_mistake(kind, index)):
+        check.error("memory", f"{mistake[0]}, at step {step}", mistake[1])
+    elif kind == "reward":
         check.error(
             "rewards", f"a reward is not finite at step {step}", "Mend what `step.reward` is given."
         )
@@ -204,7 +213,8 @@ def _check_gpu_build(check: GameCheck) -> None:
 
 def _speed(game: Game, seed: int) -> float:
     """Agents' steps a second, on one thread."""
-    worlds, random, seconds, steps = Worlds(game, 256), np.random.default_rng(0), 0.0, 0
+    worlds = Worlds(game, game.worlds_within(_MOST_BYTES, 256))
+    random, seconds, steps = np.random.default_rng(0), 0.0, 0
     worlds.start(seed)
     while steps < 50 and seconds < 1:
         worlds.choose_randomly(random)

@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import math
+import os
 import re
 from collections.abc import Mapping
 from functools import cached_property
@@ -11,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from puffer_train.backend import cpu
-from puffer_train.core import paths
 from puffer_train.core.errors import RunError, UsageError
 from puffer_train.core.spaces import Layout, Spaces
 from puffer_train.core.user_code import did_you_mean
@@ -56,6 +56,19 @@ class Game:
         limits.episode_quota = min(episode_quota or 0, _LARGEST_LIMIT)
         limits.figures = len(self.metric_names)
 
+    def limited_setup(self, max_episode_steps: int | None, episode_quota: int | None) -> np.ndarray:
+        """A copy of `setup` that worlds can be played under."""
+        setup = self.setup.copy()
+        limits = c.Limits.from_buffer(setup.data)
+        limits.max_episode_steps = min(max_episode_steps or 0, _LARGEST_LIMIT)
+        limits.episode_quota = min(episode_quota or 0, _LARGEST_LIMIT)
+        limits.figures = len(self.metric_names)
+        return setup
+
+    def worlds_within(self, budget: int, most: int) -> int:
+        """As many as fit in so many bytes, from 1 to `most`."""
+        return max(1, min(most, budget // int(self.interface.world_bytes)))
+
     @property
     def arrays(self) -> dict[str, np.ndarray]:
         return {key: self.values[key] for key, p in self.parameters.items() if p.kind == c.ARRAY}
@@ -65,7 +78,7 @@ class Game:
         """What a CUDA module that includes game/device_game.h is compiled with."""
         header = self.library.header
         return {
-            "PT_GAME_HEADER": f'"{header.name if header.parent == paths.GAMES else header}"',
+            "PT_GAME_HEADER": f'"{header.name if self.library.bundled else header}"',
             "PT_GAME_SIZES": self.fixed_sizes,
             "PT_GAME_BYTES": self.interface.world_bytes,
             "PT_GAME_HASH": self.library.digest,  # unused, but an edit then misses the cache
@@ -81,13 +94,15 @@ class Game:
 
     @property
     def layout_hash(self) -> str:
-        """Equal for two games only if one can go on from the other's worlds."""
+        """Equal for two games only if one can go on from the other's worlds: not with pointers."""
         size = self.interface.world_bytes
         digest = hashlib.sha256(
             f"{_WORLD_VERSION} {self.library.digest} {size} {self.fixed_sizes}".encode()
         )
         for table in self.arrays.values():
             digest.update(table.tobytes())
+        if self.library.pointer:
+            digest.update(os.urandom(16))
         return digest.hexdigest()[:16]
 
     def set(self, key: str, value: Any) -> None:
@@ -131,6 +146,10 @@ class Game:
         if word == c.NO_FAULT:
             return
         step, kind, index = c.read_fault(word)
+        if mistake := self.row_mistake(kind, index):
+            error = RunError if step else UsageError  # at step 0, nothing has run yet
+            problem, fix = mistake
+            raise error(f"{problem}, at step {step} of {self.library.header}. {fix}")
         cause = {
             "reward": "a reward that is not finite",
             "mask": f"an action mask with no legal action (head {index})",
@@ -140,6 +159,22 @@ class Game:
             f"environment {self.name} gave {cause} at its step {step}. "
             f"Mend {self.library.header}; `puffer check` on it looks for the like."
         )
+
+    def row_mistake(self, kind: str, index: int) -> tuple[str, str] | None:
+        """The problem and the fix, if the fault is one of writing a row."""
+        features, logits = self.layout.features, self.layout.logits
+        if kind == "unwritten":
+            fix = "Write every feature on every call, zeros too, or lower spec.features."
+            return f"`observe` leaves feature {index} of {features} unwritten", fix
+        if kind == "long observation":
+            written = f"{features + index} features" if index else "before its first feature"
+            problem = f"`observe` writes {written}, and spec.features is {features}"
+            return problem, "Keep each index from 0 to spec.features - 1."
+        if kind == "long mask":
+            side = "past" if index else "before"
+            problem = f"`mask` writes {side} the {logits} choices of its heads"
+            return problem, "Write one flag for each choice, head after head."
+        return None
 
     def _parameter(self, key: str) -> Parameter:
         if key not in self.parameters:

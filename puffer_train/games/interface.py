@@ -24,7 +24,10 @@ TUNABLE, SIZE, ARRAY = range(3)
 
 def read_fault(word: int) -> tuple[int, str, int]:
     """The step, the kind and the index that `record_fault` in csrc/game/runner.h packed."""
-    return word >> 22, ("reward", "mask", "observation")[word >> 20 & 3], word & 0xFFFFF
+    kinds = ("long observation", "long mask", "unwritten", "reward", "mask", "observation")
+    if word == NO_FAULT:
+        return 0, "none", 0
+    return word >> 23, kinds[word >> 20 & 7], word & 0xFFFFF
 
 
 class Rows(Structure):

@@ -9,24 +9,26 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from puffer_train.backend import cpu
+from puffer_train.backend.cache import cached
 from puffer_train.core import paths
-from puffer_train.core.atomic import write_atomically
 from puffer_train.core.errors import UsageError
 from puffer_train.core.notes import note
 from puffer_train.core.user_code import did_you_mean
 from puffer_train.games.interface import GameInterface
+from puffer_train.games.watchdog import WATCHDOG
 
 # Without contraction, a game plays the same on every processor.
 _LANGUAGE = ("-std=c++17", "-ffp-contract=off", "-fno-math-errno", "-Werror=return-type")
-_LIBRARY = ("-O3", "-shared", "-fPIC", "-fvisibility=hidden")
+_LIBRARY = ("-O3", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread")
 _ERROR_LINES = 30
 
-_loaded: dict[str, ctypes.CDLL] = {}
+_loaded: dict[str, "GameLibrary"] = {}
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,11 @@ class GameLibrary:
     header: Path
     digest: str  # of the header and of the user's files that it includes
     interface: GameInterface
+    pointer: str = ""  # a member of its state that is one
+
+    @property
+    def bundled(self) -> bool:
+        return self.header.parent == paths.GAMES
 
 
 def load_library(name: str) -> GameLibrary:
@@ -103,35 +110,31 @@ def _digest(files: list[Path], *words: str) -> str:
 
 
 def _compiled(header: Path) -> GameLibrary:
-    source, entry_source = (paths.SOURCES / "game" / x for x in ("library.cpp", "crash_notice.cpp"))
+    source, guard = (paths.SOURCES / "game" / x for x in ("library.cpp", "guard.cpp"))
     rule = compiler_output(header, "-MM", "-MT", "game", str(source)).replace("\\\n", " ")
     words = re.findall(r"(?:\\.|\S)+", rule)[1:]
     files = [Path(re.sub(r"\\([ #])", r"\1", word).replace("$$", "$")).resolve() for word in words]
     digest = _digest([file for file in files if not file.is_relative_to(paths.SOURCES)])
-    key = _digest(
-        [*files, entry_source],
-        str(header),
-        *_compiler(),
-        *_LANGUAGE,
-        *_LIBRARY,
-        platform.platform(),
-    )
+    build = (*_compiler(), *_LANGUAGE, *_LIBRARY, platform.platform())
+    key = f"{header.stem}-{_digest([*files, guard], str(header), *build)}"
     if key not in _loaded:
-        cached = paths.cache_dir() / "games" / f"{header.stem}-{key}"
         with tempfile.TemporaryDirectory(prefix="puffer-game-") as folder:
-            library = Path(folder, f"{key}.so")
-            if code := _read_cached(cached):
-                library.write_bytes(code)
-            else:
+            file = Path(folder, f"{key}.so")
+
+            def compile_game() -> bytes:
                 note(f"compiling {header.name}")
-                compiler_output(
-                    header, *_LIBRARY, str(source), str(entry_source), "-o", str(library)
-                )
-                _write_cached(cached, library.read_bytes())
-            _loaded[key] = _load(library, header)
-    entry = _loaded[key].pt_game
-    entry.restype = ctypes.c_void_p
-    return GameLibrary(header.stem, header, digest, GameInterface.from_address(entry()))
+                compiler_output(header, *_LIBRARY, str(source), str(guard), "-o", str(file))
+                return file.read_bytes()
+
+            file.write_bytes(cached(key, compile_game, "games"))
+            code = _load(file, header)
+            pointer = cached(f"{key}-pointer", lambda: _first_pointer(header, folder), "games")
+        WATCHDOG.watch(header, code.pt_stalled_polls)
+        code.pt_game.restype = ctypes.c_void_p
+        interface = GameInterface.from_address(code.pt_game())
+        _loaded[key] = GameLibrary(header.stem, header, digest, interface, pointer.decode())
+    WATCHDOG.listen()
+    return _loaded[key]
 
 
 def _load(library: Path, header: Path) -> ctypes.CDLL:
@@ -144,16 +147,36 @@ def _load(library: Path, header: Path) -> ctypes.CDLL:
         ) from error
 
 
-def _read_cached(path: Path) -> bytes | None:
-    """A library that was cut short would crash its loader, so it is stored after its checksum."""
-    with suppress(OSError):
-        stored = path.read_bytes()
-        if stored[:32] == hashlib.sha256(stored[32:]).digest():
-            return stored[32:]
-    return None
+def _first_pointer(header: Path, folder: str) -> bytes:
+    """The name of a pointer in struct Game, whose members only debugging information lists."""
+    source, built = Path(folder, "state.cpp"), str(Path(folder, "state.o"))
+    source.write_text("#include PT_GAME_HEADER\nstruct pt_state { Game game; } *pt_described;")
+    run_compiler(header, "-g", "-c", str(source), "-o", built)
+    try:
+        dump = subprocess.run(["readelf", "--debug-dump=info", built], capture_output=True).stdout
+    except OSError:  # as on macOS; `puffer check` then finds only the pointers that are followed
+        return b""
 
+    entries: dict[int, dict[str, Any]] = {}  # by offset: attributes, a tag and children
+    parents: list[dict[str, Any]] = []
+    for line in dump.decode(errors="replace").splitlines():
+        if found := re.match(r" <(\d+)><(\w+)>:.*\(DW_TAG_(\w+)\)", line):
+            entries[int(found[2], 16)] = entry = {"tag": found[3], "children": []}
+            parents[int(found[1]) :] = [entry]
+            if len(parents) > 1:
+                parents[-2]["children"].append(entry)
+        elif found := re.match(r"\s+<\w+>\s+DW_AT_(\w+)\s*:.*?(\S+)\s*$", line):
+            parents[-1][found[1]] = found[2]
 
-def _write_cached(path: Path, code: bytes) -> None:
-    with suppress(OSError):  # a cache that cannot be written costs only the next compilation
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, hashlib.sha256(code).digest() + code)
+    def pointers(entry: dict[str, Any], path: str) -> Iterator[str]:
+        if entry["tag"].endswith(("pointer_type", "reference_type")):
+            yield path
+        elif "type" in entry:  # a member, base class, array, qualifier or alias
+            yield from pointers(entries[int(entry["type"].strip("<>"), 16)], path)
+        for child in entry["children"]:
+            if child["tag"] in ("member", "inheritance") and "declaration" not in child:
+                yield from pointers(child, f"{path}.{child['name']}" if "name" in child else path)
+
+    states = (entry for entry in entries.values() if entry.get("name") == "pt_state")
+    members = (path for state in states for path in pointers(state, ""))
+    return next(members, "").removeprefix(".game.").encode()

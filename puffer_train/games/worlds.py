@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from puffer_train.core.errors import UsageError
 from puffer_train.games.game import Game
-from puffer_train.games.interface import FIRST_METRIC, NO_FAULT, GameBatch, Rows
+from puffer_train.games.interface import FIRST_METRIC, NO_FAULT, GameBatch, Rows, read_fault
 
-UNWRITTEN = 0x7FC5A5A5  # the bits of a NaN that no arithmetic on ordinary numbers makes
+_TRIAL_WORLDS, _TRIAL_BYTES, _TRIAL_STEPS = 16, 2**22, 32
 _ROWS = ("totals", "actions", "features", "masks", "rewards", "terminated", "truncated", "valid")
 
 
@@ -16,24 +15,21 @@ class Worlds:
     Each array has a row for each agent, and is overwritten by every call.
     """
 
-    def __init__(
-        self, game: Game, count: int, max_episode_steps: int | None = None, spare: int = 0
-    ) -> None:
-        """`spare` columns follow the features and the masks, and no game should touch them."""
-        game.set_limits(max_episode_steps, None)
+    def __init__(self, game: Game, count: int, max_episode_steps: int | None = None) -> None:
+        self._setup = game.limited_setup(max_episode_steps, None)
         self.game, self.count = game, count
         agents, layout = count * game.agents, game.layout
         self.state = np.zeros((count, game.interface.world_bytes), np.uint8)
         self.fault = np.full(1, NO_FAULT, np.int64)
         self.totals = np.zeros((agents, FIRST_METRIC + len(game.metric_names)))
         self.actions = np.zeros((agents, layout.action_size), np.float32)  # the caller's to fill
-        self.features = np.zeros((agents, layout.features + spare), np.float32)
-        self.masks = np.ones((agents, layout.logits + spare), bool)
+        self.features = _with_room_after(np.zeros((agents, layout.features), np.float32))
+        self.masks = _with_room_after(np.ones((agents, layout.logits), bool))
         self.rewards = np.zeros(agents, np.float32)
         self.terminated, self.truncated, self.valid = np.zeros((3, agents), bool)
         rows = {name: Rows.of(getattr(self, name)) for name in _ROWS}
         self._batch = GameBatch(
-            self.state.ctypes.data, game.setup.ctypes.data, self.fault.ctypes.data, **rows
+            self.state.ctypes.data, self._setup.ctypes.data, self.fault.ctypes.data, **rows
         )
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -55,6 +51,9 @@ class Worlds:
     def step(self) -> None:
         self.game.run("step_then_wait", self._batch, self.count)
 
+    def observe(self) -> None:
+        self.game.run("observe", self._batch, self.count)
+
     def raise_fault(self) -> None:
         self.game.raise_fault(self.fault.item())
 
@@ -75,22 +74,44 @@ class Worlds:
             first += choices
 
 
+def _with_room_after(rows: np.ndarray) -> np.ndarray:
+    """So that a game which overruns the last row spoils nothing else before it is caught."""
+    return np.pad(rows.ravel(), (0, 4096))[: rows.size].reshape(rows.shape)
+
+
 def check_first_observation(game: Game) -> None:
-    """Refuse the commonest slip, which would train without a word: rows of the wrong width."""
-    worlds, layout = Worlds(game, 1, spare=4096), game.layout
-    worlds.features.view(np.uint32)[:] = UNWRITTEN
+    """Refuse the commonest slip before a GPU runs it: rows of the wrong width."""
+    worlds = Worlds(game, 1)
     worlds.start(0)
-    written = worlds.features.view(np.uint32) != UNWRITTEN
-    place = f"in {game.library.header}"
-    if written[:, layout.features :].any():
-        raise UsageError(
-            f"`observe` {place} writes {np.argwhere(written)[:, 1].max() + 1} features, and "
-            f"spec.features is {layout.features}. Make them agree."
-        )
-    if not written[:, : layout.features].all():
-        raise UsageError(
-            f"`observe` {place} leaves feature {np.argwhere(~written)[:, 1].min()} of "
-            f"{layout.features} unwritten. Write every feature, zeros too, or lower spec.features."
-        )
-    if not worlds.masks[:, layout.logits :].all():
-        raise UsageError(f"`mask` {place} writes past the {layout.logits} choices of its heads.")
+    if game.row_mistake(*read_fault(worlds.fault.item())[1:]):
+        worlds.raise_fault()
+
+
+def takes_turns(game: Game) -> bool:
+    """Whether, in random play, several agents' choices matter, but never two in the same step.
+
+    A game cannot declare it, so each step is played again with one agent's choice changed.
+    """
+    worlds = Worlds(game, game.worlds_within(_TRIAL_BYTES, _TRIAL_WORLDS))
+    random, shape = np.random.default_rng(0), (worlds.count, game.agents)
+    has_moved = np.zeros(game.agents, bool)
+    worlds.start(0)
+    for _ in range(_TRIAL_STEPS):
+        before = worlds.state.copy()
+        worlds.choose_randomly(random)
+        others = worlds.actions.copy()
+        worlds.choose_randomly(random)
+        chosen = worlds.actions.copy()
+        worlds.step()
+        after, matters = worlds.state.copy(), np.zeros(shape, bool)
+        for agent in range(game.agents):
+            worlds.state[:], worlds.actions[:] = before, chosen
+            worlds.actions[agent :: game.agents] = others[agent :: game.agents]
+            worlds.step()
+            matters[:, agent] = (worlds.state != after).any(1)
+        if (matters.sum(1) > 1).any():
+            return False
+        has_moved |= matters.any(0)
+        worlds.state[:] = after
+        worlds.observe()
+    return bool(has_moved.sum() > 1)
