@@ -9,6 +9,7 @@
 #include <signal.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cstring>
 #include <memory>
 #include <mutex>
@@ -21,12 +22,14 @@ namespace {
 constexpr int kFence = 4096;              // elements on either side of a lent row
 constexpr u32 kUnwritten = 0x7FC5A5A5;    // a NaN that no arithmetic on ordinary numbers makes
 constexpr u8 kNoFlag = 0xA5;              // neither false nor true
-constexpr int kEagerCalls = 1024;         // a thread's first calls are all audited
+constexpr int kEagerCalls = 1024;         // after worlds are started, every step is audited
 constexpr int kCallsPerAudit = 256;       // afterwards, on average
 constexpr int kSignalStackBytes = 65536;  // for a crash that is a stack overflow
 
 thread_local volatile sig_atomic_t in_game;
 struct sigaction earlier_actions[NSIG];
+
+std::atomic<int> eager_calls;  // that are left
 
 struct Thread;
 std::mutex threads_mutex;
@@ -35,7 +38,7 @@ Thread* threads = nullptr;  // those that have played and still live
 struct Thread : ThreadWatch {
   Thread* next;
   const volatile sig_atomic_t& playing = in_game;
-  u64 calls = 0, polled_beats = 0;
+  u64 polled_beats = 0;
   int stalled_polls = 0;
   puffer::Random random{1};  // a fixed period might always miss the same steps of an episode
   std::vector<u32> features;
@@ -125,8 +128,8 @@ void watch_for_crashes() {
 struct InGame {
   explicit InGame(bool sampled) {
     Thread& thread = self;
-    thread.auditing =
-        !sampled || ++thread.calls <= kEagerCalls || thread.random.below(kCallsPerAudit) == 0;
+    thread.auditing = !sampled || (eager_calls > 0 && eager_calls-- > 0) ||
+                      thread.random.below(kCallsPerAudit) == 0;
     thread.beat();
     in_game = 1;
   }
@@ -153,6 +156,11 @@ GameInterface watched(GameInterface table) {
   watch_each<true, &T::step, &T::step_then_wait>(table);
   watch_each<false, &T::observe, &T::start, &T::restart, &T::declare, &T::name_metrics, &T::draw,
              &T::specify>(table);
+  static const GameRange start = table.start;
+  table.start = [](const GameBatch* batch, i64 begin, i64 end) {
+    eager_calls = kEagerCalls;
+    start(batch, begin, end);
+  };
   watch_for_crashes();
   pthread_atfork(nullptr, nullptr, forget_other_threads);
   return table;

@@ -5,6 +5,7 @@ import numpy as np
 from puffer_train.games.game import Game
 from puffer_train.games.interface import FIRST_METRIC, NO_FAULT, GameBatch, Rows, read_fault
 
+_MARGIN = 4096  # kFence in csrc/game/guard.cpp
 _TRIAL_WORLDS, _TRIAL_BYTES, _TRIAL_STEPS = 16, 2**22, 32
 _ROWS = ("totals", "actions", "features", "masks", "rewards", "terminated", "truncated", "valid")
 
@@ -23,8 +24,8 @@ class Worlds:
         self.fault = np.full(1, NO_FAULT, np.int64)
         self.totals = np.zeros((agents, FIRST_METRIC + len(game.metric_names)))
         self.actions = np.zeros((agents, layout.action_size), np.float32)  # the caller's to fill
-        self.features = _with_room_after(np.zeros((agents, layout.features), np.float32))
-        self.masks = _with_room_after(np.ones((agents, layout.logits), bool))
+        self.features = _with_margins(np.zeros((agents, layout.features), np.float32))
+        self.masks = _with_margins(np.ones((agents, layout.logits), bool))
         self.rewards = np.zeros(agents, np.float32)
         self.terminated, self.truncated, self.valid = np.zeros((3, agents), bool)
         rows = {name: Rows.of(getattr(self, name)) for name in _ROWS}
@@ -74,9 +75,9 @@ class Worlds:
             first += choices
 
 
-def _with_room_after(rows: np.ndarray) -> np.ndarray:
-    """So that a game which overruns the last row spoils nothing else before it is caught."""
-    return np.pad(rows.ravel(), (0, 4096))[: rows.size].reshape(rows.shape)
+def _with_margins(rows: np.ndarray) -> np.ndarray:
+    """So that a game which overruns its rows spoils nothing else before it is caught."""
+    return np.pad(rows.ravel(), _MARGIN)[_MARGIN:-_MARGIN].reshape(rows.shape)
 
 
 def check_first_observation(game: Game) -> None:
