@@ -22,7 +22,7 @@ _POLLS_TO_END = 8  # after a signal
 _SHOW_CURSOR = "\x1b[?25h"
 
 
-class Watchdog:
+class GameWatchdog:
     def __init__(self) -> None:
         self._games: list[tuple[Path, Callable[[], int]]] = []
         self._sockets: tuple[socket.socket, socket.socket] | None = None
@@ -90,4 +90,4 @@ def _say(level: str, header: Path, polls: int, outcome: str) -> None:
         os.write(2, os.fsencode(text + _SHOW_CURSOR * os.isatty(2)))
 
 
-WATCHDOG = Watchdog()
+WATCHDOG = GameWatchdog()
