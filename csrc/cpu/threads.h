@@ -24,7 +24,7 @@ PT_INLINE void parallel_for(i64 tiles, const Body& body) {
       &body);
 }
 
-// Calls `body(begin, end)` for each stretch of `grain` items in [0, count).
+// Calls `body(begin, end)` for each range of `grain` items in [0, count).
 template <class Body>
 PT_INLINE void parallel_ranges(i64 count, i64 grain, const Body& body) {
   parallel_for((count + grain - 1) / grain, [&](i64 tile, int) {

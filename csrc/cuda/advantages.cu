@@ -3,7 +3,7 @@
 //
 // Example constants: PT_TYPES=t1117111111
 #include "cuda/operators.h"
-#include "ops/gae.h"
+#include "ops/advantages.h"
 
 using namespace pt;
 

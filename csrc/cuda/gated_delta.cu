@@ -6,7 +6,7 @@
 // Example constants: PT_BACKWARD=1 PT_TYPES=t11111111110071111 PT_KEYS=13 PT_KEY_LANES=4
 //   PT_VECTOR=1 PT_THREADS=128
 #include "cuda/operators.h"
-#include "ops/delta_rule.h"
+#include "ops/gated_delta.h"
 
 using namespace pt;
 

@@ -5,7 +5,7 @@
 // Example constants: PT_BACKWARD=1 PT_TYPES=t11111 PT_WIDTH=5001 PT_VECTOR=1 PT_TEAM=256
 //   PT_THREADS=256
 #include "cuda/operators.h"
-#include "ops/norm.h"
+#include "ops/rmsnorm.h"
 
 using namespace pt;
 

@@ -58,7 +58,7 @@ struct Spec {
   int continuous = 0;                      // continuous action values
   float action_low = -1, action_high = 1;  // their bounds
   int agents = 1;                          // in a world: at most Game::max_agents
-  int time_limit = 0;                      // steps after which an episode is cut off; 0 for none
+  int time_limit = 0;                      // steps after which an episode is truncated; 0: never
   float steps_per_second = 30;             // of a video
   int head_count = 0;
   int heads[pt::kMaxHeads] = {};
@@ -127,7 +127,7 @@ class Step {
   u64 alive_;
 };
 
-// The figures of an agent's finished episode, which are averaged over episodes.
+// The metrics of an agent's finished episode, which are averaged over episodes.
 class Report {
  public:
   PT_INLINE Report(double* totals, int capacity, const char** names = nullptr)

@@ -56,7 +56,7 @@ struct World {
 
 // Mirrored in puffer_train/games/interface.py. A limit of 0 is off.
 struct Limits {
-  i32 max_episode_steps, episode_quota, figures, unused;
+  i32 max_episode_steps, episode_quota, metrics, unused;
 };
 
 // What all worlds share: data, so that changing it compiles nothing.
@@ -263,7 +263,7 @@ class Runner {
     add_to_total(totals + kEpisodeLength, world.steps);
     if (unfinished) add_to_total(totals + kUnfinished, 1);
     if constexpr (HasReport<Game>::value) {
-      puffer::Report report(totals + kFirstMetric, limits_.figures);
+      puffer::Report report(totals + kFirstMetric, limits_.metrics);
       world.game.report(p_, agent, report);
     }
   }

@@ -44,7 +44,7 @@ struct WideHead {
     return running.template finish<Team>();
   }
 
-  // Of the stretches of kLength actions in [begin, end), keeps the one that holds the point, by the
+  // Of the runs of kLength actions in [begin, end), keeps the one that holds the point, by the
   // rule of `sample_categorical`, and measures the point from its start.
   template <int kLength>
   PT_INLINE void narrow(float top, int& begin, int& end, float& point) const {

@@ -175,7 +175,7 @@ def _check_totals(check: GameCheck, worlds: Worlds, steps: int) -> None:
         if not np.isfinite(total):
             check.error(
                 "values",
-                f"the figure {name} is not finite",
+                f"the metric {name} is not finite",
                 "Look for a division by 0 in `report`.",
             )
 

@@ -1,4 +1,4 @@
-"""A compiled game under chosen parameters: its spaces, its figures and its pictures."""
+"""A compiled game under chosen parameters: its spaces, its metrics and its pictures."""
 
 import ctypes
 import hashlib
@@ -54,7 +54,7 @@ class Game:
         limits = c.Limits.from_buffer(self.setup.data)
         limits.max_episode_steps = min(max_episode_steps or 0, _LARGEST_LIMIT)
         limits.episode_quota = min(episode_quota or 0, _LARGEST_LIMIT)
-        limits.figures = len(self.metric_names)
+        limits.metrics = len(self.metric_names)
 
     def limited_setup(self, max_episode_steps: int | None, episode_quota: int | None) -> np.ndarray:
         """A copy of `setup` that worlds can be played under."""
@@ -62,7 +62,7 @@ class Game:
         limits = c.Limits.from_buffer(setup.data)
         limits.max_episode_steps = min(max_episode_steps or 0, _LARGEST_LIMIT)
         limits.episode_quota = min(episode_quota or 0, _LARGEST_LIMIT)
-        limits.figures = len(self.metric_names)
+        limits.metrics = len(self.metric_names)
         return setup
 
     def worlds_within(self, budget: int, most: int) -> int:
@@ -213,7 +213,7 @@ class Game:
         names = tuple((name or b"").decode(errors="replace") for name in found[:count])
         if len(set(names)) < count or not all(re.fullmatch(r"\w+", name) for name in names):
             raise UsageError(
-                f"`report` in {self.library.header} may add up to {c.MAX_METRICS} figures, each "
+                f"`report` in {self.library.header} may add up to {c.MAX_METRICS} metrics, each "
                 f"with a name of its own of letters, digits and _. It adds: {', '.join(names)}."
             )
         return names

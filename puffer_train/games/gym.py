@@ -65,7 +65,7 @@ def make_vec(
 
 
 class GymGame(gymnasium.Env[np.ndarray, Any]):
-    """`info` holds `action_mask` if the game has masks, and an episode's figures at its end."""
+    """`info` holds `action_mask` if the game has masks, and an episode's metrics at its end."""
 
     def __init__(self, session: Session) -> None:
         self._session, self._worlds = session, session.worlds

@@ -64,7 +64,7 @@ class Limits(Structure):
     _fields_ = (
         ("max_episode_steps", c_int),
         ("episode_quota", c_int),
-        ("figures", c_int),
+        ("metrics", c_int),
         ("unused", c_int),
     )
 

@@ -76,7 +76,7 @@ class Session:
         self._after_change()
 
     def info(self, agent: int) -> dict[str, Any]:
-        """The agent's mask, and the figures of an episode that has just ended."""
+        """The agent's mask, and the metrics of an episode that has just ended."""
         worlds, info = self.worlds, {}
         if worlds.totals[agent, 0]:
             info = {key: value.item() for key, value in worlds.take_metrics(agent).items()}

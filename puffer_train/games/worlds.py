@@ -60,9 +60,9 @@ class Worlds:
 
     def take_metrics(self, agents: int | np.ndarray) -> dict[str, np.ndarray]:
         """Of the episodes that have just ended, if those of all earlier ones were taken."""
-        figures = self.totals[agents, FIRST_METRIC:].T.copy()
+        metrics = self.totals[agents, FIRST_METRIC:].T.copy()
         self.totals[agents] = 0
-        return dict(zip(self.game.metric_names, figures, strict=True))
+        return dict(zip(self.game.metric_names, metrics, strict=True))
 
     def choose_randomly(self, random: np.random.Generator) -> None:
         """Fill `actions` with legal ones."""

@@ -1,5 +1,5 @@
 // A team of warps that takes kTiles x 16 agents through the network, a step at a time. A tile's
-// columns are agents, and their memory stays in registers.
+// columns are agents, and their hidden state stays in registers.
 #pragma once
 
 #include "cuda/fused/network.h"
@@ -26,7 +26,7 @@ class Actor {
     }
   }
 
-  // Calls visit(agent, index in the agent's state, the number) for all of the lane's memory.
+  // Calls visit(agent, index in the agent's state, the number) for all that the lane holds.
   template <class Visit>
   PT_INLINE void for_each_state(const Visit& visit) {
     PT_UNROLL

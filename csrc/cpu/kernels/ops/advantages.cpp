@@ -1,7 +1,7 @@
 // GAE and V-trace: the terms a vector at a time, then the short chain between them.
+#include "ops/advantages.h"
 #include "action_distribution.h"
 #include "cpu/kernels/ops/vectors.h"
-#include "ops/gae.h"
 
 namespace pt::PT_ISA {
 namespace {

@@ -2,7 +2,7 @@
 #include <memory>
 
 #include "cpu/kernels/ops/vectors.h"
-#include "ops/delta_rule.h"
+#include "ops/gated_delta.h"
 
 namespace pt::PT_ISA {
 namespace {

@@ -27,7 +27,7 @@ class Strips {
   int along_;
 };
 
-// A part is a fixed stretch of strips, so that the thread count changes no bit.
+// A part is a fixed range of strips, so that the thread count changes no bit.
 template <bool kBackward>
 void ppo_narrow(const PpoArguments* arguments) {
   const PpoArguments& a = *arguments;

@@ -1,8 +1,8 @@
-// RMSNorm. A part is a fixed stretch of rows, so the thread count does not change a sum.
+// RMSNorm. A part is a fixed range of rows, so the thread count does not change a sum.
 #include <vector>
 
 #include "cpu/kernels/ops/vectors.h"
-#include "ops/norm.h"
+#include "ops/rmsnorm.h"
 
 namespace pt::PT_ISA {
 namespace {

@@ -1,7 +1,7 @@
 // The arguments of `advantages`.
 #pragma once
 
-#include "advantages.h"
+#include "../advantages.h"
 #include "ops/array.h"
 
 namespace pt {
