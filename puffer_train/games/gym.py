@@ -13,7 +13,7 @@ from gymnasium.vector.utils import batch_space
 from puffer_train.core.errors import UsageError
 from puffer_train.core.extras import require
 from puffer_train.games.game import Game
-from puffer_train.games.session import Session
+from puffer_train.games.worlds import Session
 
 
 def make(
