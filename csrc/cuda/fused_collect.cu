@@ -154,7 +154,7 @@ PT_INLINE void run_games(const Block& block) {
   const auto runner =
       device_runner(static_cast<const GameSetup*>(block.game.setup), block.game.fault);
   GameWorld* const stored = static_cast<GameWorld*>(block.game.worlds) + block.first_world;
-  GameWorld world = stored[is_world ? own : 0];
+  HeldWorld::Type world = stored[is_world ? own : 0];
   if (own == 0) shared.first_age = world.age;
   const auto flag_of = [&](u64 bits) { return bool(bits >> own % kAgents & 1); };
 
@@ -214,7 +214,7 @@ PT_INLINE void run_games(const Block& block) {
       rollout.rewards[row] = shared.rewards[own];
     }
   }
-  if (is_world) stored[own] = world;
+  if (is_world) HeldWorld::put_back(stored[own], world);
 }
 
 }  // namespace pt

@@ -67,7 +67,7 @@ def export(agent: TrainedPolicy | RunPath, path: str | os.PathLike[str]) -> Resu
     step, inputs = _GreedyStep(agent).eval(), _example_inputs(agent)
     names = [*(_name("action", part.path) for part in agent.spaces.action_parts), "next_state"]
     outputs = dict(zip(names, step(list(inputs.values())), strict=True))
-    batch = torch.export.Dim("batch")
+    batch = torch.export.Dim("batch", max=2**31 - 1)  # torch 2.7 refuses one with no bound
     with _without_chatter():
         program = torch.onnx.export(
             step,

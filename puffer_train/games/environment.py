@@ -1,5 +1,6 @@
 """Many worlds of a native game, stepped by threads on the CPU or by a kernel on a GPU."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from puffer_train.core.environment import Environment, EnvOptions
 from puffer_train.core.errors import UsageError
 from puffer_train.games.game import Game, point_array
 from puffer_train.games.interface import NO_FAULT, GameBatch, Rows
-from puffer_train.games.worlds import check_first_observation
+from puffer_train.games.worlds import check_rows, takes_turns
 
 _BLOCK_WORLDS, _MAX_THREADS = 32, 256  # as in csrc/cuda/game.cu
 _STAGED_FLOATS = 12_000  # what a block's 48 KB of static shared memory can hold
@@ -32,7 +33,7 @@ class NativeEnvironment(Environment):
     def __init__(self, name: str, env_options: EnvOptions, *, use_cuda: bool | None = None) -> None:
         """`use_cuda` runs the CUDA kernels whatever the device, as an emulator needs."""
         self.game = game = Game(name, env_options.parameters)
-        check_first_observation(game)
+        check_rows(game)
         self.name, self.spaces, self.metric_names = game.name, game.spaces, game.metric_names
         self.truncates = bool(game.spec.time_limit or env_options.max_episode_steps)
         self.state_layout, self.kernel_constants = game.layout_hash, game.kernel_constants
@@ -41,7 +42,8 @@ class NativeEnvironment(Environment):
         self.num_worlds = -(-env_options.agents // game.agents)
         self.num_agents = agents = self.num_worlds * game.agents
         self.episode_quota = env_options.episode_quota(agents)
-        game.set_limits(env_options.max_episode_steps, self.episode_quota)
+        self._limits = env_options.max_episode_steps, self.episode_quota
+        self._next_checked = 0  # of the worlds on a GPU
         self.device = device = env_options.device
         if device.type not in ("cpu", "cuda"):
             raise UsageError(f"native games run on cpu or cuda, not on {device}.")
@@ -57,11 +59,8 @@ class NativeEnvironment(Environment):
         )
         self._state = state = GameState.of_sizes(sizes, device)
         self.worlds, self.totals, self.valid = state.worlds, state.totals, state.valid
-        self.rewards, self.terminated, self.truncated = (
-            state.rewards,
-            state.terminated,
-            state.truncated,
-        )
+        self.rewards = state.rewards
+        self.terminated, self.truncated = state.terminated, state.truncated
         no_pixels = state.worlds.new_zeros(agents, 0)
         self.observed = Observed(state.features, no_pixels, state.masks)
         self.final_observed = Observed(state.final_features, no_pixels, state.masks)
@@ -94,9 +93,11 @@ class NativeEnvironment(Environment):
             )
         self._run("start", self.batch)
 
-    @property
+    @cached_property
     def board_game(self) -> bool:
-        return False
+        layout = self.game.layout
+        chooses_moves = layout.masked and not layout.continuous
+        return chooses_moves and self.agents_per_world > 1 and takes_turns(self.game)
 
     def metric_sums(self, totals: list[float]) -> dict[str, tuple[float, float]]:
         """A game gives every metric in every episode."""
@@ -130,8 +131,13 @@ class NativeEnvironment(Environment):
         self._run("observe", self.batch)
 
     def raise_fault(self) -> None:
-        """Wait for the device, and report the first number that was not finite, or empty mask."""
+        """Wait for the device, and report the first bad number, mask or row."""
         self.game.raise_fault(int(self.fault))
+        # A GPU has no room to fence a row, so some worlds are observed again on the host.
+        if self._use_cuda and not (self.game.library.bundled or self.game.library.pointer):
+            first, count = self._next_checked, self.game.worlds_within(2**20, _BLOCK_WORLDS)
+            self._next_checked = first + count if first + count < self.num_worlds else 0
+            check_rows(self.game, self.worlds[first : first + count].cpu().numpy())
 
     def saved(self) -> dict[str, Tensor]:
         return self._state.saved()
@@ -153,7 +159,7 @@ class NativeEnvironment(Environment):
         return self.game.frame(self.worlds[0].cpu().numpy())
 
     def _upload_setup(self) -> None:
-        setup = self.game.setup.copy()
+        setup = self.game.limited_setup(*self._limits)
         for key, table in self._arrays.items():
             point_array(setup, self.game.parameters[key], table.data_ptr())
         self.setup.copy_(torch.from_numpy(setup))

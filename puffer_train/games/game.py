@@ -148,13 +148,6 @@ class Game:
             action_bounds=(spec.action_low, spec.action_high),
         )
 
-    def set_limits(self, max_episode_steps: int | None, episode_quota: int | None) -> None:
-        """Completes the setup: call it before any world is played."""
-        limits = c.Limits.from_buffer(self.setup.data)
-        limits.max_episode_steps = min(max_episode_steps or 0, _LARGEST_LIMIT)
-        limits.episode_quota = min(episode_quota or 0, _LARGEST_LIMIT)
-        limits.metrics = len(self.metric_names)
-
     def limited_setup(self, max_episode_steps: int | None, episode_quota: int | None) -> np.ndarray:
         """A copy of `setup` that worlds can be played under."""
         setup = self.setup.copy()

@@ -86,10 +86,14 @@ def _with_margins(rows: np.ndarray) -> np.ndarray:
     return np.pad(rows.ravel(), _MARGIN)[_MARGIN:-_MARGIN].reshape(rows.shape)
 
 
-def check_first_observation(game: Game) -> None:
-    """Refuse the commonest slip before a GPU runs it: rows of the wrong width."""
-    worlds = Worlds(game, 1)
-    worlds.start(0)
+def check_rows(game: Game, states: np.ndarray | None = None) -> None:
+    """Raise if a row is overrun or left unwritten in these worlds, or by default in a new one."""
+    worlds = Worlds(game, 1 if states is None else len(states))
+    if states is None:
+        worlds.start(0)
+    else:
+        worlds.state[:] = states
+        worlds.observe()
     if game.row_mistake(*read_fault(worlds.fault.item())[1:]):
         worlds.raise_fault()
 
@@ -143,7 +147,7 @@ class Session:
             "render_modes": modes,
             "render_fps": game.spec.steps_per_second,
         }
-        check_first_observation(game)
+        check_rows(game)
         self.worlds = Worlds(game, int(count), max_episode_steps)
         self._heads = np.array(game.layout.heads)
         self._started = False

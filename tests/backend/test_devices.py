@@ -72,6 +72,8 @@ def test_without_kernels_a_python_environment_keeps_the_gpu_and_a_launch_says_wh
 def test_a_gpu_that_nvrtc_does_not_know_gets_ptx_of_the_newest_before_it(
     monkeypatch, architecture, known, target
 ):
+    if target not in nvrtc.known_architectures():
+        pytest.skip("this NVRTC is too old to pose as that one")
     monkeypatch.setattr(nvrtc, "known_architectures", lambda: known)
     code = nvrtc.compiled(nvrtc.Source("sum_rows.cu"), architecture)
     assert f"\n.target sm_{target}\n".encode() in code

@@ -67,7 +67,7 @@ def test_an_environment_that_can_be_made_only_once_trains_and_is_scored(tmp_path
 def test_a_video_has_the_environments_own_pictures(tmp_path):
     assert main(train("Counter", tmp_path, steps=100, length=4)) == 0
     assert main(["eval", str(tmp_path), "--episodes", "1", "--video", str(tmp_path / "a.gif")]) == 0
-    assert imageio.imread(tmp_path / "a.gif")[:, 0, 0, 0].tolist()[:4] == [0, 1, 2, 3]
+    assert imageio.imread(tmp_path / "a.gif", mode="RGB")[:, 0, 0, 0].tolist()[:4] == [0, 1, 2, 3]
 
 
 def test_a_video_of_a_turn_based_game_has_a_picture_for_each_move(tmp_path):
@@ -75,7 +75,7 @@ def test_a_video_of_a_turn_based_game_has_a_picture_for_each_move(tmp_path):
     arguments[1] = "pettingzoo.classic.tictactoe_v3:env"
     assert main([*arguments, "--env.screen_height=64"]) == 0
     assert main(["eval", str(tmp_path), "--episodes", "2", "--video", str(tmp_path / "a.gif")]) == 0
-    assert 5 <= len(imageio.imread(tmp_path / "a.gif")) <= 10
+    assert 5 <= len(imageio.imread(tmp_path / "a.gif", mode="RGB")) <= 10
 
 
 def test_a_signal_to_the_group_saves_without_waiting_for_a_slow_reset(tmp_path):

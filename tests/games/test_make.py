@@ -11,10 +11,13 @@ import puffer_train as pt
 from puffer_train.core.errors import RunError, UsageError
 
 PROBE = header("probe")
+needs_make_vec = pytest.mark.skipif(
+    not hasattr(gym.vector, "AutoresetMode"), reason="make_vec needs gymnasium 1.1"
+)
 ACTION = ([1, 2], [4.0])
 
 
-def test_an_episode_ends_on_its_last_observation_with_its_figures():
+def test_an_episode_ends_on_its_last_observation_with_its_metrics():
     game = pt.make(PROBE)
     first, info = game.reset(seed=0)
     assert [mask.tolist() for mask in info["action_mask"]] == [[1, 1], [0, 1, 1]]
@@ -28,6 +31,7 @@ def test_an_episode_ends_on_its_last_observation_with_its_figures():
     assert game.reset()[0][1] != first[1] == game.reset(seed=0)[0][1]
 
 
+@needs_make_vec
 def test_a_vector_environment_spends_the_step_after_an_end_on_the_reset():
     games = gym.wrappers.vector.RecordEpisodeStatistics(pt.make_vec(PROBE, 2, max_episode_steps=2))
     first, _ = games.reset(seed=5)
@@ -75,9 +79,9 @@ def test_an_action_outside_the_space_is_refused(action):
         (lambda: pt.make("brekout"), "Did you mean 'breakout'"),
         (lambda: pt.make("pong", render_mode="ansi"), "'rgb_array' or 'human'"),
         (lambda: pt.make("pong", max_episode_steps=0), "max_episode_steps"),
-        (lambda: pt.make_vec("pong", 0), "num_envs"),
-        (lambda: pt.make_vec("forage", 2), "PettingZoo"),
-        (lambda: pt.make_vec("pong", 2).step([0, 0]), "reset"),
+        pytest.param(lambda: pt.make_vec("pong", 0), "num_envs", marks=needs_make_vec),
+        pytest.param(lambda: pt.make_vec("forage", 2), "PettingZoo", marks=needs_make_vec),
+        pytest.param(lambda: pt.make_vec("pong", 2).step([0, 0]), "reset", marks=needs_make_vec),
         (lambda: pt.make(PROBE, agents=5), "Game::max_agents"),
     ],
 )
@@ -103,6 +107,7 @@ def test_a_bundled_game_needs_neither_torch_nor_a_compiler():
     assert subprocess.run([sys.executable, "-c", program], env={"PATH": ""}).returncode == 0
 
 
+@needs_make_vec
 def test_the_example_in_the_docs_runs():
     page = (Path(__file__).parents[2] / "docs" / "games.md").read_text()
     names = {}

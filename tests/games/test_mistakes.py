@@ -190,11 +190,9 @@ def test_a_pointer_is_told_by_the_check_and_by_a_resume_which_starts_new_episode
     config = pt.load_config(game, SMALL | {"base.run_dir": str(tmp_path / "run")})
     with pt.Trainer(config, reporters=[]) as trainer:
         trainer.run()
-    assert "pointer, `head`" in caplog.text
-    assert "new episodes" not in caplog.text.replace("resumed run starts new episodes", "")
-    caplog.clear()
+    assert caplog.text.count("pointer, `head`") == 1
     pt.Trainer.resume(tmp_path / "run", reporters=[]).close()
-    assert caplog.text.count("new episodes") == 2
+    assert "goes on with new episodes" in caplog.text
 
 
 def test_the_check_finds_an_address_that_is_kept_as_a_number(tmp_path):

@@ -1,0 +1,46 @@
+"""A native game of turns is found out, and gets the defaults for self-play."""
+
+import pytest
+import torch
+from native_games import header, open_game
+
+import puffer_train as pt
+
+TICTACTOE = header("tictactoe")
+
+
+@pytest.mark.parametrize(
+    ("game", "parameters", "turns"),
+    [
+        (TICTACTOE, {}, True),
+        (TICTACTOE, {"together": True}, False),
+        (TICTACTOE, {"agents": 1}, False),
+        ("connect4", {}, False),
+        ("forage", {}, False),
+    ],
+)
+def test_only_a_game_whose_agents_take_turns_is_a_board_game(game, parameters, turns):
+    assert open_game(game, **parameters).board_game is turns
+
+
+def test_finding_out_changes_neither_the_worlds_nor_their_limits():
+    environment = open_game(TICTACTOE, 4, env_options={"max_episode_steps": 2})
+    worlds = environment.worlds.clone()
+    assert environment.board_game and torch.equal(environment.worlds, worlds)
+    environment.set_parameter("together", False)
+    for _ in range(2):
+        environment.step(torch.zeros(4, 1))
+    assert environment.truncated.all()
+
+
+def test_it_trains_as_with_the_entropy_coefficient_for_self_play():
+    def weights(**train):
+        settings = {"base.device": "cpu", "vec.total_agents": 16, "train.total_timesteps": 2048}
+        config = pt.load_config(TICTACTOE, settings | {f"train.{k}": x for k, x in train.items()})
+        with pt.Trainer(config, reporters=[], run_folder=False) as trainer:
+            trainer.run()
+        return torch.cat([weight.flatten() for weight in trainer.policy.parameters()])
+
+    by_default = weights()
+    assert torch.equal(by_default, weights(ent_coef=0.2))
+    assert not torch.equal(by_default, weights(ent_coef=0.01))
