@@ -18,7 +18,7 @@ from puffer_train.backend import nvrtc
 from puffer_train.check import Report
 from puffer_train.core import paths
 from puffer_train.core.errors import UsageError
-from puffer_train.games.game import Game
+from puffer_train.games.game import CompiledGame
 from puffer_train.games.interface import FIRST_METRIC, NO_FAULT, read_fault
 from puffer_train.games.library import compiler_output, run_compiler
 from puffer_train.games.worlds import Worlds
@@ -35,7 +35,7 @@ _PATIENCE_SECONDS = 10  # for the step that is under way when time is up
 class GameCheck:
     """Keeps the first finding of each kind."""
 
-    def __init__(self, game: Game) -> None:
+    def __init__(self, game: CompiledGame) -> None:
         self.game, self.report = game, Report(game.name)
         self.report.facts |= {
             "kind": "native",
@@ -53,7 +53,7 @@ class GameCheck:
 
 def check_native(name: str, parameters: Mapping[str, Any], steps: int, seed: int) -> Report:
     """Plays `steps` steps in each of 16 worlds, or fewer if they are very large."""
-    check = GameCheck(Game(name, parameters))
+    check = GameCheck(CompiledGame(name, parameters))
     if pointer := check.game.library.pointer:
         check.error(
             "memory",
@@ -180,7 +180,7 @@ def _check_totals(check: GameCheck, worlds: Worlds, steps: int) -> None:
             )
 
 
-def _history(game: Game, count: int, seed: int, steps: int) -> bytes:
+def _history(game: CompiledGame, count: int, seed: int, steps: int) -> bytes:
     """A digest of all that world 0 shows and pays."""
     worlds, digest = Worlds(game, count), hashlib.sha256()
     for _ in _play(worlds, seed, steps):
@@ -223,7 +223,7 @@ def _check_gpu_build(check: GameCheck) -> None:
         check.report.facts["gpu_build"] = "compiles"
 
 
-def _speed(game: Game, seed: int) -> float:
+def _speed(game: CompiledGame, seed: int) -> float:
     """Agents' steps a second, on one thread."""
     worlds = Worlds(game, game.worlds_within(_MOST_BYTES, 256))
     random, seconds, steps = np.random.default_rng(0), 0.0, 0
@@ -242,7 +242,7 @@ class Verdict:
     failure: str | None
 
 
-def play_sanitized(game: Game, seed: int, steps: int, seconds: int) -> Verdict:
+def play_sanitized(game: CompiledGame, seed: int, steps: int, seconds: int) -> Verdict:
     """Plays in a process of its own, under the sanitisers, until the steps or seconds are spent."""
     numbers = (seed % 2**64, steps, seconds)
     blocks = [game.setup.tobytes(), *(np.uint64(number).tobytes() for number in numbers)]

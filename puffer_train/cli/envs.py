@@ -9,7 +9,7 @@ from puffer_train.core import paths
 from puffer_train.report.text import printable
 
 if TYPE_CHECKING:
-    from puffer_train.games.game import Game
+    from puffer_train.games.game import CompiledGame
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,11 +18,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Any:
     from puffer_train.environments.recipe import bundled_names
-    from puffer_train.games.game import Game
+    from puffer_train.games.game import CompiledGame
 
     if args.name:
-        return _describe(Game(args.name, {}))
-    games = [_describe(Game(name, {})) for name in bundled_names()]
+        return _describe(CompiledGame(args.name, {}))
+    games = [_describe(CompiledGame(name, {})) for name in bundled_names()]
     configs = sorted(paths.CONFIGS.glob("gym/*.ini"))
     return games + [_describe_config(path) for path in configs]
 
@@ -40,7 +40,7 @@ def show(result: Any) -> None:
     print("\n`puffer train NAME` trains one, and `puffer envs GAME` lists a game's parameters.")
 
 
-def _describe(game: "Game") -> dict[str, Any]:
+def _describe(game: "CompiledGame") -> dict[str, Any]:
     first_line = game.library.header.read_text(errors="replace").partition("\n")[0]
     summary = first_line[2:].strip() if first_line.startswith("//") else ""
     config = f"ocean/{game.name}.ini"

@@ -12,7 +12,7 @@ from puffer_train.backend.buffers import Buffers, Observed
 from puffer_train.core import schema
 from puffer_train.core.environment import Environment, EnvOptions
 from puffer_train.core.errors import UsageError
-from puffer_train.games.game import Game, point_array
+from puffer_train.games.game import CompiledGame, point_array
 from puffer_train.games.interface import NO_FAULT, GameBatch, Rows
 from puffer_train.games.worlds import check_rows, takes_turns
 
@@ -32,7 +32,7 @@ class NativeEnvironment(Environment):
 
     def __init__(self, name: str, env_options: EnvOptions, *, use_cuda: bool | None = None) -> None:
         """`use_cuda` runs the CUDA kernels whatever the device, as an emulator needs."""
-        self.game = game = Game(name, env_options.parameters)
+        self.game = game = CompiledGame(name, env_options.parameters)
         check_rows(game)
         self.name, self.spaces, self.metric_names = game.name, game.spaces, game.metric_names
         self.truncates = bool(game.spec.time_limit or env_options.max_episode_steps)

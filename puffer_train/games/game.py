@@ -122,7 +122,7 @@ def _read_table(path: Path, dtype: np.dtype[Any], key: str) -> np.ndarray:
     return converted.reshape(len(converted), -1)
 
 
-class Game:
+class CompiledGame:
     """Holds no worlds, and needs no torch. Making one runs only the header's `spec`."""
 
     def __init__(self, name: str, values: Mapping[str, Any]) -> None:

@@ -12,7 +12,7 @@ from gymnasium.vector.utils import batch_space
 
 from puffer_train.core.errors import UsageError
 from puffer_train.core.extras import require
-from puffer_train.games.game import Game
+from puffer_train.games.game import CompiledGame
 from puffer_train.games.worlds import Session
 
 
@@ -27,7 +27,7 @@ def make(
 
     A game with several agents comes as a `pettingzoo.ParallelEnv`. `parameters` are its [env] keys.
     """
-    game = Game(os.fspath(name), parameters)
+    game = CompiledGame(os.fspath(name), parameters)
     session = Session(game, 1, render_mode, max_episode_steps)
     if game.agents > 1:
         require("pettingzoo", extra="pettingzoo", purpose="A game with several agents")
@@ -55,7 +55,7 @@ def make_vec(
             f"make_vec needs gymnasium 1.1 or newer, and {gymnasium.__version__} is installed. "
             "Upgrade it, or give `make` to its SyncVectorEnv."
         )
-    game = Game(os.fspath(name), parameters)
+    game = CompiledGame(os.fspath(name), parameters)
     if game.agents > 1:
         raise UsageError(
             f"{game.name} has {game.agents} agents in a world, and a VectorEnv has one. "

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from puffer_train.core.errors import UsageError
-from puffer_train.games.game import Game
+from puffer_train.games.game import CompiledGame
 from puffer_train.games.interface import FIRST_METRIC, NO_FAULT, GameBatch, Rows, read_fault
 
 if TYPE_CHECKING:
@@ -22,7 +22,9 @@ class Worlds:
     Each array has a row for each agent, and is overwritten by every call.
     """
 
-    def __init__(self, game: Game, count: int, max_episode_steps: int | None = None) -> None:
+    def __init__(
+        self, game: CompiledGame, count: int, max_episode_steps: int | None = None
+    ) -> None:
         self._setup = game.limited_setup(max_episode_steps, None)
         self.game, self.count = game, count
         agents, layout = count * game.agents, game.layout
@@ -86,7 +88,7 @@ def _with_margins(rows: np.ndarray) -> np.ndarray:
     return np.pad(rows.ravel(), _MARGIN)[_MARGIN:-_MARGIN].reshape(rows.shape)
 
 
-def check_rows(game: Game, states: np.ndarray | None = None) -> None:
+def check_rows(game: CompiledGame, states: np.ndarray | None = None) -> None:
     """Raise if a row is overrun or left unwritten in these worlds, or by default in a new one."""
     worlds = Worlds(game, 1 if states is None else len(states))
     if states is None:
@@ -98,7 +100,7 @@ def check_rows(game: Game, states: np.ndarray | None = None) -> None:
         worlds.raise_fault()
 
 
-def takes_turns(game: Game) -> bool:
+def takes_turns(game: CompiledGame) -> bool:
     """Whether, in random play, several agents' choices matter, but never two in the same step.
 
     A game cannot declare it, so each step is played again with one agent's choice changed.
@@ -132,7 +134,7 @@ class Session:
     """`Worlds` for `pt.make`: checks what the caller gives, seeds them and shows the first."""
 
     def __init__(
-        self, game: Game, count: int, render_mode: str | None, max_episode_steps: int | None
+        self, game: CompiledGame, count: int, render_mode: str | None, max_episode_steps: int | None
     ) -> None:
         modes = ["rgb_array", "human"] if game.interface.drawn else []
         if render_mode is not None and render_mode not in modes:

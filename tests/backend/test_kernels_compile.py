@@ -10,7 +10,7 @@ from puffer_train.backend import nvrtc
 from puffer_train.backend.cache import cached
 from puffer_train.core import paths
 from puffer_train.core.errors import UsageError
-from puffer_train.games.game import Game
+from puffer_train.games.game import CompiledGame
 
 FILES = sorted(path.name for path in (paths.SOURCES / "cuda").glob("*.cu"))
 ARCHITECTURES = (80, 89, 90, 120)
@@ -37,7 +37,7 @@ def test_kernel_compiles_without_warnings_for_every_architecture(file):
 
 
 def test_a_header_that_uses_all_of_version_1_of_the_contract_compiles_for_a_gpu():
-    game = Game(str(Path(__file__).parents[1] / "fixtures/release-0.1.0/tour/tour.h"), {})
+    game = CompiledGame(str(Path(__file__).parents[1] / "fixtures/release-0.1.0/tour/tour.h"), {})
     source = nvrtc.Source.of("game.cu", game.kernel_constants | {"PT_STAGED": 0})
     code, messages = nvrtc.compile_source(source, 80)
     assert code.startswith(b"\x7fELF") and messages == ""

@@ -15,7 +15,7 @@ from puffer_train.check.game import GameCheck, check_native, check_play
 from puffer_train.cli.main import main
 from puffer_train.core.errors import UsageError
 from puffer_train.games import library
-from puffer_train.games.game import Game
+from puffer_train.games.game import CompiledGame
 
 
 @pytest.fixture
@@ -105,7 +105,7 @@ def test_without_a_compiler_it_says_what_to_install(new_game, monkeypatch):
     ],
 )
 def test_the_check_finds_each_fault_and_no_other(game, fault, problem):
-    check = GameCheck(Game(header(game), {"fault": fault}))
+    check = GameCheck(CompiledGame(header(game), {"fault": fault}))
     check_play(check, seed=0, steps=20)
     errors = [finding.problem for finding in check.report.findings if finding.level == "error"]
     assert errors == ([problem] if problem else [])
