@@ -131,9 +131,9 @@ def _compiled(header: Path) -> GameLibrary:
             pointer = cached(f"{key}-pointer", lambda: _first_pointer(header, folder), "games")
         if pointer:
             note(
-                f"The state in {header} holds a pointer, `{pointer.decode()}`, which goes stale when a "
-                "world is copied: a resumed run starts new episodes, and a GPU may play wrongly. "
-                "Keep an index in its place."
+                f"The state in {header} holds a pointer, `{pointer.decode()}`, which goes stale "
+                "when a world is copied: a resumed run starts new episodes, and a GPU may play "
+                "wrongly. Keep an index in its place."
             )
         WATCHDOG.watch(header, code.pt_stalled_polls)
         code.pt_game.restype = ctypes.c_void_p

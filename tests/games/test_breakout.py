@@ -53,7 +53,7 @@ def test_the_whole_table_is_within_3_percent_of_pufferlibs(device, row):
 
 def test_sizes_follow_the_parameters_and_a_small_wall_comes_back_once():
     sizes = {"brick_rows": 2, "brick_cols": 3, "brick_width": 192}
-    environment = open_game("breakout", 32, opening={"episodes": 32}, **sizes)
+    environment = open_game("breakout", 32, env_options={"episodes": 32}, **sizes)
     assert environment.spaces.layout.features == 16
     source = generator()
     for _ in range(1500):

@@ -53,8 +53,8 @@ def test_termination_starts_the_next_episode_and_counts_the_last(probe):
     ("options", "truncated", "cut_off"),
     [
         ({"time_limit": 2}, True, 0),
-        ({"opening": {"max_episode_steps": 2}}, True, 1),
-        ({"time_limit": 2, "opening": {"max_episode_steps": 2}}, True, 0),
+        ({"env_options": {"max_episode_steps": 2}}, True, 1),
+        ({"time_limit": 2, "env_options": {"max_episode_steps": 2}}, True, 0),
         ({"time_limit": 2, "lifetime": 2}, False, 0),
     ],
 )
@@ -90,7 +90,7 @@ def test_agents_that_have_left_are_invalid_and_unpaid_until_the_world_ends(probe
 
 
 def test_the_quota_counts_only_each_agents_first_episodes(probe):
-    environment = probe(3, agents=3, opening={"episodes": 6})
+    environment = probe(3, agents=3, env_options={"episodes": 6})
     play(environment, 30)
     assert environment.totals[:, 0].tolist() == [2, 2, 2]
 
@@ -149,7 +149,7 @@ def test_a_world_depends_only_on_the_seed_and_its_global_index(probe):
 
     together = luck(140)
     assert len(set(together + luck(70, seed=1))) == 210
-    assert luck(30, opening={"first_agent": 40}) == together[40:70]
+    assert luck(30, env_options={"first_agent": 40}) == together[40:70]
 
 
 def test_tables_are_read_from_files(probe, tmp_path):
