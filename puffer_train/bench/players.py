@@ -92,12 +92,12 @@ def first_episodes(
     )
     random.manual_seed(0)
 
-    def stretch() -> None:
+    def some_steps() -> None:
         for _ in range(50):
             environment.step(player(environment, random))
 
     sums = torch.zeros_like(environment.totals[0])
-    play = graphs.capture(stretch, []) if on_gpu else stretch
+    play = graphs.capture(some_steps, []) if on_gpu else some_steps
     while True:
         play()
         environment.raise_fault()
@@ -114,5 +114,5 @@ def first_episodes(
         rest.totals.copy_(environment.totals[playing.repeat_interleave(rest.agents_per_world)])
         rest.observe()
         environment = rest
-        play = graphs.capture(stretch, []) if on_gpu else stretch
+        play = graphs.capture(some_steps, []) if on_gpu else some_steps
     return dict(zip(TOTALS + environment.metric_names, (sums / sums[0]).tolist(), strict=True))

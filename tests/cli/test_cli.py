@@ -142,12 +142,7 @@ def test_an_escape_code_in_a_name_is_shown_as_text(capfd):
 def test_envs_says_which_bundled_configs_are_only_the_defaults(capfd):
     assert main(["envs"]) == 0
     plain = re.findall(r"(\S+) +the defaults", capfd.readouterr().out)
-    assert [re.split("[:.]", name)[1][:7] for name in plain] == [
-        "Acrobot",
-        "HalfChe",
-        "LunarLa",
-        "simple_",
-    ]
+    assert plain == ["gym:Acrobot-v1", "gym:HalfCheetah-v5", "gym:LunarLander-v3"]
     assert all(load_config(name).train == load_config().train for name in plain)
 
 
