@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from pettingzoo import ParallelEnv
+from pettingzoo.classic.tictactoe import tictactoe
 from python_envs import NUMBER, Counter, TwoOfEight, number
 from scripted import play, playing
 
@@ -263,8 +264,13 @@ def test_a_wrapper_whose_statistics_are_not_saved_is_told_of_wherever_it_is(name
 
 def test_gymnasiums_episode_statistics_are_reported_under_their_path():
     single = gym.wrappers.RecordEpisodeStatistics(Counter())
-    vector = gym.wrappers.vector.RecordEpisodeStatistics(gym.vector.SyncVectorEnv([Counter] * 2))
-    assert [play(env)[1]["episode/r"] for env in (single, vector)] == [3, 3]
+    vectors = [
+        gym.wrappers.vector.RecordEpisodeStatistics(
+            gym.vector.SyncVectorEnv([Counter] * 2, autoreset_mode=mode)
+        )
+        for mode in ("NextStep", "SameStep")
+    ]
+    assert [play(env)[1]["episode/r"] for env in (single, *vectors)] == [3, 3, 3]
 
 
 class Pair(ParallelEnv):
@@ -300,6 +306,15 @@ def test_rewards_for_no_known_agent_are_told_of(caplog):
 def test_a_truncated_agent_without_an_observation_keeps_its_last_value(caplog):
     assert play(Pair(seen={}))[0].next_values[0, :2].tolist() == [101, 101]
     assert "no final observation" in caplog.text
+
+
+def test_a_turn_based_game_that_never_accumulates_its_rewards_is_told_of(caplog):
+    game = tictactoe.raw_env()
+    play(game, agents=2)
+    assert caplog.messages == []
+    game._accumulate_rewards = lambda: None
+    play(game, agents=2)
+    assert "End step() with self._accumulate_rewards()" in caplog.text
 
 
 def test_ales_vector_reports_no_metric_of_the_next_episode(caplog):

@@ -194,6 +194,11 @@ def test_a_number_beyond_float32_is_named_as_such():
         encode(PAIR, given)
 
 
+def test_an_array_with_masked_entries_is_refused():
+    with pytest.raises(RunError, match="observation has masked entries"):
+        play(Giving(PAIR, observation=np.ma.masked_equal([1.0, 2.0], 2)))
+
+
 def test_a_feature_that_grows_large_late_is_still_told_of(caplog):
     def observation(step):
         return np.array([0, (step > 100) * 1.7e9 + step % 7])

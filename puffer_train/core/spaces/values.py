@@ -70,6 +70,8 @@ def as_numbers(value: Any, name: str) -> np.ndarray:
     """An array of real numbers, from whatever holds them: a list, a tensor, an array of objects."""
     if type(value) is np.ndarray and value.dtype.kind in "biuf":
         return value
+    if getattr(value, "fill_value", None) is not None and np.ma.is_masked(value):
+        raise SpaceError(f"{name} has masked entries, but must be real numbers throughout")
     try:
         if hasattr(value, "detach"):
             value = value.detach().cpu()

@@ -265,6 +265,9 @@ class VectorAdapter(Adapter):
     ) -> dict[str, tuple[Any, Any]]:
         """As `Converter.entries`, for the episodes that have ended at the step of this info."""
         entries = converter.entries(info.get("final_info", info), self.agents)
+        if "final_info" in info and "_episode" in info:  # from a wrapper outside the vector
+            statistics = {key: info[key] for key in ("episode", "_episode")}
+            entries |= converter.entries(statistics, self.agents)
         if self._ale is None and self._pool is None:
             return entries
         return {name: entry for name, entry in entries.items() if not name.endswith("env_id")}

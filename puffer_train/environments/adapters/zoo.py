@@ -137,6 +137,7 @@ class TurnAdapter(_ZooAdapter):
 
     kind = "PettingZoo AECEnv"
     turn_based = True
+    _accumulates = False  # a reward has been seen to reach `last`
 
     def reset(self, seed: int | None) -> None:
         self.seeded_reset(seed)
@@ -147,7 +148,18 @@ class TurnAdapter(_ZooAdapter):
         self._offer_turn()
 
     def step(self, actions: Any) -> None:
-        self.env.step(actions[self._mover])
+        env = self.env
+        env.step(actions[self._mover])
+        if not self._accumulates and any(
+            map(self.converter.reward, getattr(env, "rewards", {}).values())
+        ):
+            self._accumulates = any(env._cumulative_rewards.values())
+            if not self._accumulates:
+                self.converter.tell(
+                    "rewards",
+                    "`rewards` are set, but last() does not give them, so they are left out.",
+                    "End step() with self._accumulate_rewards().",
+                )
         self._offer_turn()
 
     def truncate(self, rows: np.ndarray) -> None:
