@@ -6,7 +6,7 @@ from python_envs import NUMBER
 
 
 class Clocks(gym.Env):
-    """Each member shows its age. The even ones terminate at 2, the odd ones are cut off at 3."""
+    """Each member shows its age. The even ones terminate at 2, the odd ones are truncated at 3."""
 
     def __init__(self, num_envs, device, final=False, nan_at=None):
         self.num_envs, self.device, self.final, self.nan_at = num_envs, device, final, nan_at

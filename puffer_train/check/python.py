@@ -21,7 +21,7 @@ from puffer_train.engines.base import ActingEngine, RngKey
 from puffer_train.environments.hosted import PythonEnvironment
 from puffer_train.environments.placement import open_python_environment
 from puffer_train.environments.recipe import Recipe
-from puffer_train.environments.shard import FAULT_ADVICE, name_feature
+from puffer_train.environments.shard import FAULT_ADVICE
 
 AGENTS = 4
 HORIZON = 50
@@ -174,7 +174,7 @@ def _check_observations(report: Report, play: _Play) -> None:
             value = lowest[index] if lowest[index] < low[index] else highest[index]
             report.error(
                 "spaces",
-                f"{name_feature(spaces, part.columns.start + index)} was {value:g}, outside its "
+                f"{part.name_of(index)} was {value:g}, outside its "
                 f"bounds of {low[index]:g} to {high[index]:g}.",
                 "Widen the Box, or clip the observation.",
             )

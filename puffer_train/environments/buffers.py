@@ -8,8 +8,7 @@ import numpy as np
 
 from puffer_train.core.spaces import Layout, ObservedArrays
 
-# The values of `Buffers.endings`.
-GOING = 0
+# The values of `Buffers.endings`, which is 0 where the episode goes on.
 TERMINATED = 1
 TRUNCATED = 2
 TRUNCATED_UNSEEN = 3  # with no final observation, so the last value stands in for that one's

@@ -55,15 +55,6 @@ def users_traceback(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
 
 
-def name_feature(spaces: Spaces, column: int) -> str:
-    part = next(
-        part
-        for part in spaces.observation_parts
-        if part.leaf.use != "image" and column < part.columns.stop
-    )
-    return part.name_of(column - part.columns.start)
-
-
 class Shard:
     """`out` holds the adapters' rows end to end; `first` is the number of the first instance."""
 
@@ -170,7 +161,7 @@ class Shard:
         if not finite.all():
             for row in np.flatnonzero(~finite.all(axis=1)).tolist():
                 column = int(finite[row].argmin())
-                name = name_feature(self.rules.spaces, column)
+                name = self.rules.spaces.name_of_feature(column)
                 value = features[row, column]
                 overflow = ", or too large for float32" if np.isinf(value) else ""
                 problems[row] = f"{which}{name} is {value}{overflow}"

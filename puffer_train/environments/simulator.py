@@ -4,11 +4,10 @@ No step waits for the device: shapes and types are checked at once, and what the
 recorded as flags, which are read at the end of the rollout.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,18 +15,10 @@ from puffer_train.backend.buffers import Observed
 from puffer_train.core.environment import EnvOptions
 from puffer_train.core.errors import RunError
 from puffer_train.core.schema import TOTALS
-from puffer_train.core.spaces import ObservedArrays, SpaceError
-from puffer_train.core.spaces.description import MASK_KEY, ObservationPart, assemble
-from puffer_train.core.spaces.tensors import TensorCodec
-from puffer_train.core.spaces.values import (
-    FLAG_RULE,
-    MASK,
-    as_numbers,
-    check_mask_shapes,
-    is_listed,
-    is_no_flag,
-    is_one_each,
-)
+from puffer_train.core.spaces import SpaceError
+from puffer_train.core.spaces.description import assemble
+from puffer_train.core.spaces.tensors import Faults, TensorConverter
+from puffer_train.core.spaces.values import is_listed
 from puffer_train.environments.adapters.base import tell_of_missing_final_observation
 from puffer_train.environments.adapters.gym import (
     DISABLED,
@@ -41,8 +32,6 @@ from puffer_train.environments.hosted import PythonEnvironment
 from puffer_train.environments.pool import LocalLink, Pool
 from puffer_train.environments.shard import FAULT_ADVICE, FAULT_METRIC, RAISED, users_traceback
 
-Faults = dict[str, Tensor]  # by what is wrong, a flag for each agent
-SAMPLED_AGENTS = 16
 GRAPH_STEPS = (8, 64)  # at which the size of autograd's graph is compared
 
 
@@ -61,19 +50,16 @@ class Simulator(PythonEnvironment):
         self.whereabouts, adapter = link.whereabouts, link.host.adapters[0]
         assert isinstance(adapter, VectorAdapter)
         self.adapter, self.device, self.limit = adapter, device, env_options.max_episode_steps
-        self.codec, self.converter = TensorCodec(self.spaces).to(device), self.spaces.converter()
+        self.tensors = TensorConverter(self.spaces, agents, device)
+        self.converter = self.tensors.converter
         adapter.review(self.spaces, self.converter)
         self.env = adapter.env
         self._first: Any = adapter.first
-        self._own_device = device
         self._never = torch.zeros(agents, dtype=torch.bool, device=device)
         self.terminated = self.truncated = self.unseen = self.valid = self._never
         self._finished = torch.zeros(agents, dtype=torch.int64, device=device)
         self._steps, self._under_way, self._graph_size = 0, False, 0
-        # What waits for the end of the rollout.
-        self._faults: list[tuple[int, str, Tensor]] = []
-        self._doubts: dict[tuple[Any, ...], Tensor] = {}  # see `_doubt`
-        self._samples: list[tuple[ObservationPart, Tensor]] = []
+        self._faults: list[tuple[int, str, Tensor]] = []  # of this rollout, each with its step
 
     def begin_rollout(self) -> bool:
         restarted, self._under_way, self._faults = not self._under_way, False, []
@@ -83,6 +69,7 @@ class Simulator(PythonEnvironment):
                 with torch.enable_grad():
                     first = first or self.adapter.read_reset(self.env.reset())
                 self.observed, faults = self._observe(*first)
+            self._own_device = getattr(self._first_part(first[0]), "device", self.device)
             self._resetting = self._never
             self.valid = ~self._screen(faults, ~self._never)
             self._returns = torch.zeros_like(self._never, dtype=torch.float64)
@@ -100,13 +87,7 @@ class Simulator(PythonEnvironment):
 
     def end_rollout(self) -> None:
         self._under_way = True
-        doubts, self._doubts = self._doubts, {}
-        for (tell, *arguments), founded in doubts.items():
-            if founded:
-                tell(*arguments)
-        samples, self._samples = self._samples, []
-        for part, values in samples:
-            self.converter.sample(part, values.cpu().numpy())
+        self.tensors.settle()
         if self.adapter.may_stay_done:
             self.adapter.streaks.tell(self.converter)
         self.pass_on(self.converter.take_notices())
@@ -134,21 +115,21 @@ class Simulator(PythonEnvironment):
 
     def _step(self, actions: Tensor) -> Tensor:
         adapter, acted = self.adapter, self.valid
-        parts = [part.to(self._own_device) for part in self.codec.decode(actions)]
+        parts = [part.to(self._own_device) for part in self.tensors.codec.decode(actions)]
         with torch.enable_grad():
             outcome = adapter.read_step(self.env.step(assemble(self.spaces.action, iter(parts))))
         observation, rewards, terminated, truncated, info = outcome
         if self._steps in GRAPH_STEPS:
             self._measure_graph(observation)
         self.observed, faults = self._observe(observation, info)
-        rewards = self._column(rewards, "the reward").float()
+        rewards = self.tensors.column(rewards, "the reward").float()
         step_faults = {"the reward is not finite": ~rewards.isfinite()}
-        terminated = self._flags(terminated, "terminated", step_faults)
-        truncated = self._flags(truncated, "truncated", step_faults)
+        terminated = self.tensors.flags(terminated, "terminated", step_faults)
+        truncated = self.tensors.flags(truncated, "truncated", step_faults)
         if adapter.mode == NEXT_STEP:
             eventful = self._resetting & ((rewards != 0) | terminated | truncated)
-            self._doubt(self._resetting, adapter.tell_of_reset_rows, self.converter, False)
-            self._doubt(eventful, adapter.tell_of_reset_rows, self.converter, True)
+            self.tensors.doubt(self._resetting, adapter.tell_of_reset_rows, self.converter, False)
+            self.tensors.doubt(eventful, adapter.tell_of_reset_rows, self.converter, True)
         terminated, truncated = terminated & acted, truncated & acted & ~terminated
         done = terminated | truncated
         if adapter.may_stay_done:
@@ -157,7 +138,7 @@ class Simulator(PythonEnvironment):
         unfinished = self._never
         if self.limit is not None:
             unfinished = acted & ~done & (self._lengths >= self.limit)
-        metrics = self._metrics(info)
+        metrics = self.tensors.metrics(adapter.last_entries(self.converter, info))
         unseen, final_faults = self._find_final_observations(info, truncated, unfinished, faults)
         step_faults |= {f"in the final step, {fault}": who for fault, who in final_faults.items()}
         if adapter.mode == DISABLED and done.any():  # the one mode in which the host must wait
@@ -182,87 +163,10 @@ class Simulator(PythonEnvironment):
         self._count_episodes(terminated | self.truncated, unfinished, metrics)
         return rewards
 
-    # The conversion: `Converter`'s rules, with a flag wherever that would look at a value.
-
-    def _tensor(self, value: Any, name: str) -> Tensor:
-        if isinstance(value, bool | float):  # copying one to the device would wait for it
-            kind = torch.bool if isinstance(value, bool) else torch.float64
-            return torch.full((), value, dtype=kind, device=self.device)
-        if not isinstance(value, Tensor) and not hasattr(value, "__cuda_array_interface__"):
-            own_copy = torch.from_numpy(as_numbers(value, name).copy())
-            return own_copy.to(self.device, non_blocking=True)
-        value = torch.as_tensor(value)
-        if value.is_complex():
-            raise SpaceError(f"{name} is {value.dtype}, but must be real numbers")
-        return value.detach().to(self.device)
-
-    def _column(self, value: Any, name: str) -> Tensor:
-        values = self._tensor(value, name)
-        self.converter.check_column(tuple(values.shape), name, self.num_agents)
-        return values.reshape(-1).expand(self.num_agents)
-
-    def _flags(self, value: Any, name: str, faults: Faults) -> Tensor:
-        values = self._column(self.converter.false_if_empty(value, name), name)
-        if values.dtype == torch.bool:
-            return values
-        faults[f"{name} is nan, but must be true or false"] = values.isnan()
-        self._doubt((values != 0) & (values != 1), self.converter.tell_of_numbers_as_flags, name)
-        return values != 0
-
     def _observe(self, observation: Any, info: Mapping[Any, Any]) -> tuple[Observed, Faults]:
-        features, pixels, faults = self._encode(observation)
+        features, pixels, faults = self.tensors.encode(observation)
         mask = self.converter.find_mask(observation, self.adapter.mask(info))
-        return Observed(features, pixels, self._masks(mask, info, faults)), faults
-
-    def _encode(self, observation: Any) -> tuple[Tensor, Tensor, Faults]:
-        converter, parts = self.converter, []
-        for part in self.spaces.observation_parts:
-            given = converter.pick(observation, part)
-            if isinstance(given, Tensor) and self._steps == 0:
-                self._own_device = given.device
-            values = self._tensor(given, part.name)
-            converter.check_shape(part, tuple(values.shape), (self.num_agents,))
-            parts.append(values.reshape(self.num_agents, -1))
-            wide = values.itemsize >= 4 and values.dtype != torch.float32
-            if converter.sampling and wide and part.leaf.use == "numbers":
-                self._samples.append((part, parts[-1][:SAMPLED_AGENTS].clone()))
-        converter.check_keys(observation)
-        features, pixels = self.codec.encode(parts)
-        faults = {"the observation is not finite": ~features.isfinite().all(1)}
-        for part, misfits in self.codec.misfits(parts):
-            faults[f"{part.name} has another value, but {part.rule}"] = misfits
-        return features, pixels, faults
-
-    def _masks(self, mask: Any, info: Mapping[Any, Any], faults: Faults) -> Tensor:
-        layout = self.spaces.layout
-        shape = (self.num_agents, layout.logits if layout.masked else 0)
-        if mask is not None and not layout.masked:
-            self.converter.reject_mask()
-        if mask is None or not layout.masked:
-            return torch.ones(shape, dtype=torch.bool, device=self.device)
-        if isinstance(mask, Tensor) and not self.converter.fixes_bits(mask.numel(), shape):
-            check_mask_shapes([tuple(mask.shape)], shape[:1], list(layout.heads))
-            values = self._tensor(mask, MASK).reshape(shape)
-        else:
-            self.converter.write_mask(mask, flags := np.empty(shape, bool))
-            values = torch.from_numpy(flags).to(self.device)
-        masks = values != 0
-        if values.dtype != torch.bool:
-            wrong = is_no_flag(values.float())
-            problem = f"{MASK} holds a negative or infinite number, but must have {FLAG_RULE}"
-            faults[problem] = wrong.any(1)
-            odd = masks & (values != 1) & ~wrong
-            self._doubt(odd, self.converter.tell_of_numbers_as_flags, MASK)
-        if f"_{MASK_KEY}" in info:
-            masks |= ~self._tensor(info[f"_{MASK_KEY}"], MASK).bool()[:, None]
-        legal = torch.stack([head.any(1) for head in masks.split(list(layout.heads), 1)])
-        faults["the mask allows no action"] = ~legal.all(0)
-        return masks
-
-    def _doubt(self, flags: Tensor, tell: Callable[..., None], *arguments: Any) -> None:
-        """At the end of the rollout, call `tell` if any flag was set."""
-        call = (tell, *arguments)
-        self._doubts[call] = flags.any() | self._doubts.get(call, False)
+        return Observed(features, pixels, self.tensors.masks(mask, info, faults)), faults
 
     def _record(self, faults: Faults, concerned: Tensor) -> Tensor:
         """Returns who among those concerned has any of the faults."""
@@ -289,13 +193,15 @@ class Simulator(PythonEnvironment):
         if self.adapter.mode != SAME_STEP:
             observed = current
         elif final is None:
-            self._doubt(truncated, tell_of_missing_final_observation, self.converter)
+            self.tensors.doubt(truncated, tell_of_missing_final_observation, self.converter)
             if self.limit is None:
                 self.final_observed = None
                 return truncated, {}
             observed, unseen = current, truncated
         else:
-            observed, final_faults = self._observe_final(final)
+            encode = self.tensors.encode_each if is_listed(final) else self.tensors.encode
+            features, pixels, final_faults = encode(final)
+            observed = Observed(features, pixels, current.masks)
             if self.limit is not None:
                 observed = _where(unfinished, current, observed)
             faults = _merged(unfinished, faults, final_faults)
@@ -305,26 +211,11 @@ class Simulator(PythonEnvironment):
         needed = (truncated | unfinished) & ~unseen
         return unseen, {fault: who & needed for fault, who in faults.items()}
 
-    def _observe_final(self, final: Any) -> tuple[Observed, Faults]:
-        if not is_listed(final):
-            features, pixels, faults = self._encode(final)
-            return Observed(features, pixels, self.observed.masks), faults
-        layout = self.spaces.layout
-        rows = ObservedArrays(
-            np.zeros((self.num_agents, layout.features), np.float32),
-            np.zeros((self.num_agents, layout.pixels), np.uint8),
-            np.zeros((self.num_agents, 0), bool),
-        )
-        for row, one in enumerate(final):
-            if one is not None:
-                self.converter.write(one, None, ObservedArrays(*(array[row] for array in rows)))
-        features, pixels = (torch.from_numpy(array).to(self.device) for array in rows[:2])
-        faults = {"the observation is not finite": ~features.isfinite().all(1)}
-        return Observed(features, pixels, self.observed.masks), faults
+    def _first_part(self, observation: Any) -> Any:
+        return self.converter.pick(observation, self.spaces.observation_parts[0])
 
     def _measure_graph(self, observation: Any) -> None:
-        first = self.converter.pick(observation, self.spaces.observation_parts[0])
-        nodes, waiting = set(), [getattr(first, "grad_fn", None)]
+        nodes, waiting = set(), [getattr(self._first_part(observation), "grad_fn", None)]
         while waiting:
             if (node := waiting.pop()) is not None and node not in nodes:
                 nodes.add(node)
@@ -336,34 +227,6 @@ class Simulator(PythonEnvironment):
                 "Detach the state in step(), or decorate step() with @torch.no_grad().",
             )
         self._graph_size = len(nodes)
-
-    # Episodes
-
-    def _metrics(self, info: Mapping[Any, Any]) -> dict[str, tuple[Tensor, Any]]:
-        """By name: a float64 for each agent or one for all, and who gave it."""
-        converter, agents = self.converter, self.num_agents
-        entries, arrays = self.adapter.last_entries(converter, info), []
-        found: dict[str, tuple[Tensor, Any]] = {}
-        for name, (value, given) in entries.items():
-            short = name.removeprefix("log/")  # as Isaac Lab's and mjlab's trainers show them
-            name = name if short in entries else short
-            if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-                value = self._tensor(value, name)
-            if not isinstance(value, Tensor):
-                own = value if is_one_each(value, agents) else [value]
-                numbers = [converter.numbers({name: one}).get(name, np.nan) for one in own]
-                if not np.isnan(numbers).all():
-                    values = self._tensor(numbers if numbers[1:] else numbers[0], name)
-                    known = values.isfinite()
-                    found[name] = values, known & (given is None or self._tensor(given, name))
-            elif value.numel() == 1 or (value.numel() == agents and len(value) == agents):
-                if not value.is_complex():
-                    values = self._tensor(value, name).reshape(-1).to(torch.float64, copy=True)
-                    found[name] = values, None if given is None else self._tensor(given, name)
-            elif value.numel():
-                arrays.append(name)
-        converter.tell_of_arrays(arrays)
-        return found
 
     def _count_episodes(
         self, ended: Tensor, unfinished: Tensor, metrics: dict[str, tuple[Tensor, Any]]
@@ -379,7 +242,7 @@ class Simulator(PythonEnvironment):
             column = self.column_of(name)
             given = counted if who is None else counted & who.bool()
             finite = given & values.isfinite()
-            self._doubt(given != finite, self.converter.tell_of_infinite_metric, name)
+            self.tensors.doubt(given != finite, self.converter.tell_of_infinite_metric, name)
             self.totals[:, column] += torch.where(finite, values, 0)
             self.totals[:, column + 1] += finite
         self._returns.masked_fill_(ended, 0)

@@ -21,7 +21,7 @@ def vector(make, mode, kind=gym.vector.SyncVectorEnv):
     return made
 
 
-def test_termination_ends_the_value_and_the_memory():
+def test_termination_ends_the_value_and_the_hidden_state():
     rollout, found = play(Counter, agents=3)
     assert rollout.observed.features[2, :, 0].tolist() == [0, 1, 2, 0, 1, 2, 0]
     assert rollout.values[2].tolist() == [0, 101, 202, 0, 101, 202, 0]
@@ -41,14 +41,14 @@ def test_only_finite_numbers_are_metrics():
 @pytest.mark.parametrize(
     ("parameters", "limit"), [({"truncates": True}, None), ({"length": 99}, 3)], ids=["own", "ours"]
 )
-def test_time_limit_bootstraps_from_the_final_observation_and_its_memory(parameters, limit):
+def test_time_limit_bootstraps_from_the_final_observation_and_its_hidden_state(parameters, limit):
     rollout, found = play(Counter, horizon=6, parameters=parameters, max_episode_steps=limit)
     assert rollout.next_values[0].tolist() == [101, 202, 303, 101, 202, 303]
     assert rollout.ended[0].tolist() == [0, 0, 1, 0, 0, 1]
     assert (found["unfinished"], found["score"]) == (bool(limit), 30)
 
 
-def test_the_next_rollout_starts_from_the_memory_that_the_bootstrap_left_alone():
+def test_the_next_rollout_starts_from_the_hidden_state_that_the_bootstrap_left_alone():
     with playing(Counter, horizon=2, parameters={"length": 5}) as (_, collector):
         assert collector.collect().next_values[0].tolist() == [101, 202]
         second = collector.collect()
@@ -83,7 +83,7 @@ class Copying(gym.ObservationWrapper):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_our_time_limit_cuts_off_a_vectors_members(mode):
+def test_our_time_limit_truncates_a_vectors_members(mode):
     rollout, found = play(vector(lambda: Counter(99), mode), 2, 4, max_episode_steps=2)
     assert rollout.next_values[0].tolist() == [101, 202, 101, 202]
     assert (found["episode_length"], found["unfinished"]) == (2, 1)
@@ -181,7 +181,7 @@ def pufferlib(tmp_path, monkeypatch):
 
 def test_a_puffer_env_is_played_through_its_own_buffers(pufferlib, caplog):
     class Herd(pufferlib.PufferEnv):
-        """Agent 0 terminates at age 2. Agent 1 is cut off at 3, and sits the next step out."""
+        """Agent 0 terminates at age 2. Agent 1 is truncated at 3, and sits the next step out."""
 
         single_observation_space, single_action_space = NUMBER, gym.spaces.Discrete(2)
         num_agents = 2

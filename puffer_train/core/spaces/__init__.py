@@ -32,7 +32,6 @@ class Spaces:
         self.observation, self.action = observation, action
         self.observation_parts = description.observation_parts(observation)
         self.action_parts = description.action_parts(action)
-        self.mask_in_observation = any(leaf.use == "mask" for _, leaf in leaves(observation))
 
         choices = [part.leaf for part in self.action_parts if part.leaf.use == "choice"]
         heads = tuple(int(count) for leaf in choices for count in leaf.counts)
@@ -42,7 +41,7 @@ class Spaces:
             pixels=ends.get(True, 0),
             heads=heads,
             continuous=sum(part.leaf.size for part in self.action_parts) - len(heads),
-            masked=bool(heads) and (masked or self.mask_in_observation),
+            masked=bool(heads) and (masked or description.has_mask(observation)),
         )
 
     @classmethod
@@ -124,6 +123,11 @@ class Spaces:
             if part.leaf.use == "numbers" and part.leaf.size >= 1024
             if sum(side >= description.SMALLEST_IMAGE_SIDE for side in part.leaf.shape) >= 2
         ]
+
+    def name_of_feature(self, column: int) -> str:
+        parts = (part for part in self.observation_parts if part.leaf.use != "image")
+        part = next(part for part in parts if column < part.columns.stop)
+        return part.name_of(column - part.columns.start)
 
     def as_trained(self, trained: "Spaces") -> "Spaces":
         """An environment's spaces, read as a stored policy has always read them."""

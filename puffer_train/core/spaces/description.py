@@ -66,10 +66,6 @@ class Branch:
     kind: str  # "dict" or "tuple"
     children: dict[Any, "Leaf | Branch"]  # a tuple's keys are its positions
 
-    @property
-    def has_mask(self) -> bool:
-        return any(leaf.use == "mask" for _, leaf in leaves(self))
-
 
 Node = Leaf | Branch
 
@@ -143,6 +139,10 @@ def leaves(node: Node, path: Path = ()) -> Iterator[tuple[Path, Leaf]]:
     else:
         for key, child in node.children.items():
             yield from leaves(child, (*path, key))
+
+
+def has_mask(node: Node) -> bool:
+    return any(leaf.use == "mask" for _, leaf in leaves(node))
 
 
 def map_leaves(node: Node, change: Callable[[Path, Leaf], Leaf], path: Path = ()) -> Node:

@@ -1,15 +1,33 @@
-"""`Converter.write` and `Spaces.decode_batch` in torch: on any device, and traceable for export."""
+"""`Converter` and `Spaces.decode_batch` in torch: on any device, and traceable for export."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from puffer_train.core.spaces import Spaces
-from puffer_train.core.spaces.description import ActionPart, ObservationPart, assemble, leaves
-from puffer_train.core.spaces.values import is_whole_within
+from puffer_train.core.spaces import ObservedArrays, SpaceError, Spaces
+from puffer_train.core.spaces.description import (
+    MASK_KEY,
+    ActionPart,
+    ObservationPart,
+    assemble,
+    leaves,
+)
+from puffer_train.core.spaces.values import (
+    FLAG_RULE,
+    MASK,
+    as_numbers,
+    check_mask_shapes,
+    is_no_flag,
+    is_one_each,
+    is_whole_within,
+)
+
+Faults = dict[str, Tensor]  # by what is wrong, a flag for each agent
+SAMPLED_AGENTS = 16
+_NOT_FINITE = "the observation is not finite"
 
 
 def torch_dtype(dtype: np.dtype) -> torch.dtype:
@@ -142,3 +160,136 @@ class TensorCodec(nn.Module):
             elif leaf.known:
                 values.append(features.new_zeros((*batch, *leaf.shape)))
         return assemble(self.spaces.observation, iter(values))
+
+
+class TensorConverter:
+    """`Converter`'s rules for a batch of tensors, with a flag wherever that looks at a value.
+
+    So nothing but `settle` waits for the device.
+    """
+
+    def __init__(self, spaces: Spaces, agents: int, device: torch.device) -> None:
+        self.spaces, self.agents, self.device = spaces, agents, device
+        self.codec, self.converter = TensorCodec(spaces).to(device), spaces.converter()
+        self._doubts: dict[tuple[Any, ...], Tensor] = {}
+        self._samples: list[tuple[ObservationPart, Tensor]] = []
+
+    def _tensor(self, value: Any, name: str) -> Tensor:
+        if isinstance(value, bool | float):  # copying one to the device would wait for it
+            kind = torch.bool if isinstance(value, bool) else torch.float64
+            return torch.full((), value, dtype=kind, device=self.device)
+        if not isinstance(value, Tensor) and not hasattr(value, "__cuda_array_interface__"):
+            own_copy = torch.from_numpy(as_numbers(value, name).copy())
+            return own_copy.to(self.device, non_blocking=True)
+        value = torch.as_tensor(value)
+        if value.is_complex():
+            raise SpaceError(f"{name} is {value.dtype}, but must be real numbers")
+        return value.detach().to(self.device)
+
+    def column(self, value: Any, name: str) -> Tensor:
+        values = self._tensor(value, name)
+        self.converter.check_column(tuple(values.shape), name, self.agents)
+        return values.reshape(-1).expand(self.agents)
+
+    def flags(self, value: Any, name: str, faults: Faults) -> Tensor:
+        values = self.column(self.converter.false_if_empty(value, name), name)
+        if values.dtype == torch.bool:
+            return values
+        faults[f"{name} is nan, but must be true or false"] = values.isnan()
+        self.doubt((values != 0) & (values != 1), self.converter.tell_of_numbers_as_flags, name)
+        return values != 0
+
+    def encode(self, observation: Any) -> tuple[Tensor, Tensor, Faults]:
+        converter, parts = self.converter, []
+        for part in self.spaces.observation_parts:
+            values = self._tensor(converter.pick(observation, part), part.name)
+            converter.check_shape(part, tuple(values.shape), (self.agents,))
+            parts.append(values.reshape(self.agents, -1))
+            wide = values.itemsize >= 4 and values.dtype != torch.float32
+            if converter.sampling and wide and part.leaf.use == "numbers":
+                self._samples.append((part, parts[-1][:SAMPLED_AGENTS].clone()))
+        converter.check_keys(observation)
+        features, pixels = self.codec.encode(parts)
+        faults = {_NOT_FINITE: ~features.isfinite().all(1)}
+        for part, misfits in self.codec.misfits(parts):
+            faults[f"{part.name} has another value, but {part.rule}"] = misfits
+        return features, pixels, faults
+
+    def encode_each(self, observations: Any) -> tuple[Tensor, Tensor, Faults]:
+        """As `encode`, for a list of single observations, of which any may be None."""
+        layout = self.spaces.layout
+        features = np.zeros((self.agents, layout.features), np.float32)
+        pixels = np.zeros((self.agents, layout.pixels), np.uint8)
+        for row, one in enumerate(observations):
+            if one is not None:
+                rows = ObservedArrays(features[row], pixels[row], np.zeros(0, bool))
+                self.converter.write(one, None, rows)
+        numbers, images = (self._tensor(array, "observation") for array in (features, pixels))
+        return numbers, images, {_NOT_FINITE: ~numbers.isfinite().all(1)}
+
+    def masks(self, mask: Any, info: Mapping[Any, Any], faults: Faults) -> Tensor:
+        layout = self.spaces.layout
+        shape = (self.agents, layout.logits if layout.masked else 0)
+        if mask is not None and not layout.masked:
+            self.converter.reject_mask()
+        if mask is None or not layout.masked:
+            return torch.ones(shape, dtype=torch.bool, device=self.device)
+        if isinstance(mask, Tensor) and not self.converter.fixes_bits(mask.numel(), shape):
+            check_mask_shapes([tuple(mask.shape)], shape[:1], list(layout.heads))
+            values = self._tensor(mask, MASK).reshape(shape)
+        else:
+            self.converter.write_mask(mask, flags := np.empty(shape, bool))
+            values = torch.from_numpy(flags).to(self.device)
+        masks = values != 0
+        if values.dtype != torch.bool:
+            wrong = is_no_flag(values.float())
+            problem = f"{MASK} holds a negative or infinite number, but must have {FLAG_RULE}"
+            faults[problem] = wrong.any(1)
+            odd = masks & (values != 1) & ~wrong
+            self.doubt(odd, self.converter.tell_of_numbers_as_flags, MASK)
+        if f"_{MASK_KEY}" in info:
+            masks |= ~self._tensor(info[f"_{MASK_KEY}"], MASK).bool()[:, None]
+        legal = torch.stack([head.any(1) for head in masks.split(list(layout.heads), 1)])
+        faults["the mask allows no action"] = ~legal.all(0)
+        return masks
+
+    def metrics(self, entries: dict[str, tuple[Any, Any]]) -> dict[str, tuple[Tensor, Any]]:
+        """By name: a float64 for each agent or one for all, and who gave it."""
+        converter, agents = self.converter, self.agents
+        arrays = []
+        found: dict[str, tuple[Tensor, Any]] = {}
+        for name, (value, given) in entries.items():
+            short = name.removeprefix("log/")  # as Isaac Lab's and mjlab's trainers show them
+            name = name if short in entries else short
+            if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+                value = self._tensor(value, name)
+            if not isinstance(value, Tensor):
+                own = value if is_one_each(value, agents) else [value]
+                numbers = [converter.numbers({name: one}).get(name, np.nan) for one in own]
+                if not np.isnan(numbers).all():
+                    values = self._tensor(numbers if numbers[1:] else numbers[0], name)
+                    known = values.isfinite()
+                    found[name] = values, known & (given is None or self._tensor(given, name))
+            elif value.numel() == 1 or (value.numel() == agents and len(value) == agents):
+                if not value.is_complex():
+                    values = self._tensor(value, name).reshape(-1).to(torch.float64, copy=True)
+                    found[name] = values, None if given is None else self._tensor(given, name)
+            elif value.numel():
+                arrays.append(name)
+        converter.tell_of_arrays(arrays)
+        return found
+
+    def doubt(self, flags: Tensor, tell: Callable[..., None], *arguments: Any) -> None:
+        """Have `settle` call `tell`, if any flag was set."""
+        call = (tell, *arguments)
+        self._doubts[call] = flags.any() | self._doubts.get(call, False)
+
+    def settle(self) -> None:
+        """Wait for the device, and give the converter the notices that the values call for."""
+        doubts, self._doubts = self._doubts, {}
+        for (tell, *arguments), founded in doubts.items():
+            if founded:
+                tell(*arguments)
+        samples, self._samples = self._samples, []
+        for part, values in samples:
+            self.converter.sample(part, values.cpu().numpy())

@@ -20,6 +20,7 @@ from puffer_train.core.spaces.description import (
     ObservationPart,
     Path,
     action_parts,
+    has_mask,
     observation_parts,
     pick,
     spell,
@@ -121,7 +122,7 @@ class Converter:
         self.choices = [part for part in action_parts(action) if part.leaf.use == "choice"]
         self._action_keys = {key for part in action_parts(action) for key in part.path}
         self.heads = [int(count) for part in self.choices for count in part.leaf.counts]
-        self.mask_in_observation = isinstance(observation, Branch) and observation.has_mask
+        self.mask_in_observation = has_mask(observation)
         self.notices: list[Notice] = []  # not yet passed on
         self.copied_types = _EXACT_TYPES  # at this step, these need no look before they are copied
         self.sampling = True
