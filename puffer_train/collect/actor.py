@@ -10,7 +10,7 @@ from torch import Tensor
 from puffer_train.backend.buffers import Decision, HiddenState, Observed
 from puffer_train.backend.graphs import capture
 from puffer_train.engines.base import ActingEngine, RngKey
-from puffer_train.environments.buffers import Buffers
+from puffer_train.environments.buffers import StepArrays
 
 # An array, its pinned copy as an array and as a tensor, and its copy on the device.
 _Input = tuple[np.ndarray, np.ndarray, Tensor, Tensor]
@@ -25,7 +25,7 @@ class Actor:
     def __init__(
         self,
         engine: ActingEngine,
-        buffers: Buffers,
+        buffers: StepArrays,
         state: Tensor,
         rng: RngKey,
         first_row: int,

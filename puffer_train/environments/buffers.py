@@ -8,7 +8,7 @@ import numpy as np
 
 from puffer_train.core.spaces import Layout, ObservedArrays
 
-# The values of `Buffers.endings`, which is 0 where the episode goes on.
+# The values of `StepArrays.endings`, which is 0 where the episode goes on.
 TERMINATED = 1
 TRUNCATED = 2
 TRUNCATED_UNSEEN = 3  # with no final observation, so the last value stands in for that one's
@@ -17,7 +17,7 @@ _ALIGNMENT = 64
 
 
 @dataclass
-class Buffers:
+class StepArrays:
     actions: np.ndarray
     # What the actions led to.
     rewards: np.ndarray
@@ -31,7 +31,7 @@ class Buffers:
     acting: np.ndarray  # false for the dead, for a reset row, and for those whose turn it is not
 
     @classmethod
-    def over(cls, memory: Any, layout: Layout, agents: int) -> "Buffers":
+    def over(cls, memory: Any, layout: Layout, agents: int) -> "StepArrays":
         """Views of `memory`, which has `size(layout, agents)` bytes."""
         arrays, offset = {}, 0
         for name, (shape, dtype) in _plan(layout, agents).items():
@@ -43,8 +43,8 @@ class Buffers:
     def size(layout: Layout, agents: int) -> int:
         return sum(_padded_bytes(*array) for array in _plan(layout, agents).values())
 
-    def __getitem__(self, rows: slice) -> "Buffers":
-        return Buffers(**{field.name: getattr(self, field.name)[rows] for field in fields(self)})
+    def __getitem__(self, rows: slice) -> "StepArrays":
+        return StepArrays(**{field.name: getattr(self, field.name)[rows] for field in fields(self)})
 
     def observed(self, rows: int | slice = slice(None)) -> ObservedArrays:
         return ObservedArrays(self.features[rows], self.pixels[rows], self.masks[rows])

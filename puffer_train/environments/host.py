@@ -17,7 +17,7 @@ from puffer_train.core.errors import UsageError
 from puffer_train.core.spaces import SpaceError, Spaces
 from puffer_train.environments.adapters import Adapter, adapt
 from puffer_train.environments.adapters.gym import VectorAdapter
-from puffer_train.environments.buffers import Buffers
+from puffer_train.environments.buffers import StepArrays
 from puffer_train.environments.isolation import generators_named_by
 from puffer_train.environments.recipe import Recipe
 from puffer_train.environments.shard import RAISED, Outcome, Rules, Shard, users_traceback
@@ -150,7 +150,7 @@ class Host:
             raise
         return adapt(env)
 
-    def attach(self, buffers: Buffers, groups: list[range], rules: Rules) -> None:
+    def attach(self, buffers: StepArrays, groups: list[range], rules: Rules) -> None:
         """`groups` has this process's instances of each group."""
         for method in ("reset", "publish", "restart", "truncate"):
             self._switch_before(method)

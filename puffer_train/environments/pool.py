@@ -17,7 +17,7 @@ import numpy as np
 
 from puffer_train.core.errors import RunError
 from puffer_train.core.notes import note
-from puffer_train.environments.buffers import Buffers
+from puffer_train.environments.buffers import StepArrays
 from puffer_train.environments.host import EnvDescription, Host
 from puffer_train.environments.recipe import Recipe
 from puffer_train.environments.shard import Outcome, Rules, users_traceback
@@ -199,9 +199,9 @@ class Pool:
         """Have the instances, of `width` agents each, write their first observations."""
         groups, shares = self._instances, self._shares
         agents, layout = groups[-1].stop * width, rules.spaces.layout
-        size = Buffers.size(layout, agents)
+        size = StepArrays.size(layout, agents)
         os.ftruncate(self._memory, size)
-        self.buffers = Buffers.over(mmap.mmap(self._memory, size), layout, agents)
+        self.buffers = StepArrays.over(mmap.mmap(self._memory, size), layout, agents)
         for link, share in zip(self.links, shares, strict=True):
             where = (self._memory, agents) if self.has_workers else (self.buffers,)
             link.send("attach", *where, share, rules)

@@ -14,7 +14,7 @@ from puffer_train.environments.adapters import Adapter
 from puffer_train.environments.buffers import (
     TRUNCATED,
     TRUNCATED_UNSEEN,
-    Buffers,
+    StepArrays,
 )
 
 FAULT_METRIC = "env_faults"  # the share of episodes that a fault ended
@@ -58,7 +58,7 @@ def users_traceback(error: BaseException) -> str:
 class Shard:
     """`out` holds the adapters' rows end to end; `first` is the number of the first instance."""
 
-    def __init__(self, adapters: list[Adapter], first: int, out: Buffers, rules: Rules) -> None:
+    def __init__(self, adapters: list[Adapter], first: int, out: StepArrays, rules: Rules) -> None:
         self.adapters, self.first, self.out, self.rules = adapters, first, out, rules
         self.width = adapters[0].agents
         self.spans = [slice(i * self.width, (i + 1) * self.width) for i in range(len(adapters))]

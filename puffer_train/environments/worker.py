@@ -25,7 +25,7 @@ import numpy as np
 
 from puffer_train.core.errors import PufferError, RunError
 from puffer_train.core.streams import protect_standard_streams
-from puffer_train.environments.buffers import Buffers
+from puffer_train.environments.buffers import StepArrays
 from puffer_train.environments.host import Host, OnlyOnceError
 from puffer_train.environments.recipe import NotPortableError, Recipe
 from puffer_train.environments.shard import Rules, users_traceback
@@ -317,7 +317,9 @@ class Worker:
     def attach(self, memory: int, agents: int, groups: list[range], rules: Rules) -> None:
         assert self._host is not None
         layout = rules.spaces.layout
-        buffers = Buffers.over(mmap.mmap(memory, Buffers.size(layout, agents)), layout, agents)
+        buffers = StepArrays.over(
+            mmap.mmap(memory, StepArrays.size(layout, agents)), layout, agents
+        )
         self._host.serve("attach", (buffers, groups, rules))
 
     def leave(self) -> None:

@@ -10,7 +10,7 @@ from puffer_train.core.errors import UsageError
 from puffer_train.core.spaces import SpaceError, Spaces
 from puffer_train.core.spaces.description import MASK_KEY
 from puffer_train.core.spaces.values import Converter
-from puffer_train.environments.buffers import Buffers
+from puffer_train.environments.buffers import StepArrays
 from puffer_train.environments.wrappers import find_attribute, has_attribute
 
 MASK_METHOD = "action_masks"
@@ -70,7 +70,7 @@ class Adapter(ABC):
         return Spaces.from_gymnasium(*self.own_spaces(), masked=self.has_masks)
 
     def attach(
-        self, spaces: Spaces, out: Buffers, converter: Converter, logs: list[dict[str, float]]
+        self, spaces: Spaces, out: StepArrays, converter: Converter, logs: list[dict[str, float]]
     ) -> None:
         """`logs` takes the metrics that belong to no one episode."""
         self.spaces, self.out, self.converter, self.logs = spaces, out, converter, logs

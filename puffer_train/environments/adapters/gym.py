@@ -15,7 +15,7 @@ from puffer_train.environments.adapters.base import (
     Adapter,
     tell_of_missing_final_observation,
 )
-from puffer_train.environments.buffers import TERMINATED, TRUNCATED, TRUNCATED_UNSEEN, Buffers
+from puffer_train.environments.buffers import TERMINATED, TRUNCATED, TRUNCATED_UNSEEN, StepArrays
 from puffer_train.environments.wrappers import (
     find_attribute,
     find_layer,
@@ -41,7 +41,7 @@ class GymAdapter(Adapter):
         return self.env.observation_space, self.env.action_space
 
     def attach(
-        self, spaces: Spaces, out: Buffers, converter: Converter, logs: list[dict[str, float]]
+        self, spaces: Spaces, out: StepArrays, converter: Converter, logs: list[dict[str, float]]
     ) -> None:
         super().attach(spaces, out, converter, logs)
         self._rows = out.observed(0)
