@@ -150,7 +150,9 @@ def _state_facts(report: Report, play: _Play) -> None:
 def _check_spaces(report: Report, spaces: Spaces) -> None:
     for unused in spaces.unused:
         report.warning(
-            "spaces", f"the policy does not see {unused}.", "If it matters, give it as numbers."
+            "spaces",
+            f"the policy does not see {unused}.",
+            "If it should, give it as numbers under a key of its own.",
         )
     for action in spaces.action_parts:
         if action.leaf.use == "continuous" and (np.abs(action.bounds) >= UNBOUNDED).any():

@@ -6,6 +6,7 @@ recorded as flags, which are read at the end of the rollout.
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import compress
 from typing import Any
 
 import torch
@@ -59,10 +60,16 @@ class Simulator(PythonEnvironment):
         self.terminated = self.truncated = self.unseen = self.valid = self._never
         self._finished = torch.zeros(agents, dtype=torch.int64, device=device)
         self._steps, self._under_way, self._graph_size = 0, False, 0
-        self._faults: list[tuple[int, str, Tensor]] = []  # of this rollout, each with its step
+        self._faults: list[
+            tuple[int, str]
+        ] = []  # those looked for in this rollout, with their steps
+        self._found: list[Tensor] = []  # joined, a row of flags for each of them
+        # For each set of metrics that has come together: their columns, and which were not finite.
+        self._metric_sets: dict[tuple[str, ...], tuple[Tensor, Tensor]] = {}
 
     def begin_rollout(self) -> bool:
-        restarted, self._under_way, self._faults = not self._under_way, False, []
+        restarted, self._under_way = not self._under_way, False
+        self._faults, self._found = [], []
         if restarted:
             with self._blamed():
                 first, self._first = self._first, None
@@ -88,12 +95,15 @@ class Simulator(PythonEnvironment):
     def end_rollout(self) -> None:
         self._under_way = True
         self.tensors.settle()
+        for names, (_, infinite) in self._metric_sets.items():
+            for name in compress(names, infinite.tolist()):
+                self.converter.tell_of_infinite_metric(name)
+        self._metric_sets.clear()
         if self.adapter.may_stay_done:
             self.adapter.streaks.tell(self.converter)
         self.pass_on(self.converter.take_notices())
-        found = torch.stack([flags for *_, flags in self._faults]).nonzero()
-        for index, agent in found[:1].tolist():
-            step, fault, _ = self._faults[index]
+        for index, agent in torch.cat(self._found).nonzero()[:1].tolist():
+            step, fault = self._faults[index]
             message = f"{self.name} (agent {agent}) at step {step}: {fault}."
             if not self.survives_faults:
                 raise RunError(f"{message} {FAULT_ADVICE}")
@@ -171,7 +181,8 @@ class Simulator(PythonEnvironment):
     def _record(self, faults: Faults, concerned: Tensor) -> Tensor:
         """Returns who among those concerned has any of the faults."""
         found = torch.stack(list(faults.values())) & concerned
-        self._faults += [(self._steps, *pair) for pair in zip(faults, found, strict=True)]
+        self._faults += [(self._steps, fault) for fault in faults]
+        self._found.append(found)
         return found.any(0)
 
     def _screen(self, faults: Faults, present: Tensor) -> Tensor:
@@ -238,15 +249,27 @@ class Simulator(PythonEnvironment):
             counted = ended & (self._finished <= self.episode_quota)
         sums = torch.stack([ended, returns, returns * returns, self._lengths, unfinished], 1)
         self.totals[:, : len(TOTALS)] += sums * counted[:, None]
-        for name, (values, who) in metrics.items():
-            column = self.column_of(name)
-            given = counted if who is None else counted & who.bool()
-            finite = given & values.isfinite()
-            self.tensors.doubt(given != finite, self.converter.tell_of_infinite_metric, name)
-            self.totals[:, column] += torch.where(finite, values, 0)
-            self.totals[:, column + 1] += finite
+        if metrics:
+            self._count_metrics(metrics, counted[:, None])
         self._returns.masked_fill_(ended, 0)
         self._lengths.masked_fill_(ended, 0)
+
+    def _count_metrics(self, metrics: dict[str, tuple[Tensor, Any]], given: Tensor) -> None:
+        """All at once, as a simulator may log dozens at every step."""
+        names = tuple(metrics)
+        if names not in self._metric_sets:
+            columns = torch.tensor([self.column_of(name) for name in names], device="cpu")
+            columns = torch.cat([columns, columns + 1]).to(self.device, non_blocking=True)
+            self._metric_sets[names] = columns, self._never.new_zeros(len(names))
+        columns, infinite = self._metric_sets[names]
+        values = torch.stack([values for values, _ in metrics.values()], 1)
+        if any(who is not None for _, who in metrics.values()):
+            everyone = ~self._never
+            givers = [everyone if who is None else who for _, who in metrics.values()]
+            given = given & torch.stack(givers, 1)
+        finite = given & values.isfinite()
+        infinite |= (given != finite).any(0)
+        self.totals.index_add_(1, columns, torch.cat([values.where(finite, 0), finite], 1))
 
 
 def _where(chosen: Tensor, these: Observed, others: Observed) -> Observed:

@@ -181,7 +181,7 @@ class TensorConverter:
         if not isinstance(value, Tensor) and not hasattr(value, "__cuda_array_interface__"):
             own_copy = torch.from_numpy(as_numbers(value, name).copy())
             return own_copy.to(self.device, non_blocking=True)
-        value = torch.as_tensor(value)
+        value = value if isinstance(value, Tensor) else torch.as_tensor(value)
         if value.is_complex():
             raise SpaceError(f"{name} is {value.dtype}, but must be real numbers")
         return value.detach().to(self.device)
@@ -189,7 +189,7 @@ class TensorConverter:
     def column(self, value: Any, name: str) -> Tensor:
         values = self._tensor(value, name)
         self.converter.check_column(tuple(values.shape), name, self.agents)
-        return values.reshape(-1).expand(self.agents)
+        return values if values.shape == (self.agents,) else values.reshape(-1).expand(self.agents)
 
     def flags(self, value: Any, name: str, faults: Faults) -> Tensor:
         values = self.column(self.converter.false_if_empty(value, name), name)
@@ -254,27 +254,28 @@ class TensorConverter:
         return masks
 
     def metrics(self, entries: dict[str, tuple[Any, Any]]) -> dict[str, tuple[Tensor, Any]]:
-        """By name: a float64 for each agent or one for all, and who gave it."""
-        converter, agents = self.converter, self.agents
-        arrays = []
-        found: dict[str, tuple[Tensor, Any]] = {}
+        """By name: an (agents,) copy of its values, and who gave them or None for all."""
+        converter, agents, arrays = self.converter, self.agents, []
+        found = {}
         for name, (value, given) in entries.items():
             short = name.removeprefix("log/")  # as Isaac Lab's and mjlab's trainers show them
             name = name if short in entries else short
+            who = None if given is None else self._tensor(given, name).bool()
             if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
                 value = self._tensor(value, name)
-            if not isinstance(value, Tensor):
+            elif not isinstance(value, Tensor):
                 own = value if is_one_each(value, agents) else [value]
                 numbers = [converter.numbers({name: one}).get(name, np.nan) for one in own]
-                if not np.isnan(numbers).all():
-                    values = self._tensor(numbers if numbers[1:] else numbers[0], name)
-                    known = values.isfinite()
-                    found[name] = values, known & (given is None or self._tensor(given, name))
-            elif value.numel() == 1 or (value.numel() == agents and len(value) == agents):
-                if not value.is_complex():
-                    values = self._tensor(value, name).reshape(-1).to(torch.float64, copy=True)
-                    found[name] = values, None if given is None else self._tensor(given, name)
-            elif value.numel():
+                if np.isnan(numbers).all():
+                    continue
+                value = self._tensor(numbers if numbers[1:] else numbers[0], name)
+                if numbers[1:]:
+                    who = value.isfinite() & (who is None or who)
+            size = value.numel()
+            if (size == 1 or (size == agents and len(value) == agents)) and not value.is_complex():
+                value = value.detach().to(self.device, torch.float64, copy=True)
+                found[name] = (value.reshape(-1) if value.ndim > 1 else value).expand(agents), who
+            elif size:
                 arrays.append(name)
         converter.tell_of_arrays(arrays)
         return found

@@ -102,6 +102,7 @@ class DoneStreaks:
     SHORTEST, FEWEST_STEPS = 4, 32  # games of chance have runs of one-step episodes too
 
     def __init__(self) -> None:
+        self.cleared = False  # every member has been seen to start anew
         self._streaks: Any = 0
         self._went_on: Any = False  # who has had a step that ended nothing
         self._restarted: Any = False  # and who has had one after an episode's end
@@ -113,6 +114,7 @@ class DoneStreaks:
         self._streaks, self._truncated = (self._streaks + 1) * done, truncated
 
     def tell(self, converter: Converter) -> None:
+        self.cleared = bool(self._restarted.all())
         streaks = self._streaks * self._went_on
         if streaks.max() >= self.SHORTEST and (
             (streaks * self._truncated).max() >= self.SHORTEST
@@ -240,7 +242,7 @@ class VectorAdapter(Adapter):
 
     @property
     def may_stay_done(self) -> bool:
-        return self.mode == SAME_STEP and not self._own_vector
+        return self.mode == SAME_STEP and not (self._own_vector or self.streaks.cleared)
 
     def tell_of_reset_rows(self, converter: Converter, eventful: bool) -> None:
         """After a step that was taken for a reset. `eventful`: it paid, or ended something."""
