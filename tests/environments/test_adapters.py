@@ -238,7 +238,7 @@ def respawning(pufferlib):
 
 @pytest.mark.parametrize("agents", [1, 2])
 def test_a_puffer_envs_logs_are_reported_though_no_episode_ends(respawning, agents, caplog):
-    _, found = play(respawning(agents), horizon=10)
+    _, found = play(respawning(agents), agents, horizon=10)
     assert (found["episodes"], found["score"], caplog.messages) == (0, 6, [])
 
 
