@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -26,3 +27,18 @@ def test_an_install_from_git_trains_breakout_from_another_folder(tmp_path):
     assert json.loads(result.stdout)["engine"] == "fused"
     for carried in ("envs/breakout.h", "csrc/cuda/game.cu", "configs/default.ini"):
         assert (site / "puffer_train" / "bundled" / carried).is_file()
+
+
+def test_no_class_name_is_used_twice():
+    sources = (ROOT / "puffer_train").rglob("*.py")
+    names = [name for file in sources for name in re.findall(r"(?m)^class (\w+)", file.read_text())]
+    assert {name for name in names if names.count(name) > 1} == set()
+
+
+def test_training_a_native_game_does_not_load_gymnasium():
+    program = """
+import sys, puffer_train as pt
+keys = {"vec.total_agents": 8, "train.total_timesteps": 1}
+pt.Trainer(pt.load_config("cartpole", keys), run_folder=False).run()
+sys.exit("gymnasium" in sys.modules)"""
+    assert subprocess.run([sys.executable, "-c", program], cwd=ROOT).returncode == 0

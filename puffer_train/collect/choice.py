@@ -16,12 +16,16 @@ from puffer_train.engines.base import ActingEngine, Engine, RngKey
 from puffer_train.engines.fused_cuda import FusedCudaEngine
 from puffer_train.engines.optimizer import Optimizer
 from puffer_train.engines.torch_engine import TorchEngine
-from puffer_train.environments.hosted import HostEnvironment
 from puffer_train.games.environment import NativeEnvironment
 from puffer_train.ops import reference
 from puffer_train.policy import Policy
 
 FASTEST_FIRST = ("fused", "ops", "reference")
+_COLLECTORS: dict[str, type[Collector]] = {
+    "tensors": DeviceCollector,
+    "arrays": LockstepCollector,
+    "turns": TurnCollector,
+}
 
 
 def make_engine(
@@ -48,10 +52,8 @@ def make_engine(
 def make_collector(
     environment: Environment, engine: ActingEngine, rng: RngKey, state: Tensor, horizon: int
 ) -> Collector:
-    kind: type[Collector] = DeviceCollector
-    if isinstance(environment, HostEnvironment):
-        kind = TurnCollector if environment.turn_based else LockstepCollector
-    elif isinstance(environment, NativeEnvironment) and engine.fuses(environment):
+    kind = _COLLECTORS[environment.steps_by]
+    if isinstance(environment, NativeEnvironment) and engine.fuses(environment):
         kind = FusedCollector
     return kind(environment, engine, rng, state, horizon)
 

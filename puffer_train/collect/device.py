@@ -1,6 +1,6 @@
 """Fills a rollout from an environment that steps on tensors: a native game, or a simulator."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -8,14 +8,16 @@ from torch import Tensor
 from puffer_train.backend.buffers import HiddenState
 from puffer_train.backend.graphs import Replayed
 from puffer_train.collect.base import Collector, bootstrap
-from puffer_train.environments.simulator import Simulator
 from puffer_train.games.environment import NativeEnvironment
+
+if TYPE_CHECKING:  # it loads Gymnasium, which a native game does without
+    from puffer_train.environments.simulator import Simulator
 
 
 class DeviceCollector(Collector):
     """On a GPU it never makes the host wait, so a native game's rollout can be one graph."""
 
-    environment: NativeEnvironment | Simulator
+    environment: "NativeEnvironment | Simulator"
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)

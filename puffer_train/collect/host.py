@@ -12,7 +12,9 @@ from puffer_train.backend.buffers import Rollout
 from puffer_train.collect.actor import Actor
 from puffer_train.collect.base import Collector, bootstrap
 from puffer_train.environments.buffers import TRUNCATED, TRUNCATED_UNSEEN
-from puffer_train.environments.hosted import HostEnvironment
+
+if TYPE_CHECKING:  # it loads Gymnasium, which a native game does without
+    from puffer_train.environments.hosted import HostEnvironment
 
 # Below this many multiplications a step, a second thread only spins on a core that a worker needs.
 WORTH_THREADS = 1 << 22
@@ -47,7 +49,7 @@ class Record:
 class HostCollector(Collector):
     """Records on the host, with an actor for each group, and moves the whole rollout at its end."""
 
-    environment: HostEnvironment
+    environment: "HostEnvironment"
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -58,7 +60,7 @@ class HostCollector(Collector):
             self._host = self.rollout.map(lambda tensor: tensor.cpu().pin_memory())
         self._endings = np.zeros(self.rollout.ended.shape, np.uint8)
         self.records = [Record(self._host, self._endings, rows) for rows in self.pool.groups]
-        buffers, turns = self.pool.buffers, environment.turn_based
+        buffers, turns = self.pool.buffers, environment.steps_by == "turns"
         self.actors = [
             Actor(self.engine, buffers[rows], state[rows], self.rng, rows.start, turns)
             for rows in self.pool.groups

@@ -6,7 +6,7 @@ An environment only says what happened. What that means for values is `collect.b
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -38,8 +38,9 @@ class EnvOptions:
 
 
 class Environment(ABC):
-    """How it is stepped is up to its kind: see `collect.choice.make_collector`."""
-
+    # Which collector steps it. "tensors": in this process, with `step` and the attributes that it
+    # sets. "arrays" and "turns": in the groups and shared arrays of a pool, all at once or in turn.
+    steps_by: Literal["tensors", "arrays", "turns"]
     name: str
     spaces: Spaces
     num_agents: int

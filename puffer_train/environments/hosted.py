@@ -33,7 +33,7 @@ class PythonEnvironment(Environment):
         on: torch.device,
     ) -> None:
         self.pool, self.name, self.spaces = pool, pool.name, description.spaces
-        self.kind, self.turn_based = description.kind, description.turn_based
+        self.kind = description.kind
         self.num_agents, self.agents_per_world = agents, description.agents
         self.frames_per_second, self.renders = description.frames_per_second, env_options.render
         self.survives_faults = env_options.on_fault == "reset"
@@ -50,7 +50,10 @@ class PythonEnvironment(Environment):
 
     @property
     def board_game(self) -> bool:
-        layout, take_turns = self.spaces.layout, self.turn_based and self.agents_per_world > 1
+        layout, take_turns = (
+            self.spaces.layout,
+            self.steps_by == "turns" and self.agents_per_world > 1,
+        )
         return take_turns and layout.masked and not layout.continuous
 
     def column_of(self, metric: str) -> int:
@@ -101,6 +104,7 @@ class HostEnvironment(PythonEnvironment):
     def __init__(self, pool: Pool, description: EnvDescription, env_options: EnvOptions) -> None:
         agents = len(pool.buffers.rewards)
         super().__init__(pool, description, agents, env_options, torch.device("cpu"))
+        self.steps_by = "turns" if description.turn_based else "arrays"
         self._finished = [0] * agents  # each agent's episodes
         self._episodes: list[Episode] = []
         self._logs: list[dict[str, float]] = []

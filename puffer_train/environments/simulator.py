@@ -39,7 +39,7 @@ GRAPH_STEPS = (8, 64)  # at which the size of autograd's graph is compared
 class Simulator(PythonEnvironment):
     """It is stepped as a native game is, and shows what happened in the same attributes."""
 
-    truncates = True
+    steps_by, truncates = "tensors", True
     observed: Observed
     final_observed: Observed | None
 

@@ -27,7 +27,7 @@ class GameState(Buffers, table=schema.GAME_STATE):
 class NativeEnvironment(Environment):
     """World w has agents w * agents_per_world onward. Every tensor keeps its address for good."""
 
-    native = True
+    steps_by, native = "tensors", True
     unseen = None  # a truncated episode always shows its final observation
 
     def __init__(self, name: str, env_options: EnvOptions, *, use_cuda: bool | None = None) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 
 from puffer_train.backend.clock import Clock
@@ -53,9 +54,10 @@ class Interruptions(Hook):
     def before_rollout(self, run: RunState) -> None:
         # A copy of the state is cheap beside an iteration that is slow or runs the user's Python.
         slow = not self._clock.queues and run.iteration_seconds > PATIENCE_SECONDS / 2
-        self._before.clear()
         if (slow or not self._parts.environment.native) and self._ranks.size == 1:
-            self._before = {name: live.clone() for name, live in self._parts.saved().items()}
+            live = self._parts.saved()
+            self._before = self._before or {name: torch.empty_like(x) for name, x in live.items()}
+            torch._foreach_copy_(list(self._before.values()), list(live.values()))
             self._undoable = run.iteration
         run.whole, self._stop.may_abandon = False, self._undoable is not None
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from puffer_train.backend import cpu
-from puffer_train.policy.feature_statistics import largest_magnitudes, zone_moments
+from puffer_train.policy.scaling import largest_magnitudes, zone_moments
 
 SHAPES = [(1, 1, 1), (7, 5, 3), (70, 33, 37)]
 
