@@ -76,13 +76,13 @@ class _NumpyGenerator:
         return _bytes_at(bits.ctypes.state_address, 625 * 4) if is_twister else None
 
     def read(self) -> Any:
-        bits = np.random.get_bit_generator()
+        bits = np.random.mtrand.get_bit_generator()
         state = self._state_of(bits)
         return bits, pickle.dumps(bits.state) if state is None else state.tobytes()
 
     def write(self, state: Any) -> None:
         bits, content = state
-        np.random.set_bit_generator(bits)
+        np.random.mtrand.set_bit_generator(bits)
         if (view := self._state_of(bits)) is None:
             bits.state = pickle.loads(content)
         else:
@@ -128,7 +128,8 @@ class _TorchGenerator:
 
 
 _Generator = _PythonGenerator | _NumpyGenerator | _TorchGenerator
-_PYTHON, _NUMPY, _TORCH = _GENERATORS = _PythonGenerator(), _NumpyGenerator(), _TorchGenerator()
+_PYTHON, _NUMPY, _TORCH = _PythonGenerator(), _NumpyGenerator(), _TorchGenerator()
+_GENERATORS: tuple[_Generator, ...] = _PYTHON, _NUMPY, _TORCH
 
 
 def generators_named_by(roots: Iterable[Any]) -> set[str]:

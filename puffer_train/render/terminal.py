@@ -35,7 +35,7 @@ def picture(frame: np.ndarray, columns: int, lines: int, true_color: bool = True
     cells = np.full(ink.shape[:2], "▀")
     for label in labels:
         if 0 <= label.x < width and 0 <= label.y < height:
-            row, span, text = _place(label, label.x / width, label.y / height, *cells.shape)
+            row, span, text = _place(label, label.x / width, label.y / height, cells.shape)
             cells[row, span], ink[row, span] = list(text), label.color
     shown = []
     for row_cells, *colors in zip(
@@ -52,8 +52,9 @@ def picture(frame: np.ndarray, columns: int, lines: int, true_color: bool = True
     return "\n".join(line + ending for line in shown) + below
 
 
-def _place(label: Label, x: float, y: float, rows: int, columns: int) -> tuple[int, slice, str]:
+def _place(label: Label, x: float, y: float, shape: tuple[int, ...]) -> tuple[int, slice, str]:
     """`x` and `y` are fractions of the picture. A label that would stick out is moved in."""
+    rows, columns = shape
     text = "".join(one if one.isascii() and one.isprintable() else "?" for one in label.text)
     text = text[:columns]
     start = round(x * columns - label.centred * len(text) / 2)
@@ -92,13 +93,17 @@ class TerminalScreen(Sink):
         self._pace.wait()
         if self._size is None:
             self._take_keys()
-            notes.logger.addFilter(self._held_notes.append)
+            notes.logger.addFilter(self._hold)
         self._size = size
         self._stream.write(start + _HOME + text)
         self._stream.flush()
         keys = self._keys()
         if b"q" in keys.lower() or keys == b"\x1b":
             self.close()
+
+    def _hold(self, record: logging.LogRecord) -> bool:
+        self._held_notes.append(record)
+        return False
 
     def _take_keys(self) -> None:
         """One at a time and unseen. A job in the background would be stopped for trying."""
@@ -121,7 +126,7 @@ class TerminalScreen(Sink):
             with suppress(termios.error):  # the terminal has gone
                 termios.tcsetattr(self._stream.fileno(), termios.TCSANOW, self._modes)
         if self._size is not None:
-            notes.logger.removeFilter(self._held_notes.append)
+            notes.logger.removeFilter(self._hold)
             self._stream.write(_LEAVE)
             self._stream.flush()
             for record in self._held_notes:
