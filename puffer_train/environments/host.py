@@ -18,7 +18,7 @@ from puffer_train.core.spaces import SpaceError, Spaces
 from puffer_train.environments.adapters import Adapter, adapt
 from puffer_train.environments.adapters.gym import VectorAdapter
 from puffer_train.environments.buffers import StepArrays
-from puffer_train.environments.isolation import generators_named_by
+from puffer_train.environments.isolation import Isolation, globals_used_by
 from puffer_train.environments.recipe import Recipe
 from puffer_train.environments.shard import RAISED, Outcome, Rules, Shard, users_traceback
 from puffer_train.environments.wrappers import (
@@ -74,7 +74,7 @@ class Host:
         self.adapters: dict[int, Adapter] = {}  # by the number of the instance
         self.shards: dict[int, Shard] = {}  # by group
         self.isolation = recipe.isolation
-        self._switching = False  # each adapter's `step` first switches to its instance
+        self._members: dict[int, tuple[list[Any], list[Any]]] = {}  # by group: plain, switching
 
     def serve(self, method: str, args: tuple[Any, ...]) -> Any:
         """The way in to the methods below."""
@@ -83,21 +83,9 @@ class Host:
         with self.isolation:
             return getattr(self, method)(*args)
 
-    def switched(self, number: int, function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            self.isolation.switch(number)
-            return function(*args, **kwargs)
-
-        return call
-
-    def _switch_before(self, method: str, switching: bool = True) -> None:
-        for number, adapter in self.adapters.items():
-            plain = getattr(type(adapter), method).__get__(adapter)
-            setattr(adapter, method, self.switched(number, plain) if switching else plain)
-
     def describe(self) -> EnvDescription:
         adapter = self.adapters[0] = self._make(0)
-        self.isolation.changes.drawn |= generators_named_by(map(type, layers(adapter.env)))
+        self.isolation.changes.used |= globals_used_by(map(type, layers(adapter.env)))
         start = time.perf_counter()
         self._reset(0)
         reset_seconds = time.perf_counter() - start
@@ -152,31 +140,38 @@ class Host:
 
     def attach(self, buffers: StepArrays, groups: list[range], rules: Rules) -> None:
         """`groups` has this process's instances of each group."""
-        for method in ("reset", "publish", "restart", "truncate"):
-            self._switch_before(method)
         for group, instances in enumerate(groups):
             if instances:
                 adapters = [self.adapters[number] for number in instances]
                 width = adapters[0].agents
                 rows = buffers[instances.start * width : instances.stop * width]
+                switching = [
+                    _Switching(self.adapters[number], self.isolation, number)
+                    for number in instances
+                ]
+                self._members[group] = adapters, switching
                 self.shards[group] = Shard(adapters, instances.start, rows, rules)
-                self.shards[group].begin(reset=False)
+                self._shard(group).begin(reset=False)
+
+    def _shard(self, group: int) -> Shard:
+        """Most environments need no switching, and are spared its cost."""
+        shard = self.shards[group]
+        shard.adapters = self._members[group][self.isolation.switches]
+        return shard
 
     def step(self, group: int) -> Outcome | None:
-        if self._switching != self.isolation.switches:  # most environments are spared the cost
-            self._switching = self.isolation.switches
-            self._switch_before("step", self._switching)
-        return self.shards[group].step()
+        return self._shard(group).step()
 
     def restart(self) -> None:
-        for shard in self.shards.values():
-            shard.begin(reset=True)
+        for group in self.shards:
+            self._shard(group).begin(reset=True)
 
     def call(self, name: str, args: Any, kwargs: Any) -> dict[int, list[Any]]:
-        return {
-            number: self.switched(number, call_attribute)(adapter.env, name, args, kwargs)
-            for number, adapter in self.adapters.items()
-        }
+        results = {}
+        for number, adapter in self.adapters.items():
+            self.isolation.switch(number)
+            results[number] = call_attribute(adapter.env, name, args, kwargs)
+        return results
 
     def set_parameter(self, key: str, value: Any) -> None:
         for number, adapter in self.adapters.items():
@@ -228,22 +223,33 @@ class Host:
             self.isolation.tell(f"{self.recipe.name} failed to close:\n{users_traceback(error)}")
 
 
-class IsolatedEnv:
-    """A host's first instance, for a caller that steps it directly."""
+class _Switching:
+    """Stands for a part of an instance, and switches to that instance before each method."""
 
-    def __init__(self, host: Host) -> None:
-        self._host, self.env = host, host.adapters[0].env
-
-    def step(self, actions: Any) -> Any:
-        return self._host.isolation.step(self._host.switched(0, self.env.step), actions)
+    def __init__(self, part: Any, isolation: Isolation, number: int) -> None:
+        self._part, self._isolation, self._number = part, isolation, number
 
     def __getattr__(self, name: str) -> Any:
-        found = getattr(self.env, name)
+        found = getattr(self._part, name)
         return functools.partial(self._call, found) if callable(found) else found
 
     def _call(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with self._host.isolation:
-            return self._host.switched(0, method)(*args, **kwargs)
+        self._isolation.switch(self._number)
+        return method(*args, **kwargs)
+
+
+class IsolatedEnv(_Switching):
+    """A host's first environment, for a caller that steps it directly."""
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host.adapters[0].env, host.isolation, 0)
+
+    def step(self, actions: Any) -> Any:
+        return self._isolation.step(super()._call, self._part.step, actions)
+
+    def _call(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with self._isolation:
+            return super()._call(method, *args, **kwargs)
 
 
 def _would_abort_in_mujoco(env: Any) -> bool:

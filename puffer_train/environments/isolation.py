@@ -31,14 +31,16 @@ from puffer_train.core.user_code import GENERATORS_LOCK
 # So many of a host's first steps swap every generator, to see which are drawn from.
 PROBED_STEPS = 16
 # Later, while nothing has been found, a step takes a full look only once in so many.
-LOOK_EVERY = 16
+LOOK_EVERY = 128
 # Environments in two threads may be waiting for each other, so neither waits longer for the lock.
 _LOCK_SECONDS = 2.0
 _TORCH_DRAWS = ("rand", "normal", "multinomial", "bernoulli", "poisson", "distributions")
 
 
-def _bytes_at(address: int, size: int) -> memoryview:
-    return memoryview((ctypes.c_ubyte * size).from_address(address)).cast("B")
+def _bytes_at(address: int, size: int, owner: object) -> memoryview:
+    array: Any = (ctypes.c_ubyte * size).from_address(address)
+    array.owner = owner  # which so lives as long as any view of it
+    return memoryview(array).cast("B")
 
 
 class _PythonGenerator:
@@ -49,7 +51,9 @@ class _PythonGenerator:
     _state = _bytes_at(
         id(instance) + object.__basicsize__,
         random.Random.__bases__[0].__basicsize__ - object.__basicsize__,
+        instance,
     )
+    position = _state[:4].cast("i")  # in its 624 words, which any draw moves
 
     def read(self) -> Any:
         return self._state.tobytes(), self.instance.gauss_next
@@ -73,7 +77,11 @@ class _NumpyGenerator:
     @lru_cache(maxsize=1)
     def _state_of(bits: Any) -> memoryview | None:
         is_twister = type(bits) is np.random.MT19937  # 624 words and a position
-        return _bytes_at(bits.ctypes.state_address, 625 * 4) if is_twister else None
+        return _bytes_at(bits.ctypes.state_address, 625 * 4, bits) if is_twister else None
+
+    def position(self) -> memoryview:
+        state = self._state_of(np.random.mtrand.get_bit_generator())
+        return memoryview(bytes(4) if state is None else state[-4:]).cast("i")
 
     def read(self) -> Any:
         bits = np.random.mtrand.get_bit_generator()
@@ -132,8 +140,10 @@ _PYTHON, _NUMPY, _TORCH = _PythonGenerator(), _NumpyGenerator(), _TorchGenerator
 _GENERATORS: tuple[_Generator, ...] = _PYTHON, _NUMPY, _TORCH
 
 
-def generators_named_by(roots: Iterable[Any]) -> set[str]:
-    """Those that these classes and functions name, or the user's code that they name in turn."""
+def globals_used_by(roots: Iterable[Any]) -> set[str]:
+    """The generators, and "chdir", that these classes and functions name, or the user's code that
+    they name in turn.
+    """
     found, seen, unread = set(), set(), list(roots)
     while unread:
         if id(thing := unread.pop()) in seen:
@@ -149,6 +159,8 @@ def generators_named_by(roots: Iterable[Any]) -> set[str]:
                     found.add(_PYTHON.name)
                 elif owner is _NUMPY.instance:
                     found.add(_NUMPY.name)
+                elif name == "chdir":
+                    found.add(name)
                 elif module == "torch" and (not name or name.startswith(_TORCH_DRAWS)):
                     found.add(_TORCH.name)
                 elif isinstance(value, type | FunctionType) and not _is_installed(value):
@@ -242,7 +254,7 @@ class _Changes:
     """What an environment's code has done to its process."""
 
     settings: dict[int, Any] = field(default_factory=dict)  # by their place in `_settings()`
-    drawn: set[str] = field(default_factory=set)  # names of generators
+    used: set[str] = field(default_factory=set)  # as `globals_used_by` names them
     home: str | None = None  # where its import moved to
     folder: str | None = None  # where it moved to last
 
@@ -262,7 +274,8 @@ class Isolation:
         self.changes = _Changes()
         self._steps, self._probing = 0, True
         self._settings = _settings() if shared else []
-        self._start = _folder()
+        self._grad_mode = self._settings[0][0] if shared else bool
+        self._start, self._numpy_position = _folder(), _NUMPY.position()
         self._states: dict[int, dict[str, Any]] = {}  # by instance, then by generator
         self._folders: dict[int, str | None] = {}
         self._current: int | None = None
@@ -283,25 +296,27 @@ class Isolation:
         """As inside `with`, for less: most environments change nothing, and some are very quick."""
         self._steps += 1
         changes = self.changes
-        found = changes.drawn or changes.settings or changes.folder
+        found = changes.used or changes.settings or changes.folder
         if found or self._steps <= PROBED_STEPS or not self._steps % LOOK_EVERY:
             self._probing = self._steps <= PROBED_STEPS
             with self:
                 return function(*args)
-        python, numpy, folder = _PYTHON.read(), _NUMPY.read(), _folder()
-        grad = self._shared and self._settings[0][0]()
+        python, numpy, grad = _PYTHON.position, self._numpy_position, self._grad_mode
+        before = python[0], numpy[0], grad()
         try:
             return function(*args)
         finally:
-            self._find_draws(((_PYTHON, python), (_NUMPY, numpy)))
-            self._return_to(folder)
-            if self._shared and self._settings[0][0]() != grad:
-                changes.settings[0] = not grad
-                self._settings[0][1](grad)
+            if python[0] != before[0]:
+                self._drew_unseeded(_PYTHON)
+            if numpy[0] != before[1]:
+                self._drew_unseeded(_NUMPY)
+            if grad() != before[2]:
+                changes.settings[0] = grad()
+                self._settings[0][1](before[2])
 
     def __enter__(self) -> None:
-        drawn = self.changes.drawn
-        self._swapped = [one for one in _GENERATORS if self._probing or one.name in drawn]
+        used = self.changes.used
+        self._swapped = [one for one in _GENERATORS if self._probing or one.name in used]
         self._watched = [(one, one.read()) for one in _GENERATORS if one not in self._swapped]
         self._outer_folder, self._outer_logging = _folder(), _logging_state()
         self._outer_settings = [get() for get, _ in self._settings]
@@ -317,25 +332,23 @@ class Isolation:
             generator.restore(state)
         if self._locked:
             GENERATORS_LOCK.release()
-        self._find_draws(self._watched)
-        self._return_to(self._outer_folder)
+        for generator, state in self._watched:
+            if state and generator.read() != state:
+                self._drew_unseeded(generator)
+        self._numpy_position = _NUMPY.position()
+        if (folder := _folder()) != self._outer_folder:
+            self.changes.folder = self.changes.folder or folder
+            if self._shared:
+                _go_to(self._outer_folder)
         self._restore_settings()
         if _logging_state() != self._outer_logging:
             _keep_notes_audible(*self._outer_logging)
         while self._untold:
             self._deliver(self._untold.pop(0))
 
-    def _find_draws(self, earlier: Iterable[tuple[_Generator, Any]]) -> None:
-        for generator, state in earlier:
-            if state and generator.read() != state:
-                self.changes.drawn.add(generator.name)
-                self._drawn_unseeded.add(generator.name)
-
-    def _return_to(self, outer: str | None) -> None:
-        if (folder := _folder()) != outer:
-            self.changes.folder = self.changes.folder or folder
-            if self._shared:
-                _go_to(outer)
+    def _drew_unseeded(self, generator: _Generator) -> None:
+        self.changes.used.add(generator.name)
+        self._drawn_unseeded.add(generator.name)
 
     def _restore_settings(self) -> None:
         now, changed = [get() for get, _ in self._settings], self.changes.settings
@@ -364,7 +377,7 @@ class Isolation:
             name = generator.name
             before, states[name] = states[name], generator.read()
             if before and before != states[name]:
-                self.changes.drawn.add(name)
+                self.changes.used.add(name)
                 if name in self._drawn_unseeded:  # only now is it sure not to be another thread
                     self._drawn_unseeded.remove(name)
                     self.tell(
@@ -415,11 +428,11 @@ class Isolation:
     def importing(self, module: str | None) -> Iterator[None]:
         """What a module draws as it is imported is the same in every process and every run."""
         earlier = _earlier.setdefault(module, _Changes()) if module else _Changes()
-        self.changes = _Changes(dict(earlier.settings), set(earlier.drawn))
+        self.changes = _Changes(dict(earlier.settings), set(earlier.used))
         with self:
             self.seed(-1, 0)
             yield
-        earlier.settings, earlier.drawn = dict(self.changes.settings), set(self.changes.drawn)
+        earlier.settings, earlier.used = dict(self.changes.settings), set(self.changes.used)
         earlier.home = self.changes.folder or earlier.home
         self.changes.home = self.changes.folder = earlier.home
 

@@ -18,7 +18,7 @@ from puffer_train.core import paths
 from puffer_train.core.errors import UsageError
 from puffer_train.core.notes import note
 from puffer_train.core.user_code import did_you_mean, import_module, load_callable
-from puffer_train.environments.isolation import Isolation, generators_named_by
+from puffer_train.environments.isolation import Isolation, globals_used_by
 from puffer_train.environments.wrappers import layers, owner_of, set_attribute
 
 GYM = "gym:"
@@ -119,7 +119,7 @@ class Recipe:
             self._factory = find_factory(source) if isinstance(source, str) else source
             signed = None if self.ready else self._signed()
         self._named, self._takes_any = _keywords(signed) if signed else ((), False)
-        self.isolation.changes.drawn |= generators_named_by([getattr(signed, "func", signed)])
+        self.isolation.changes.used |= globals_used_by([getattr(signed, "func", signed)])
         if isinstance(source, str):
             self.isolation.continue_from(f"{self._module()} {source} {self.parameters}")
 
@@ -199,13 +199,13 @@ class Recipe:
             contents = _pack_registry(), cloudpickle.dumps(fields)
         except Exception as error:
             raise NotPortableError(f"{type(error).__name__}: {error}") from error
-        return pickle.dumps((self.name, self.isolation.changes.drawn, *contents))
+        return pickle.dumps((self.name, self.isolation.changes.used, *contents))
 
     @staticmethod
     def unpack(packed: bytes, deliver: Callable[[str], None]) -> "Recipe":
         """In a worker, whose notes go to `deliver`."""
-        name, drawn, registry, fields = pickle.loads(packed)
-        if "torch" in drawn:
+        name, used, registry, fields = pickle.loads(packed)
+        if "torch" in used:
             importlib.import_module("torch")  # so that it is seeded before the first draw
         recipe = Recipe.__new__(Recipe)
         recipe.isolation = Isolation(name, False, deliver)
@@ -220,7 +220,7 @@ class Recipe:
             if isinstance(recipe.source, str):
                 recipe._factory = find_factory(recipe.source)
                 recipe._signed()
-        recipe.isolation.changes.drawn |= drawn
+        recipe.isolation.changes.used |= used
         return recipe
 
 

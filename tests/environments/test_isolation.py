@@ -17,7 +17,7 @@ from scripted import play, playing
 import puffer_train as pt
 from puffer_train.core import notes
 from puffer_train.environments import placement
-from puffer_train.environments.isolation import PROBED_STEPS, generators_named_by
+from puffer_train.environments.isolation import PROBED_STEPS, globals_used_by
 
 LATE = PROBED_STEPS + 4
 TINY = {"vec.total_agents": 4, "vec.num_workers": 0, "train.horizon": 8, "base.device": "cpu"}
@@ -75,10 +75,10 @@ def test_a_first_draw_that_could_not_be_foreseen_is_told(workers, caplog):
 
 
 def test_an_environment_with_its_own_generator_is_not_taken_to_use_the_global_ones():
-    assert not generators_named_by([type(gym.make("CartPole-v1").unwrapped), Counter])
+    assert not globals_used_by([type(gym.make("CartPole-v1").unwrapped), Counter])
     with playing("gym:CartPole-v1", agents=2, horizon=LATE) as (environment, collector):
         collector.collect()
-        assert not environment.pool.recipe.isolation.changes.drawn
+        assert not environment.pool.recipe.isolation.changes.used
 
 
 @pytest.mark.parametrize("bits", [np.random.MT19937, np.random.PCG64])
@@ -188,18 +188,24 @@ def test_an_environments_settings_hold_for_it_and_for_nobody_else():
     assert settings() == before
 
 
-def test_a_step_deep_in_a_run_cannot_move_the_program_or_turn_its_gradients_off(project):
-    class Late(Counter):
-        def step(self, action):
-            if self.steps == LATE:
-                os.chdir("assets")
-                torch.set_grad_enabled(False)
-            return super().step(action)
+class MovingLate(Counter):
+    def step(self, action):
+        if self.steps == LATE:
+            os.chdir("assets")
+        return super().step(action)
 
-    with playing(Late, horizon=LATE + 3) as (environment, _):
-        for _ in range(LATE + 3):
-            environment.pool.begin_step(0), environment.pool.finish_step(0)
-            assert (Path.cwd(), torch.is_grad_enabled()) == (project, True)
+
+class WithoutGradientsLate(Counter):
+    def step(self, action):
+        assert torch.is_grad_enabled() == (self.steps <= LATE)
+        torch.set_grad_enabled(self.steps < LATE)
+        return super().step(action)
+
+
+@pytest.mark.parametrize("source", [MovingLate, WithoutGradientsLate])
+def test_a_step_deep_in_a_run_cannot_move_the_program_or_turn_its_gradients_off(source, project):
+    play(source, horizon=LATE + 3)
+    assert (Path.cwd(), torch.is_grad_enabled()) == (project, True)
 
 
 def test_a_tensor_simulator_keeps_its_settings_and_repeats():

@@ -96,7 +96,7 @@ def test_a_parameter_that_is_kept_under_another_name_cannot_change_mid_run():
         ("infinite", 0, "the reward is inf"),
         ("list", 0, r"the reward is \[1, 2\]"),
         ("mask", 0, "the action mask allows no action"),
-        ("shape", 0, r"observation is array\(\[0., 0.\]\).*declares shape \(1,\)"),
+        ("shape", 0, r"observation has shape \(2,\).*declares shape \(1,\)"),
         ("exit", 0, r"sys.exit\(\).*SystemExit"),
         ("raise", 0, r"python_envs.py.*in step.*ZeroDivisionError: the solver diverged"),
         ("raise", 1, r"python_envs.py.*in step.*ZeroDivisionError: the solver diverged"),
