@@ -142,7 +142,12 @@ class Runner {
     world.steps = 0;
     for (int agent = 0; agent < kAgents; ++agent) world.returns[agent] = 0;
     if constexpr (sizeof world > kLargestCopiedWorld) {
+#ifdef __CUDACC__  // NVRTC spells out every element of `Game{}`, which takes it minutes
+      memset(&world.game, 0, sizeof(Game));
+      new (static_cast<void*>(&world.game)) Game;
+#else
       new (static_cast<void*>(&world.game)) Game{};
+#endif
     } else {
       world.game = Game{};
     }
