@@ -22,7 +22,7 @@ from puffer_train.config.sections import (
     VecConfig,
     read_value,
 )
-from puffer_train.core.errors import UsageError
+from puffer_train.core.errors import UsageError, did_you_mean
 
 _CODE_KEYS = ("base.env_name", "policy.encoder", "policy.factory")
 
@@ -128,7 +128,7 @@ def entries_of(changes: Mapping[str, Any] | Iterable[Entry] | None) -> list[Entr
             continue
         if not section:
             whole = [known for known in KEYS if known.endswith(f".{names.plain(key)}")]
-            advice = f" Did you mean {whole[0]!r}?" if whole else names.suggestion(key, KEYS)
+            advice = f" Did you mean {whole[0]!r}?" if whole else did_you_mean(key, KEYS)
             raise UsageError(f"{shown(name)} is not a key: keys look like 'train.gamma'.{advice}")
         entries.append(Entry(section, key, value))
     return entries

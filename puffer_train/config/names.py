@@ -1,8 +1,6 @@
 """Works out which key an entry means, and says what was probably meant when it means none."""
 
 import dataclasses
-import difflib
-from collections.abc import Iterable
 
 from puffer_train.config.ini import Entry, shown
 from puffer_train.config.pufferlib import our_name_for
@@ -19,12 +17,6 @@ _ALL_SECTIONS = (
 
 def plain(name: str) -> str:
     return name.strip().lower().replace("-", "_")
-
-
-def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence that starts with a space, or nothing."""
-    close = difflib.get_close_matches(word[:100], list(known), n=1)
-    return f" Did you mean {close[0]!r}?" if close else ""
 
 
 def respell(entry: Entry, *, env_keeps_case: bool) -> Entry:

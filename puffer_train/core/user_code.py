@@ -1,7 +1,6 @@
 """Finding what a user names as `package.module:name` or `path/to/file.py:name`."""
 
 import builtins
-import difflib
 import hashlib
 import importlib
 import importlib.machinery
@@ -10,7 +9,6 @@ import pkgutil
 import re
 import sys
 import threading
-from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -22,12 +20,6 @@ GENERATORS_LOCK = threading.RLock()
 
 _RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.", re.MULTILINE)
 _folders: set[Path] = set()  # those whose files find each other
-
-
-def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence with a space before it, or nothing."""
-    close = difflib.get_close_matches(word, list(choices), n=1)
-    return f" Did you mean '{close[0]}'?" if close else ""
 
 
 def load_callable(reference: str) -> Any:

@@ -1,7 +1,6 @@
 """What an environment's name stands for, and how to make an instance, here or in a worker."""
 
 import dataclasses
-import difflib
 import functools
 import importlib
 import inspect
@@ -92,8 +91,7 @@ def _suggestion(name: str) -> str:
 def _closest(word: str, full_names: dict[str, str]) -> str:
     """Compares without regard to case, and suggests the full name."""
     by_lower_case = {key.lower(): full for key, full in full_names.items()}
-    close = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
-    return f" Did you mean '{by_lower_case[close[0]]}'?" if close else ""
+    return did_you_mean(word.lower(), by_lower_case, by_lower_case)
 
 
 class NotPortableError(Exception):
