@@ -19,9 +19,10 @@ from puffer_train.core.hooks import Hook, Report, RunState
 from puffer_train.core.notes import note
 from puffer_train.core.results import Summary
 from puffer_train.environments.recipe import is_native
+from puffer_train.learn.automatic import AutoSettings
 from puffer_train.learn.diagnosis import Diagnosis
 from puffer_train.learn.metrics import MetricsReader
-from puffer_train.learn.schedule import checked_change, resolve_auto
+from puffer_train.learn.schedule import checked_change
 from puffer_train.policy import Code, with_code
 from puffer_train.report import Reporter, RunInfo, default_reporters
 from puffer_train.report.hook import Reporting
@@ -82,7 +83,6 @@ class Trainer:
             self._parts, self.policy = parts, parts.policy
             self._close_parts = weakref.finalize(self, parts.close)
             on_failure.callback(self._close_parts)
-            config = config.replace(parts.automatic)
             self._run = RunState(parts.learner.plan.steps, parts.learner.total_iterations)
             self._clock = Clock(device, plan.saved.checkpoint.seconds if plan.saved else 0.0)
             self._recorder = Recorder(parts, self._run, self._clock, ranks, config, plan.changes)
@@ -106,6 +106,7 @@ class Trainer:
         self._metrics = MetricsReader(parts.learner, clock, self._timer)
         self._hooks: list[Hook] = [
             self._interruptions,
+            AutoSettings(parts.learner, parts.collector.rollout, self._recorder.settle),
             self._metrics,
             Pacer(clock, ranks, self._recorder.save_every if saves else math.inf),
             Diagnosis(parts.learner, parts.collector.rollout),
@@ -122,6 +123,8 @@ class Trainer:
                 hook.before_rollout(run)
             with timer.phase("rollout"):
                 rollout = collector.collect()
+            for hook in hooks:
+                hook.after_rollout(run)
             with timer.phase("update"):
                 learner.update(rollout)
             run.iteration += 1
@@ -283,7 +286,6 @@ class Trainer:
         self._check_usable()
         environment, learner = self._parts.environment, self._parts.learner
         name, config = checked_change(self.config, key, value)
-        config = config.replace(resolve_auto(config.train, environment))
         with selected(self.device):
             if name.startswith("env."):
                 environment.set_parameter(name.removeprefix("env."), config[name])

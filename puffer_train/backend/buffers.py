@@ -108,6 +108,10 @@ class Rollout(Buffers, table=schema.ROLLOUT):
     def observed(self) -> Observed:
         return Observed(*[getattr(self, name) for name in Observed.table])
 
+    @property
+    def terminated(self) -> Tensor:
+        return self.ended & self.valid & (self.next_values == 0)
+
     def decision(self, step: int) -> Decision:
         return Decision(*[getattr(self, name)[:, step] for name in Decision.table])
 

@@ -161,13 +161,14 @@ class Text(Kind):
 
 @dataclass(frozen=True)
 class OrNone(Kind):
-    """`word` stands for None; so does `none`, whatever the word."""
+    """`word` stands for None; so do `none` and `off`, unless a flag takes them for false."""
 
     kind: Kind
     word: str = "none"
 
     def read(self, value: Any) -> Any:
-        if value is None or str(value).strip().lower() in ("none", "off", self.word):
+        words = (self.word,) if isinstance(self.kind, Flag) else (self.word, "none", "off")
+        if value is None or str(value).strip().lower() in words:
             return None
         return self.kind.read(value)
 

@@ -24,8 +24,8 @@ from puffer_train.core import paths
 # What `auto` is in [train], unless the environment calls for another value.
 USUAL = {"gamma": 0.99, "ent_coef": 0.01}
 
-# Keys that release 0.1.0 lacked, each with the value that its runs and sweeps had in effect.
-ADDED_KEYS = {"train.prio_beta_rise": "full"}
+# Keys that release 0.1.0 lacked, each with the default that its runs and sweeps are read with.
+ADDED_KEYS = {"train.prio_beta_rise": "full", "train.center_rewards": None}
 
 _DEFAULT = object()
 _FRACTION = Real(0, 1)
@@ -186,6 +186,11 @@ class TrainConfig(Section):
     normalize_advantages: bool = key(Flag(), "Gives advantages mean 0 and deviation 1.")
     normalize_rewards: bool = key(
         Flag(), "Divides rewards by the running deviation of discounted returns."
+    )
+    center_rewards: bool | None = key(
+        OrNone(Flag(), "auto"),
+        "Learns values relative to the typical reward; auto does so where gamma is auto and "
+        "episodes do not terminate.",
     )
     reward_clip: float | None = key(
         OrNone(_POSITIVE), "Clamps the rewards that are learned from to this magnitude."

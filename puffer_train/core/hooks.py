@@ -39,6 +39,9 @@ class Hook:
     def before_rollout(self, run: RunState) -> None:
         """At every iteration, so it must not make the host wait for a GPU."""
 
+    def after_rollout(self, run: RunState) -> None:
+        """Likewise."""
+
     def after_update(self, run: RunState) -> None:
         """Likewise."""
 

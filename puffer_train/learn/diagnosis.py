@@ -77,11 +77,13 @@ class Diagnosis(Hook):
         low, high = _usual_range(rewards[rewards != 0])
         self._rewards = low, high = min(self._rewards[0], low), max(self._rewards[1], high)
         size, scale = max(-low, high), self._learner.reward_scaler.reward_scale.item()
-        if rewards.all() and 0 < high - low < _OFFSET_REWARD * size:
+        if self._learner.train.center_rewards:
+            size = high - low or math.inf
+        if rewards.all() and 0 < high - low < _OFFSET_REWARD * size < math.inf:
             self._tell(
                 "reward",
                 f"Nearly all rewards lie between {low:.6g} and {high:.6g}, so their differences "
-                "hardly count. Unless staying alive is the aim, take the constant out.",
+                "hardly count. Take the constant out, or set train.center_rewards = true.",
             )
         elif self._learner.train.normalize_rewards and size * scale < _FAINT_REWARD:
             self._tell(

@@ -12,6 +12,7 @@ from puffer_train.backend.group import Group
 from puffer_train.config import TrainConfig
 from puffer_train.core import schema
 from puffer_train.core.environment import Environment
+from puffer_train.core.errors import UsageError
 from puffer_train.engines.base import Engine
 from puffer_train.learn.reward_scaling import RewardScaler
 from puffer_train.learn.ring import MetricsRing
@@ -50,6 +51,8 @@ class Learner:
 
     def configure(self, train: TrainConfig) -> None:
         """Take up [train] settings that leave the sizes as they are."""
+        if train.center_rewards and train.gamma == 1:
+            raise UsageError("train.center_rewards needs a train.gamma below 1.")
         if _structure(train) != _structure(self.train):
             self.graph.forget()
         self.train, self.total_iterations = train, self.plan.iterations(train.total_timesteps)
@@ -74,16 +77,18 @@ class Learner:
             self.graph.run(partial(self._iterate, rollout))
 
     def _iterate(self, rollout: Rollout) -> None:
-        self._optimize(rollout)
+        self.schedule.apply(self.state.iteration)
+        rewards, value_offset = self._learned_rewards(rollout)
+        self._optimize(rollout, rewards)
         rate, scale = self.settings["learning_rate"], self.reward_scaler.reward_scale
+        if value_offset is not None:  # for the report alone
+            rollout.values.addcmul_(rollout.valid.float(), value_offset * scale)
         self.ring.record(self.state.iteration, rollout, rate, scale)
-        self._adapt_scales(rollout)
+        self._adapt_scales(rollout, rewards)
         self.state.iteration.add_(1)
 
-    def _optimize(self, rollout: Rollout) -> None:
+    def _optimize(self, rollout: Rollout, rewards: Tensor) -> None:
         train, plan, iteration = self.train, self.plan, self.state.iteration
-        self.schedule.apply(iteration)
-        rewards = self._clipped(rollout.rewards)
         if train.normalize_rewards:
             rewards = rewards * self.reward_scaler.reward_scale
         ratios = torch.ones_like(rewards) if train.vtrace else None
@@ -103,7 +108,7 @@ class Learner:
             )
             self.engine.step(self.group.mean_(self.engine.gradient(rollout, minibatch)))
 
-    def _adapt_scales(self, rollout: Rollout) -> None:
+    def _adapt_scales(self, rollout: Rollout, rewards: Tensor) -> None:
         """Only after the updates, so that they replay exactly what acting did."""
         valid = None if self.all_rows_valid else rollout.valid
         scaler = self.engine.policy.scaler
@@ -113,14 +118,24 @@ class Learner:
         else:
             scaler.observe(rollout.features, valid, self.group)
         if self.train.normalize_rewards:
-            rewards, gamma = self._clipped(rollout.rewards), self.settings["gamma"]
+            gamma = self.settings["gamma"]
             self.reward_scaler.observe(rewards, rollout, gamma, self.engine.ops, self.group)
 
-    def _clipped(self, rewards: Tensor) -> Tensor:
-        if self.train.reward_clip is None:
-            return rewards
-        limit = self.settings["reward_clip"]
-        return rewards.clamp(-limit, limit)
+    def _learned_rewards(self, rollout: Rollout) -> tuple[Tensor, Tensor | None]:
+        """Clipped and centred, but not scaled, and how much centring takes off every value.
+
+        A terminated episode pays the centre for all later steps at once, so that no advantage
+        changes. The centre is a median over agents, which a few wild rewards cannot move.
+        """
+        rewards, limit = rollout.rewards, self.settings["reward_clip"]
+        if self.train.reward_clip is not None:
+            rewards = rewards.clamp(-limit, limit)
+        if not self.train.center_rewards:
+            return rewards, None
+        means = rewards.sum(1) / rollout.valid.sum(1).clamp(min=1)
+        center = self.group.mean_(means.sort().values[len(means) // 2].clone())
+        offset = center / (1 - self.settings["gamma"])
+        return rewards - torch.where(rollout.terminated, offset, center * rollout.valid), offset
 
     def _advantages(self, rollout: Rollout, rewards: Tensor, ratios: Tensor | None) -> Tensor:
         settings = self.settings
@@ -183,4 +198,4 @@ def prioritized(
 def _structure(train: TrainConfig) -> tuple[bool, ...]:
     """What decides which operations an update is made of."""
     flags = (train.vtrace, train.normalize_advantages, train.normalize_rewards)
-    return (*flags, train.prio_alpha > 0, train.reward_clip is None)
+    return (*flags, train.prio_alpha > 0, train.reward_clip is None, bool(train.center_rewards))

@@ -12,27 +12,12 @@ from puffer_train.backend.buffers import Settings
 from puffer_train.config import Config, TrainConfig
 from puffer_train.config.config import entries_of, respelt
 from puffer_train.config.sections import KEYS, USUAL
-from puffer_train.core.environment import Environment
 from puffer_train.core.errors import UsageError
 from puffer_train.core.notes import note
 from puffer_train.core.schema import SETTINGS
 
-# A policy that plays itself soon meets only its own favourite positions, and forgets the others.
-_SELF_PLAY_ENT_COEF = 0.2
 _SCHEDULE = ("total_timesteps", "anneal_lr", "min_lr_ratio", "prio_beta0")
 _CHANGEABLE = sorted({f"train.{key}" for key in (*SETTINGS, *_SCHEDULE)} & KEYS.keys())
-
-
-def resolve_auto(train: TrainConfig, environment: Environment) -> dict[str, float]:
-    """What the keys of [train] that are `auto` come to, by "train.KEY"."""
-    values = {key: usual for key, usual in USUAL.items() if getattr(train, key) is None}
-    if "ent_coef" in values and environment.board_game:
-        values["ent_coef"] = _SELF_PLAY_ENT_COEF
-        note(
-            f"train.ent_coef = auto is {_SELF_PLAY_ENT_COEF}, as the policy plays a board or card "
-            "game with itself."
-        )
-    return {f"train.{key}": value for key, value in values.items()}
 
 
 def checked_change(config: Config, key: str, value: Any) -> tuple[str, Config]:
@@ -89,6 +74,7 @@ class Schedule:
 
     def configure(self, train: TrainConfig, iterations: int) -> None:
         terms = {name: [getattr(train, name, None), 0.0, 0.0] for name in SETTINGS}
+        terms |= {key: [x, 0.0, 0.0] for key, x in USUAL.items() if getattr(train, key) is None}
         rise = train.prio_alpha if train.prio_beta_rise == "alpha" else 1
         terms["prio_beta"] = [train.prio_beta0, 0.0, rise * (1 - train.prio_beta0) / math.pi]
         if train.anneal_lr:

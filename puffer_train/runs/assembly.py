@@ -20,7 +20,7 @@ from puffer_train.engines.base import RngKey
 from puffer_train.engines.optimizer import Optimizer
 from puffer_train.environments import open_environment
 from puffer_train.learn.learner import Learner
-from puffer_train.learn.schedule import Plan, resolve_auto
+from puffer_train.learn.schedule import Plan
 from puffer_train.policy import Code, Policy, PolicyTensors, make_policy
 from puffer_train.runs.ranks import Ranks
 from puffer_train.runs.saved import POLICY_SHAPE, RUN_SHAPE, SavedRun
@@ -33,8 +33,7 @@ class Parts:
         self, config: Config, environment: Environment, policy: Policy, group: Group
     ) -> None:
         self.environment, self.policy = environment, policy
-        self.automatic = resolve_auto(config.train, environment)  # by "SECTION.KEY"
-        train, agents = config.replace(self.automatic).train, environment.num_agents
+        train, agents = config.train, environment.num_agents
         device = policy.scaler.scale.device
         optimizer = Optimizer(policy.trained(), train.optimizer, Settings(device))
         self._tensors = PolicyTensors(policy)

@@ -129,6 +129,12 @@ class RunFolder:
             self._open_metrics()
             self._drop_reports_after(step)
 
+    def record(self, config: Config) -> None:
+        self._keep_hold()
+        self._config = config
+        with _writing(self.path, RunError):
+            self._write_config()
+
     def remark(self, reason: str) -> None:
         """Say in config.ini why it does not repeat the run."""
         line = recorded.remark_line(reason)

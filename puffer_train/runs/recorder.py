@@ -34,7 +34,7 @@ class Recorder(Hook):
         """`changes` are those that `Trainer.set` has made to `config`."""
         self._parts, self._run, self._clock, self._ranks = parts, run, clock, ranks
         self._first_config, self._changes = config, dict(changes)
-        self.config = config.replace(changes).replace(parts.automatic)
+        self.config = config.replace(changes)
         interval = config.base.checkpoint_seconds
         self.save_every = math.inf if interval is None else interval
         self.checkpoint: Path | None = None  # the newest
@@ -77,6 +77,15 @@ class Recorder(Hook):
         self.config, self._changes[key], self._changed = config, config[key], True
         self.remark(f"Trainer.set changed {key}")
         self._check_storable(key)
+
+    def settle(self, values: dict[str, Any]) -> None:
+        """Record what keys that were `auto` have come to."""
+        self.config = self.config.replace(values)
+        self._changes |= {key: x for key, x in values.items() if key in self._changes}
+        own = {key: x for key, x in values.items() if self._first_config[key] is None}
+        self._first_config = self._first_config.replace(own)
+        if self._folder:
+            self._folder.record(self._first_config)
 
     def remark(self, reason: str) -> None:
         """Record why training from config.ini would not repeat this run."""

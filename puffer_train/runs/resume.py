@@ -9,6 +9,7 @@ from torch import Tensor
 
 from puffer_train.config import Config, recorded
 from puffer_train.config.config import entries_of, respelt
+from puffer_train.config.sections import USUAL
 from puffer_train.core.errors import UsageError
 from puffer_train.core.notes import note
 from puffer_train.runs.ranks import Ranks
@@ -113,10 +114,10 @@ def restore(parts: Parts, run: RunState, plan: Resumption, ranks: Ranks) -> None
     (live_shared, live_own), (shared, own) = _split(parts.saved()), _split(checkpoint.tensors)
     if problem := mismatch(live_shared, shared):
         raise UsageError(f"{path} does not fit this run: {problem}.")
-    if plan.saved.config.train.gamma is None and "train.gamma" in parts.automatic:
+    if plan.saved.config.train.gamma is None and checkpoint.step:
         note(
-            f"{path} does not record what train.gamma = auto came to. The run goes on with "
-            f"{parts.automatic['train.gamma']}; under a short time limit it began with less."
+            f"{path} does not record what train.gamma = auto came to. Under a time limit of less "
+            f"than 200 steps, that was lower than the {USUAL['gamma']} which it is now."
         )
     own, loss = ranks.share_of(own), None
     if not environment.native:

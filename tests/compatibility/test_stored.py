@@ -73,11 +73,11 @@ def test_a_stopped_gymnasium_run_goes_on_with_its_changes_and_an_automatic_gamma
     run = shutil.copytree(RELEASE / "gymnasium-run", "run")
     with pt.Trainer.resume(run) as trainer:
         train = trainer.config.train
-        assert (trainer.step, train.gamma, train.learning_rate) == (32, 0.99, 0.002)
+        assert (trainer.step, train.gamma, train.learning_rate) == (32, None, 0.002)
         assert trainer.call_env("g") == [4.0] * 4
         assert_kept(RELEASE / "gymnasium-run" / STOPPED, trainer.save(), but="collector.")
         summary = trainer.run()
-    assert "The run goes on with 0.99" in notes()
+    assert "lower than the 0.99 which it is now" in notes()
     assert [row["step"] for row in reports(run)] == [16, 32, 48, 64, 80, 96]
     changes = json.loads(metadata(summary.checkpoint)["changes"])
     assert changes == {"env.g": 4.0, "train.learning_rate": 0.002}

@@ -3,6 +3,8 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+from probes import Annuity
+from small_runs import differing
 
 import puffer_train as pt
 
@@ -48,13 +50,40 @@ def test_a_short_time_limit_does_not_make_the_agent_impatient():
     assert pt.evaluate(trainer.agent(), Patience, episodes=4, greedy=True).episode_return == 3
 
 
-def test_what_auto_comes_to_is_recorded_and_saved(tmp_path):
-    keys = {"base.run_dir": str(tmp_path), "train.total_timesteps": 1}
-    with pt.Trainer(config(keys), TICTACTOE) as trainer:
+@pytest.mark.parametrize(
+    ("env", "keys", "centred"),
+    [
+        (Patience, {}, True),
+        ("pendulum", {}, True),
+        ("pendulum", {"train.gamma": 0.9}, False),
+        ("pendulum", {"train.center_rewards": "off"}, False),
+        ("gym:Acrobot-v1", {}, False),  # every reward is the same
+        ("gym:Blackjack-v1", {}, False),  # episodes terminate
+    ],
+)
+def test_rewards_are_centred_where_nothing_terminates(env, keys, centred):
+    with pt.Trainer(config(keys), env, run_folder=False) as trainer:
+        next(iter(trainer))
+        assert trainer.config.train.center_rewards is centred
+
+
+@pytest.mark.parametrize(("truncates", "value"), [(True, 5), (False, (1 + 1.8 + 2.44) / 3)])
+def test_centring_leaves_the_values_what_they_are(device, truncates, value):
+    keys = {"train.gamma": 0.8, "train.center_rewards": True, "train.total_timesteps": 15_000}
+    keys |= {"base.device": str(device), "train.horizon": 63, "train.minibatch_size": 126}
+    with pt.Trainer(config(keys), lambda: Annuity(truncates, 3), run_folder=False) as trainer:
+        assert trainer.run().value_mean == pytest.approx(value, rel=0.02)
+
+
+def test_what_auto_comes_to_is_recorded_and_repeats_the_run(tmp_path):
+    with pt.Trainer(config({"base.run_dir": tmp_path}), Patience) as trainer:
         trainer.run()
-    recorded = pt.load_config(tmp_path / "config.ini"), pt.load_agent(tmp_path).config
-    for train in (x.train for x in (*recorded, trainer.config)):
-        assert (train.gamma, train.ent_coef) == (0.99, 0.2)
+    recorded = pt.load_config(tmp_path / "config.ini")
+    for train in (x.train for x in (recorded, pt.load_agent(tmp_path).config, trainer.config)):
+        assert (train.gamma, train.ent_coef, train.center_rewards) == (0.99, 0.01, True)
+    with pt.Trainer(recorded, Patience, run_folder=False) as again:
+        again.run()
+    assert not differing(trainer.policy.state_dict(), again.policy.state_dict())
 
 
 @pytest.mark.parametrize(

@@ -69,8 +69,8 @@ def test_a_feature_that_scaling_drowns_is_named(change, scaling, caplog):
 
 
 def test_rewards_that_differ_little_beside_their_size_are_told(caplog):
-    trained(offset_rewards, "Pendulum-v1")
-    assert caplog.text.count("take the constant out") == 1
+    trained(offset_rewards, "Pendulum-v1", train__gamma=0.99)
+    assert caplog.text.count("Take the constant out") == 1
 
 
 def test_rewards_that_others_dwarf_are_told(caplog):

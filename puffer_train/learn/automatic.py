@@ -1,0 +1,61 @@
+"""The hook that settles the `auto` keys of [train], between a rollout and its update."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from puffer_train.backend.buffers import Rollout
+from puffer_train.config.sections import USUAL
+from puffer_train.core.hooks import Hook, RunState
+from puffer_train.core.notes import note
+from puffer_train.learn.learner import Learner
+
+# A policy that plays itself soon meets only its own favourite positions, and forgets the others.
+_SELF_PLAY_ENT_COEF = 0.2
+
+
+class AutoSettings(Hook):
+    """Each is settled once and for all, so that the number can be recorded in place of `auto`."""
+
+    def __init__(
+        self, learner: Learner, rollout: Rollout, record: Callable[[dict[str, Any]], None]
+    ) -> None:
+        self._learner, self._rollout, self._record = learner, rollout, record
+
+    def after_rollout(self, run: RunState) -> None:
+        train = self._learner.train
+        if None in (train.gamma, train.ent_coef, train.center_rewards):
+            rules = {
+                "gamma": lambda: USUAL["gamma"],
+                "ent_coef": self._ent_coef,
+                "center_rewards": self._center_rewards,
+            }
+            values: Any = {
+                key: rule() for key, rule in rules.items() if getattr(train, key) is None
+            }
+            self._record({f"train.{key}": value for key, value in values.items()})
+            self._learner.configure(replace(train, **values))
+
+    def _ent_coef(self) -> float:
+        group = self._learner.group
+        if not any(group.gather(self._learner.environment.board_game)):
+            return USUAL["ent_coef"]
+        if group.rank == 0:
+            note(
+                f"train.ent_coef = auto is {_SELF_PLAY_ENT_COEF}, as the policy plays a board or "
+                "card game with itself."
+            )
+        return _SELF_PLAY_ENT_COEF
+
+    def _center_rewards(self) -> bool:
+        """Where nothing terminates, every value is near 100 typical rewards, whatever is done.
+
+        A network learns so large a constant badly, and its errors then outweigh the advantages. A
+        discount that was chosen by hand has been chosen with that in it.
+        """
+        if self._learner.train.gamma is not None:
+            return False
+        rollout, gather = self._rollout, self._learner.group.gather
+        rewards = rollout.rewards[rollout.valid]
+        vary = bool((rewards != rewards[:1]).any())
+        return any(gather(vary)) and not any(gather(bool(rollout.terminated.any())))
