@@ -31,6 +31,7 @@ class EnvOptions:
     num_workers: int | None = None  # None: chosen for the user
     render: bool = False  # `frame` will be called
     on_fault: str = "stop"  # or "reset": a Python environment's fault ends only its episode
+    trained_for: Spaces | None = None  # a stored policy's, which decide how observations are read
 
     def episode_quota(self, agents: int) -> int | None:
         """Each agent's share of `episodes`, once it is known how many there are."""

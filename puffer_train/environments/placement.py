@@ -89,6 +89,9 @@ def _open(recipe: Recipe, env_options: EnvOptions, workers: int, cores: int) -> 
                 recipe.parameters["num_envs"] = env_options.agents
             else:
                 oversized.close()
+        if env_options.trained_for is not None:
+            spaces = description.spaces.as_trained(env_options.trained_for)
+            description = replace(description, spaces=spaces)
         environment: Environment
         if not description.gives_tensors:
             _fill(pool, recipe, description, env_options, cores)

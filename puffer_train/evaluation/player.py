@@ -24,6 +24,7 @@ class Player:
     def __init__(
         self, agent: TrainedPolicy, source: Any, options: EnvOptions, engine: str, greedy: bool
     ) -> None:
+        options = replace(options, trained_for=agent.spaces)
         self._source, self._options = source, options
         self._horizon = 1 if options.render else _HORIZON
         self.environment = environment = open_environment(source, options)

@@ -93,7 +93,8 @@ def assemble(
     if saved := resumed or init:
         saved.check_policy_code(config, encoder, factory)
     with contextlib.ExitStack() as on_failure:
-        environment = _open(config, source, device, ranks, resumed.checkpoint.step if resumed else 0)
+        step = resumed.checkpoint.step if resumed else 0
+        environment = _open(config, source, device, ranks, step, saved)
         on_failure.callback(environment.close)
         if saved:
             saved.check_fit(environment, config, RUN_SHAPE if resumed else POLICY_SHAPE)
@@ -107,7 +108,14 @@ def assemble(
     return parts
 
 
-def _open(config: Config, source: Any, device: torch.device, ranks: Ranks, step: int) -> Environment:
+def _open(
+    config: Config,
+    source: Any,
+    device: torch.device,
+    ranks: Ranks,
+    step: int,
+    saved: SavedRun | None,
+) -> Environment:
     agents = ranks.agents_each(config.vec.total_agents)
     # Making far too many instances of a Python environment would take the machine down slowly.
     least = schema.Layout(features=1).sizes(agents=agents, horizon=config.train.horizon, state=0)
@@ -122,6 +130,7 @@ def _open(config: Config, source: Any, device: torch.device, ranks: Ranks, step:
         first_step=step,
         num_workers=config.vec.num_workers,
         on_fault=config.vec.on_fault,
+        trained_for=saved.spaces if saved else None,
     )
     environment = open_environment(source, options)
     if ranks.size > 1 and environment.num_agents != agents:

@@ -12,8 +12,9 @@ from pettingzoo.classic.tictactoe import tictactoe
 from python_envs import NUMBER, Counter, TwoOfEight, number
 from scripted import play, playing
 
+import puffer_train as pt
 from puffer_train.core.errors import RunError, UsageError
-from puffer_train.core.spaces import Spaces
+from puffer_train.core.spaces import Spaces, description
 from puffer_train.core.spaces.description import Branch
 
 TWO = gym.spaces.Discrete(2)
@@ -173,6 +174,22 @@ def test_a_stored_policy_that_read_the_critics_group_goes_on_reading_it(caplog):
     rows = now.as_trained(trained).encode({"camera": [1], "critic": [2], "policy": [3]})
     assert rows.features.tolist() == [1, 2, 3]
     assert "trained on privileged observations" in caplog.text
+
+
+def test_a_run_that_read_the_critics_group_is_evaluated_and_resumed(tmp_path, monkeypatch, caplog):
+    def make():
+        return Groups("camera", "critic", "policy")
+
+    keys = {"train.total_timesteps": 96, "train.horizon": 16, "base.run_dir": str(tmp_path / "run")}
+    with monkeypatch.context() as unwithheld:
+        unwithheld.setattr(description, "withhold_privileged", lambda node: node)
+        with pt.Trainer(pt.load_config(None, keys), env=make) as trainer:
+            trainer.run()
+    assert pt.evaluate(tmp_path / "run", env=make, episodes=3).episode_return == 5
+    longer = {"train.total_timesteps": 192}
+    with pt.Trainer.resume(tmp_path / "run", make, overrides=longer) as trainer:
+        assert trainer.run().steps == 192
+    assert caplog.text.count("trained on privileged observations") == 2
 
 
 class Descending(Ages):
