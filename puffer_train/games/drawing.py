@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from puffer_train.core.errors import UsageError
 from puffer_train.games.interface import Shape
+from puffer_train.render import Label, LabelledFrame
 
 # In the order of Shape::Kind in csrc/game/canvas.h.
 BACKGROUND, RECTANGLE, CIRCLE, LINE, TEXT, CENTERED_TEXT = range(6)
@@ -17,7 +18,7 @@ _LARGEST_SIDE = 4096
 _FINE = 2  # Pillow does not smooth edges, so shapes are painted this much larger
 
 
-def paint(shapes: Sequence[Shape], game: str) -> np.ndarray:
+def paint(shapes: Sequence[Shape], game: str) -> LabelledFrame:
     """A (height, width, 3) uint8 frame."""
     first = shapes[0] if shapes and shapes[0].kind == BACKGROUND else None
     if not first or not (1 <= first.x2 <= _LARGEST_SIDE and 1 <= first.y2 <= _LARGEST_SIDE):
@@ -32,19 +33,33 @@ def paint(shapes: Sequence[Shape], game: str) -> np.ndarray:
         # NaN fails this too. Pillow's time grows with a shape's size, even outside the picture.
         if all(abs(length) <= 16 * _LARGEST_SIDE for length in lengths):
             _paint_shape(pen, shape, *lengths)
-    return np.array(image.reduce(_FINE))
+    frame = np.array(image.reduce(_FINE)).view(LabelledFrame)
+    texts = (TEXT, CENTERED_TEXT)
+    frame.labels = [_label(shape) for shape in shapes if shape.kind in texts]
+    frame.paint_without_labels = lambda: paint([s for s in shapes if s.kind not in texts], game)
+    return frame
+
+
+def _label(shape: Shape) -> Label:
+    centred = shape.kind == CENTERED_TEXT
+    text = shape.text.decode(errors="replace").replace("\n", " ")
+    return Label(text, shape.x, shape.y + (0 if centred else shape.size / 2), centred, _rgb(shape))
+
+
+def _rgb(shape: Shape) -> tuple[int, int, int]:
+    return shape.color >> 16 & 255, shape.color >> 8 & 255, shape.color & 255
 
 
 def _paint_shape(
     pen: ImageDraw.ImageDraw, shape: Shape, x: float, y: float, x2: float, y2: float, size: float
 ) -> None:
-    color = (shape.color >> 16 & 255, shape.color >> 8 & 255, shape.color & 255)
+    color = _rgb(shape)
     if shape.kind == LINE:
         pen.line((x, y, x2, y2), color, max(1, round(size)))
     elif shape.kind in (TEXT, CENTERED_TEXT):
         font = _font(min(max(1, round(size)), _LARGEST_SIDE))
-        text = shape.text.decode(errors="replace").replace("\n", " ")
-        pen.text((x, y), text, color, font, anchor="la" if shape.kind == TEXT else "mm")
+        anchor = "la" if shape.kind == TEXT else "mm"
+        pen.text((x, y), _label(shape).text, color, font, anchor=anchor)
     else:
         if shape.kind == CIRCLE:
             x, y, x2, y2 = x - size, y - size, x + size, y + size

@@ -212,7 +212,7 @@ class Session:
 
     def frame(self, world: int) -> np.ndarray:
         self._require_start()
-        return self.game.frame(self.worlds.state[world])
+        return np.asarray(self.game.frame(self.worlds.state[world]))
 
     def close(self) -> None:
         if self._window:

@@ -2,7 +2,6 @@
 
 import contextlib
 import random
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,7 +13,7 @@ from puffer_train.backend.buffers import Observed
 from puffer_train.config import Config, PolicyConfig
 from puffer_train.core.notes import note
 from puffer_train.core.spaces import Spaces
-from puffer_train.core.user_code import load_callable
+from puffer_train.core.user_code import GENERATORS_LOCK, load_callable
 from puffer_train.policy.arithmetic import PLAIN, Arithmetic
 from puffer_train.policy.custom import UserEncoder, UserNetwork
 from puffer_train.policy.encoders import BuiltinEncoder
@@ -22,8 +21,6 @@ from puffer_train.policy.network import LinearEncoder, Network
 from puffer_train.policy.scaling import ObservationScaler
 
 Code = Callable[..., Any] | str | None  # the user's callable, or its name as in a config
-
-_GLOBAL_GENERATORS = threading.RLock()
 
 
 class Policy(nn.Module):
@@ -164,7 +161,7 @@ def _seeded_globally(seed: int, generator: torch.Generator) -> Iterator[None]:
 
     `generator` goes on from where they left torch's.
     """
-    with _GLOBAL_GENERATORS, torch.random.fork_rng(devices=[]), contextlib.ExitStack() as stack:
+    with GENERATORS_LOCK, torch.random.fork_rng(devices=[]), contextlib.ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         random.seed(seed)

@@ -1,3 +1,4 @@
+import contextlib
 import io
 import os
 import select
@@ -13,8 +14,10 @@ from python_envs import Counter
 from scripted import playing
 
 import puffer_train as pt
+from puffer_train.core.environment import EnvOptions
 from puffer_train.core.errors import UsageError
 from puffer_train.core.notes import note
+from puffer_train.environments import open_environment
 from puffer_train.games import drawing
 from puffer_train.games.interface import Shape
 from puffer_train.render import Label, LabelledFrame, as_rgb
@@ -22,6 +25,7 @@ from puffer_train.render.terminal import TerminalScreen, picture
 from puffer_train.render.video import Video
 from puffer_train.render.window import Window
 
+CPU = torch.device("cpu")
 RED, BLUE = [255, 0, 0], [0, 0, 255]
 BACKGROUND = Shape(drawing.BACKGROUND, 0x0000FF, 0, 0, 60, 40)
 
@@ -174,6 +178,13 @@ def test_a_terminal_writes_a_frames_labels_as_characters():
     pyte.Stream(screen).feed(picture(frame, 20, 5).replace("\n", "\r\n"))
     assert screen.display[::4] == ["▀Score 7" + "▀" * 12, "▀" * 16 + "End?"]
     assert (screen.buffer[0][1].fg, screen.buffer[0][1].bg) == ("ffffff", "ff0000")
+
+
+def test_a_games_text_can_be_read_in_the_terminal():
+    screen = pyte.Screen(80, 24)
+    with contextlib.closing(open_environment("breakout", EnvOptions(1, 0, CPU, {}))) as game:
+        pyte.Stream(screen).feed(picture(game.frame(), 80, 24).replace("\n", "\r\n"))
+    assert "▀Score 0▀" in "".join(screen.display[:3])
 
 
 def test_each_frame_wipes_what_was_printed_beside_and_below_it():
