@@ -12,7 +12,7 @@ from puffer_train.config import Config, load_config, names, reference
 from puffer_train.config.ini import Entry, Written
 from puffer_train.config.pufferlib import VERSIONS
 from puffer_train.config.sections import KEYS
-from puffer_train.core.errors import UsageError
+from puffer_train.core.errors import UsageError, did_you_mean
 from puffer_train.core.paths import returning_here
 
 _KEY_FLAG = re.compile(r"--([\w-]+(?:\.[\w-]+)*)\.([\w-]+)(?:=(.*))?", re.DOTALL)
@@ -31,7 +31,7 @@ def absolute_path(text: str) -> Path:
 
 def check_name(name: str, known: Collection[str], kind: str) -> None:
     if name not in known:
-        advice = names.suggestion(name, known) or f" The {kind}s are {', '.join(known)}."
+        advice = did_you_mean(name, known) or f" The {kind}s are {', '.join(known)}."
         raise UsageError(f"unknown {kind} {name!r}.{advice}")
 
 
@@ -152,7 +152,7 @@ class Parser(argparse.ArgumentParser):
             if hasattr(args, "key_sections"):
                 known += [f"--{name}" for name in KEYS]
             whole = [flag for flag in known if flag.endswith("." + names.plain(word.lstrip("-")))]
-            advice = f" Did you mean {whole[0]!r}?" if whole else names.suggestion(word, known)
+            advice = f" Did you mean {whole[0]!r}?" if whole else did_you_mean(word, known)
             self.error(f"unknown argument {word!r}.{advice}")
         return args
 

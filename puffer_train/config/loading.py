@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from puffer_train.config import ini, names, pufferlib, recorded
+from puffer_train.config import ini, pufferlib, recorded
 from puffer_train.config.config import Config, entries_of, is_bundled, named_environment, respelt
 from puffer_train.config.ini import Entry
 from puffer_train.config.pufferlib import VERSIONS
 from puffer_train.config.sections import default_entries
 from puffer_train.core import paths
-from puffer_train.core.errors import UsageError
+from puffer_train.core.errors import UsageError, did_you_mean
 from puffer_train.core.notes import note
 
 
@@ -79,7 +79,7 @@ def find_file(name: str) -> Path:
     for known, file in bundled.items():
         if name.lower() in (known.lower(), file.name.lower(), known.lower().removesuffix(".ini")):
             return file
-    advice = names.suggestion(name, bundled) or " `puffer envs` lists the bundled games."
+    advice = did_you_mean(name, bundled) or " `puffer envs` lists the bundled games."
     raise UsageError(f"there is no config {name!r}, as a file or among the bundled ones.{advice}")
 
 

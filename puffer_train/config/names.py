@@ -5,6 +5,7 @@ import dataclasses
 from puffer_train.config.ini import Entry, shown
 from puffer_train.config.pufferlib import our_name_for
 from puffer_train.config.sections import KEYS, RANGE_KEYS, SECTIONS
+from puffer_train.core.errors import did_you_mean
 
 DEVICES = ("cpu", "cuda")
 DEVICE_SECTIONS = ("vec", "policy", "train", "env")
@@ -47,7 +48,7 @@ def check_known(entry: Entry) -> None:
                 f"The keys are {', '.join(RANGE_KEYS)}."
             )
     elif entry.section not in _ALL_SECTIONS:
-        advice = suggestion(entry.section, _ALL_SECTIONS)
+        advice = did_you_mean(entry.section, _ALL_SECTIONS)
         advice = advice or f" The sections are {', '.join([*SECTIONS, 'env'])}."
         raise entry.error(f"unknown section {shown(entry.section)}.{advice}")
     elif section == "env":
@@ -63,5 +64,5 @@ def _advice(section: str, key: str) -> str:
     for other in SECTIONS:
         if f"{other}.{key}" in KEYS:
             return f" It belongs in [{other}]."
-    advice = our_name_for(f"{section}.{key}") or suggestion(key, SECTIONS[section].declared())
+    advice = our_name_for(f"{section}.{key}") or did_you_mean(key, SECTIONS[section].declared())
     return advice or " `puffer train --help` lists the keys."

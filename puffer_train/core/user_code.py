@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from puffer_train.core.errors import UsageError
+from puffer_train.core.errors import UsageError, did_you_mean
 
 # Held by whoever puts a state of their own into a global random generator for a while.
 GENERATORS_LOCK = threading.RLock()

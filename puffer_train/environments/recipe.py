@@ -14,9 +14,9 @@ from typing import Any
 import cloudpickle
 
 from puffer_train.core import paths
-from puffer_train.core.errors import UsageError
+from puffer_train.core.errors import UsageError, did_you_mean
 from puffer_train.core.notes import note
-from puffer_train.core.user_code import did_you_mean, import_module, load_callable
+from puffer_train.core.user_code import import_module, load_callable
 from puffer_train.environments.isolation import Isolation, globals_used_by
 from puffer_train.environments.wrappers import layers, owner_of, set_attribute
 

@@ -4,8 +4,7 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
-from puffer_train.core.errors import UsageError
-from puffer_train.core.user_code import did_you_mean
+from puffer_train.core.errors import UsageError, did_you_mean
 
 
 def is_a(thing: Any, class_name: str) -> bool:

@@ -16,9 +16,8 @@ from typing import Any
 import numpy as np
 
 from puffer_train.backend import cpu
-from puffer_train.core.errors import RunError, UsageError
+from puffer_train.core.errors import RunError, UsageError, did_you_mean
 from puffer_train.core.spaces import Layout, Spaces
-from puffer_train.core.user_code import did_you_mean
 from puffer_train.games import interface as c
 from puffer_train.games.library import GameLibrary, load_library
 

@@ -17,9 +17,8 @@ from typing import Any
 from puffer_train.backend import cpu
 from puffer_train.backend.cache import cached
 from puffer_train.core import paths
-from puffer_train.core.errors import UsageError
+from puffer_train.core.errors import UsageError, did_you_mean
 from puffer_train.core.notes import note
-from puffer_train.core.user_code import did_you_mean
 from puffer_train.games.interface import GameInterface
 from puffer_train.games.watchdog import WATCHDOG
 

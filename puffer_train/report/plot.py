@@ -14,10 +14,9 @@ from rich.console import Console
 from rich.text import Text
 
 from puffer_train.config import ini, recorded
-from puffer_train.config.names import suggestion
 from puffer_train.config.sections import ADDED_KEYS
 from puffer_train.core import extras
-from puffer_train.core.errors import UsageError
+from puffer_train.core.errors import UsageError, did_you_mean
 from puffer_train.core.notes import note
 from puffer_train.report.progress import numbers_in
 from puffer_train.report.text import printable, rounded, short_name
@@ -69,7 +68,9 @@ def read_curves(paths: Sequence[str], metric: str, against: str) -> list[Curve]:
             lacking.append(str(run.folder))
     if not groups:
         known = sorted({key for run in runs for row in run.rows for key in row})
-        advice = suggestion(metric, known) or f" They have: {', '.join(known) or 'no reports yet'}."
+        advice = (
+            did_you_mean(metric, known) or f" They have: {', '.join(known) or 'no reports yet'}."
+        )
         raise UsageError(f"none of these runs has a value for {metric!r}.{advice}")
     if lacking:
         note(f"Left out, as they have no value for {metric}: {', '.join(lacking)}.")

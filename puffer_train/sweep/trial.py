@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
-from puffer_train.config import Config, names
+from puffer_train.config import Config
 from puffer_train.core import notes
-from puffer_train.core.errors import PufferError, RunError, UsageError
+from puffer_train.core.errors import PufferError, RunError, UsageError, did_you_mean
 from puffer_train.core.paths import returning_here
 from puffer_train.environments.recipe import is_native
 from puffer_train.evaluation.scoring import evaluate
@@ -39,7 +39,7 @@ class UnknownMetricError(UsageError):
         known = _metrics_among(reported)
         super().__init__(
             f"sweep.metric is {metric!r}, which the environment does not report."
-            f"{names.suggestion(metric, known)} It reports {', '.join(known)}."
+            f"{did_you_mean(metric, known)} It reports {', '.join(known)}."
         )
 
 
