@@ -17,13 +17,18 @@
 #include <vector>
 
 namespace pt {
+
+// In library.cpp.
+const GameInterface* compiled_game();
+GameRange unaudited_step();
+
 namespace {
 
 constexpr int kFence = 4096;              // elements on either side of a lent row
 constexpr u32 kUnwritten = 0x7FC5A5A5;    // a NaN that no arithmetic on ordinary numbers makes
 constexpr u8 kNoFlag = 0xA5;              // neither false nor true
 constexpr int kEagerCalls = 1024;         // after worlds are started, every step is audited
-constexpr int kCallsPerAudit = 256;       // afterwards, on average
+constexpr int kCallsPerAudit = 1024;      // afterwards, on average
 constexpr int kSignalStackBytes = 65536;  // for a crash that is a stack overflow
 
 thread_local volatile sig_atomic_t in_game;
@@ -153,6 +158,10 @@ void watch_each(GameInterface& table) {
 
 GameInterface watched(GameInterface table) {
   using T = GameInterface;
+  static const GameRange audited = table.step, unaudited = unaudited_step();
+  table.step = [](const GameBatch* batch, i64 begin, i64 end) {
+    (self.auditing ? audited : unaudited)(batch, begin, end);
+  };
   watch_each<true, &T::step, &T::step_then_wait>(table);
   watch_each<false, &T::observe, &T::start, &T::restart, &T::declare, &T::name_metrics, &T::draw,
              &T::specify>(table);
@@ -198,8 +207,6 @@ RowAudit return_row(bool* row, int size) {
   std::memcpy(row, self.flags.data() + kFence, size);
   return {excess_of(self.flags, size, kNoFlag)};
 }
-
-const GameInterface* compiled_game();  // in library.cpp
 
 }  // namespace pt
 

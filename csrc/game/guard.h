@@ -21,24 +21,27 @@ bool* lend_row(const bool* row, int size);
 RowAudit return_row(float* row, int size);
 RowAudit return_row(bool* row, int size);
 
-// The runner's `Guard`.
-class Guarded {
+// The runner's `Guard` for the steps that are not audited, which are nearly all.
+class Beating : public Unguarded {
  public:
   void beat() const { watch_.beat(); }
 
+ protected:
+  ThreadWatch& watch_ = thread_watch();
+};
+
+// Its `Guard` for everything else.
+class Guarded : public Beating {
+ public:
   template <class T>
   T* lend(T* row, int size) const {
-    return __builtin_expect(auditing_, 0) ? lend_row(row, size) : row;
+    return watch_.auditing ? lend_row(row, size) : row;
   }
 
   template <class T>
   RowAudit take_back(T* row, int size) const {
-    return __builtin_expect(auditing_, 0) ? return_row(row, size) : RowAudit{};
+    return watch_.auditing ? return_row(row, size) : RowAudit{};
   }
-
- private:
-  ThreadWatch& watch_ = thread_watch();
-  const bool auditing_ = watch_.auditing;
 };
 
 }  // namespace pt

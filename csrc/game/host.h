@@ -39,6 +39,9 @@ class Host {
     return &table;
   }
 
+  // The table's `step` alone, which spares compiling the rest.
+  static GameRange stepper() { return step; }
+
  private:
   using Parameters = typename Game::Parameters;
   using GameRunner = Runner<Game, Guard>;

@@ -6,6 +6,10 @@
 
 namespace pt {
 
-const GameInterface* compiled_game() { return Host<::Game, __COUNTER__, Guarded>::interface(); }
+constexpr int kDeclarations = __COUNTER__;
+
+const GameInterface* compiled_game() { return Host<::Game, kDeclarations, Guarded>::interface(); }
+
+GameRange unaudited_step() { return Host<::Game, kDeclarations, Beating>::stepper(); }
 
 }  // namespace pt

@@ -166,7 +166,8 @@ def _first_pointer(header: Path, folder: str) -> bytes:
     parents: list[dict[str, Any]] = []
     for line in dump.decode(errors="replace").splitlines():
         if found := re.match(r" <(\d+)><(\w+)>:.*\(DW_TAG_(\w+)\)", line):
-            entries[int(found[2], 16)] = entry = {"tag": found[3], "children": []}
+            entry: dict[str, Any] = {"tag": found[3], "children": []}
+            entries[int(found[2], 16)] = entry
             parents[int(found[1]) :] = [entry]
             if len(parents) > 1:
                 parents[-2]["children"].append(entry)

@@ -18,7 +18,8 @@ from puffer_train.ops import reference
 _LIBRARY = torch.library.Library("puffer", "DEF")
 
 Function = Callable[..., Any]
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 FLOAT32 = (torch.float32,)
 FLOATS = (torch.float32, torch.bfloat16)

@@ -45,7 +45,7 @@ def test_so_does_the_final_observation_of_a_truncated_episode():
 
 
 def test_rows_are_still_checked_late_in_a_run():
-    environment, actions = open_game(header("late"), at=3), torch.zeros(1, 1)
+    environment, actions = open_game(header("late"), at=1, time_limit=2), torch.zeros(1, 1)
     for _ in range(2000):
         environment.step(actions)
     environment.raise_fault()
