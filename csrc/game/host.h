@@ -73,6 +73,7 @@ class Host {
       check_features(batch, batch.features[first + agent], runner.features(), world.age);
       if (batch.valid.data) *batch.valid[first + agent] = world.alive >> agent & 1;
     }
+    runner.beat();
   }
 
   static void write_endings(const GameBatch& batch, i64 first, int agents, Endings endings) {
@@ -127,13 +128,17 @@ class Host {
     const GameRunner runner(setup_at(batch->setup), batch->fault);
     for (i64 index = begin; index < end; ++index) {
       runner.start(world_at(*batch, index), batch->seed, u64(batch->first_world + index));
+      runner.beat();
     }
     observe(batch, begin, end);
   }
 
   static void restart(const GameBatch* batch, i64 begin, i64 end) {
     const GameRunner runner(setup_at(batch->setup), batch->fault);
-    for (i64 index = begin; index < end; ++index) runner.restart(world_at(*batch, index));
+    for (i64 index = begin; index < end; ++index) {
+      runner.restart(world_at(*batch, index));
+      runner.beat();
+    }
     observe(batch, begin, end);
   }
 

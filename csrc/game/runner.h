@@ -127,6 +127,7 @@ class Runner {
       : limits_(setup.limits), p_(setup.parameters), spec_(Game::spec(p_)), fault_(fault) {}
 
   PT_INLINE int agents() const { return kAgents == 1 ? 1 : spec_.agents; }
+  PT_INLINE void beat() const { guard_.beat(); }
   PT_INLINE int features() const { return spec_.features; }
 
   // `index` is the world's among those of all processes. The world's bytes must be zero.
@@ -151,7 +152,6 @@ class Runner {
     } else {
       world.game = Game{};
     }
-    guard_.beat();
     world.game.reset(p_, world.random);
   }
 
@@ -210,7 +210,6 @@ class Runner {
   PT_INLINE void observe_features(const World<Game>& world, u64 present, Rows<float> rows) const {
     for (int agent = 0; agent < agents(); ++agent) {
       if (present >> agent & 1) {
-        guard_.beat();
         world.game.observe(p_, agent, guard_.lend(rows[agent], spec_.features));
         record(guard_.take_back(rows[agent], spec_.features), Fault::kLongObservation, world.age);
       } else {
