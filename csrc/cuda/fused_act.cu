@@ -15,7 +15,7 @@ struct ActArguments {
   Rows<float> state;
   Rows<const bool> resets;
   Rows<float> values;
-  // With null `actions`, the memory stays as it is and only `values` is written.
+  // With null `actions`, the hidden state stays as it is and only `values` is written.
   Rows<float> actions, logprobs;
   Rows<const bool> masks;
   const i64* step;

@@ -139,7 +139,7 @@ def set_threads(count: int | None) -> int:
 def apart_from_torch() -> Iterator[None]:
     """Hold torch to one thread, and give the kernels a pool of their own of the size it had.
 
-    This is for stretches in which torch does little. OpenMP's threads spin until every one of them
+    This is for periods in which torch does little. OpenMP's threads spin until every one of them
     has had a turn, which is ruinous when another program wants a core; the pool's do not.
     """
     count, was_apart = thread_count(), _threads.apart
