@@ -142,7 +142,12 @@ def test_an_escape_code_in_a_name_is_shown_as_text(capfd):
 def test_envs_says_which_bundled_configs_are_only_the_defaults(capfd):
     assert main(["envs"]) == 0
     plain = re.findall(r"(\S+) +the defaults", capfd.readouterr().out)
-    assert plain == ["gym:Acrobot-v1", "gym:HalfCheetah-v5", "gym:LunarLander-v3"]
+    assert plain == [
+        "gym:Acrobot-v1",
+        "gym:HalfCheetah-v5",
+        "gym:LunarLander-v3",
+        "mpe2.simple_spread_v4:parallel_env",
+    ]
     assert all(load_config(name).train == load_config().train for name in plain)
 
 
