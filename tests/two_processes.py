@@ -1,5 +1,6 @@
 """Started by torchrun from test_distributed.py. Each rank notes what it saw, then rank 1 dies."""
 
+import itertools
 import json
 import os
 import signal
@@ -42,6 +43,14 @@ def play(root, rank):
     config = small(root / "stopped", 10**6, env=None)
     with pt.Trainer(config, lambda: Counter(pay=1.0 + rank, on_step=stop)) as trainer:
         seen["stopped"] = trainer.run(reraise=False).to_dict()
+
+    # Rewards vary in rank 1 alone, and episodes terminate in rank 0 alone or nowhere.
+    for name, length in {"endless": 1000, "ending": 1000 if rank else 2}.items():
+        pays = itertools.count(1, rank)
+        config = small(None, 2, env=None, train__gamma="auto")
+        with pt.Trainer(config, lambda: Counter(length, next(pays)), run_folder=False) as trainer:  # noqa: B023
+            trainer.run()
+            seen[name] = trainer.config.train.center_rewards
     for name, changes in {"taken": {}, "uneven": {"vec__total_agents": 7}}.items():
         try:
             train(root / "whole", **changes)

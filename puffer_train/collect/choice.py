@@ -46,6 +46,9 @@ def make_engine(
     if choice == "fused":
         return fused_cpu.FusedCpuEngine(policy, optimizer)
     dtype = torch.bfloat16 if device.type == "cuda" and precision == "bfloat16" else None
+    if dtype and not torch.cuda.is_bf16_supported(including_emulation=False):
+        dtype = None
+        note("Computing in float32, as this GPU has no bfloat16 arithmetic.")
     return TorchEngine(choice, ops if choice == "ops" else reference, policy, optimizer, dtype)
 
 

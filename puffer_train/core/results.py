@@ -6,7 +6,7 @@ from typing import Any
 
 class Result(SimpleNamespace):
     def __getitem__(self, name: str) -> Any:
-        """For a figure whose name is no identifier."""
+        """For a metric whose name is no identifier."""
         return vars(self)[name]
 
     def to_dict(self) -> dict[str, Any]:
@@ -14,7 +14,7 @@ class Result(SimpleNamespace):
 
 
 class Summary(Result):
-    """Also holds the latest value of every metric, the environment's own figures among them."""
+    """Also holds the latest value of every metric, the environment's own among them."""
 
     steps: int
     seconds: float
@@ -29,7 +29,7 @@ class Summary(Result):
 
 
 class Evaluation(Result):
-    """Also holds the mean of each of the environment's own figures."""
+    """Also holds the mean of each of the environment's own metrics."""
 
     episodes: int
     unfinished: int

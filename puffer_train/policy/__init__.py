@@ -1,4 +1,4 @@
-"""The policy: observation scaling, a network with memory, and a Gaussian head's deviations."""
+"""The policy: observation scaling, a recurrent network, and a Gaussian head's deviations."""
 
 import contextlib
 import random

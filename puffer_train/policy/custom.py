@@ -94,7 +94,7 @@ class UserNetwork(nn.Module):
         call = "policy(observation_space, action_space)"
         self.module = _make_module(factory, call, spaces.observation_space, spaces.action_space)
         if not hasattr(self.module, "initial_state"):
-            raise UsageError("the policy needs initial_state(n). Without memory it returns None.")
+            raise UsageError("the policy needs initial_state(n). It may return None.")
         sample = self.module.initial_state(7)
         self._kind = type(sample)
         parts = _parts(sample)

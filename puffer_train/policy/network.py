@@ -73,7 +73,7 @@ class GatedDeltaLayer(nn.Module):
         self.weight = matrix(sum(self.sizes), hidden, generator)
         self.out_weight = matrix(hidden, inner, generator)
         self.A_log = nn.Parameter(torch.zeros(self.heads))
-        # At first a memory lasts about 50 steps.
+        # At first the hidden state lasts about 50 steps.
         self.dt_bias = nn.Parameter(torch.full((self.heads,), -4.0))
         self.state_size = inner * HEAD_SIZE
 

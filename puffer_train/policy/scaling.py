@@ -68,9 +68,9 @@ class ObservationScaler(nn.Module):
         low, high = mean - WILD * deviation, mean + WILD * deviation
         below, inside, above = group.sum_(zone_moments(features, valid, low, high))
         wild = (deviation > 0) & (below[0] + above[0] <= MOST_WILD * own[0])
-        tamed = below[0] * _powers(low) + above[0] * _powers(high)
+        clipped = below[0] * _powers(low) + above[0] * _powers(high)
         # A deviation from this rollout alone is itself inflated by them, so they are left out.
-        self.moments += inside + torch.where(wild, tamed * known, below + above)
+        self.moments += inside + torch.where(wild, clipped * known, below + above)
 
         mean, deviation = _mean_and_deviation(self.moments)
         self.center.copy_(mean * self.adapts)

@@ -72,9 +72,9 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
         shared = storage.nbytes() != tensor.nbytes or storage.data_ptr() in seen
         tensors[name] = tensor.detach().to("cpu", copy=shared).contiguous()
         seen.add(storage.data_ptr())
-    if name := _first_not_finite(tensors):
+    if spoilt := _first_not_finite(tensors):
         raise RunError(
-            f"No checkpoint was saved at step {checkpoint.step:,}: {name} is not finite."
+            f"No checkpoint was saved at step {checkpoint.step:,}: {spoilt} is not finite."
         )
     metadata = {entry.name: json.dumps(getattr(checkpoint, entry.name)) for entry in _METADATA}
     metadata |= {"format": FORMAT, "version": str(VERSION), "checksum": f"sha256:{_BLANK_DIGEST}"}
@@ -104,7 +104,10 @@ def seal(path: Path) -> None:
 
 
 def is_kept(path: Path) -> bool:
-    with contextlib.suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(path, "numpy") as file:
+    with (
+        contextlib.suppress(OSError, safetensors.SafetensorError),
+        safetensors.safe_open(path, "numpy") as file,
+    ):
         return (file.metadata() or {}).get("kept") == "true"
     return False
 
@@ -193,7 +196,9 @@ def storable(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def typed_values(values: Mapping[str, Any]) -> dict[str, Any]:
     """The containers among `storable` values again, with the types that JSON would lose."""
-    containers = (key for key, stored in storable(values).items() if isinstance(stored, list | dict))
+    containers = (
+        key for key, stored in storable(values).items() if isinstance(stored, list | dict)
+    )
     return {key: _tagged(values[key]) for key in containers}
 
 

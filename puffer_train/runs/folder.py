@@ -13,7 +13,10 @@ from typing import Any, BinaryIO
 
 import filelock
 
+from puffer_train.config import Config, recorded
 from puffer_train.core.atomic import PARTIAL_SUFFIX, write_atomically
+from puffer_train.core.errors import PufferError, RunError, UsageError
+from puffer_train.core.notes import note
 from puffer_train.runs.checkpoint import (
     Checkpoint,
     DamagedCheckpointError,
@@ -21,9 +24,6 @@ from puffer_train.runs.checkpoint import (
     read_checkpoint,
     write_checkpoint,
 )
-from puffer_train.core.errors import PufferError, RunError, UsageError
-from puffer_train.config import Config, recorded
-from puffer_train.core.notes import note
 
 CONFIG = "config.ini"
 METRICS = "metrics.jsonl"
@@ -214,7 +214,9 @@ class RunFolder:
             if dropped := [line for line in lines[kept:] if line.endswith(b"\n")]:
                 with (self.path / DROPPED_METRICS).open("ab") as aside:
                     aside.writelines(dropped)
-                note(f"The {len(dropped)} reports after step {step:,} are now in {DROPPED_METRICS}.")
+                note(
+                    f"The {len(dropped)} reports after step {step:,} are now in {DROPPED_METRICS}."
+                )
             file.truncate(sum(map(len, lines[:kept])))
 
     def _is_own(self, folder: Path) -> bool:

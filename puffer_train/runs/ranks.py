@@ -13,8 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from puffer_train.backend.group import Group
-from puffer_train.core.schema import PER_AGENT
 from puffer_train.core.errors import PufferError, RunError, UsageError
+from puffer_train.core.schema import PER_AGENT
 
 T = TypeVar("T")
 

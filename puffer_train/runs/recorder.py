@@ -53,7 +53,9 @@ class Recorder(Hook):
         config, environment = self._first_config, self._parts.environment
 
         def begin() -> Path:
-            self._folder = plan.folder or RunFolder.create(home, config.base.run_dir, environment.name)
+            self._folder = plan.folder or RunFolder.create(
+                home, config.base.run_dir, environment.name
+            )
             self._folder.begin(config, self._run.step)
             return self._folder.path
 

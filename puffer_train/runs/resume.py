@@ -11,17 +11,23 @@ from puffer_train.config import Config, recorded
 from puffer_train.config.config import entries_of, respelt
 from puffer_train.config.sections import USUAL
 from puffer_train.core.errors import UsageError
-from puffer_train.core.notes import note
-from puffer_train.runs.ranks import Ranks
-from puffer_train.runs.folder import CONFIG, RunFolder
-from puffer_train.runs.saved import CODE_KEYS, RunPath, SavedRun, announce, find_saved, mismatch
 from puffer_train.core.hooks import RunState
+from puffer_train.core.notes import note
 from puffer_train.core.schema import PER_AGENT
 from puffer_train.runs.assembly import Parts
 from puffer_train.runs.checkpoint import storable
+from puffer_train.runs.folder import CONFIG, RunFolder
+from puffer_train.runs.ranks import Ranks
+from puffer_train.runs.saved import CODE_KEYS, RunPath, SavedRun, announce, find_saved, mismatch
 
 # Keys that leave the weights as they would have been.
-_BYSTANDERS = ("base.run_dir", "base.checkpoint_seconds", "base.keep_checkpoints", "vec.num_workers", "sweep.")
+_BYSTANDERS = (
+    "base.run_dir",
+    "base.checkpoint_seconds",
+    "base.keep_checkpoints",
+    "vec.num_workers",
+    "sweep.",
+)
 
 
 @dataclass
@@ -68,7 +74,9 @@ def plan_resume(run: RunPath, overrides: Mapping[str, Any] | None, ranks: Ranks)
 def _plan(path: Path, overrides: Mapping[str, Any] | None, in_place: bool) -> Resumption:
     saved = find_saved(path)
     config_file = path / CONFIG if in_place else None
-    config = (saved.folder_config or saved.config) if saved else recorded.read(path / CONFIG, None)[0]
+    config = (
+        (saved.folder_config or saved.config) if saved else recorded.read(path / CONFIG, None)[0]
+    )
     code = {key: config[key] for key in CODE_KEYS}
     if saved is None:
         note(f"{path} has no checkpoint, so the run starts from the beginning.")
@@ -79,7 +87,9 @@ def _plan(path: Path, overrides: Mapping[str, Any] | None, in_place: bool) -> Re
             f"A run folder is resumed where it is. To branch off into {config.base.run_dir}, "
             f"resume one of the files in {path / 'checkpoints'}."
         )
-    changes = {key: saved.config[key] for key in saved.checkpoint.changes} if saved and in_place else {}
+    changes = (
+        {key: saved.config[key] for key in saved.checkpoint.changes} if saved and in_place else {}
+    )
     for entry in entries:
         changes.pop(entry.name, None)
     remarks = _remarks(saved, config.replace(changes)) if saved else []

@@ -8,20 +8,23 @@ from pathlib import Path
 from types import NoneType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from puffer_train.backend.devices import own_defaults
-from puffer_train.config import Config, ini, load_config, recorded
-from puffer_train.config.config import respelt
+from puffer_train.config import Config, load_config, recorded
 from puffer_train.core.environment import Environment
 from puffer_train.core.errors import UsageError
 from puffer_train.core.notes import note
 from puffer_train.core.spaces import Spaces
 from puffer_train.environments.recipe import names_user_code
 from puffer_train.policy import Code, Policy, make_policy, with_code
-from puffer_train.runs.checkpoint import Checkpoint, DamagedCheckpointError, read_checkpoint, untagged
+from puffer_train.runs.checkpoint import (
+    Checkpoint,
+    DamagedCheckpointError,
+    read_checkpoint,
+    untagged,
+)
 from puffer_train.runs.folder import CONFIG, newest_checkpoint
 
 RunPath = str | os.PathLike[str]
@@ -83,7 +86,9 @@ class SavedRun:
         check_spaces(self.spaces, self.path, environment)
         before, now = self.config.to_flat(), config.to_flat()
         if changed := [key for key in fixed if before[key] != now[key]]:
-            other_way = "" if changed[0] in POLICY_SHAPE else ", or start from its weights with --init"
+            other_way = (
+                "" if changed[0] in POLICY_SHAPE else ", or start from its weights with --init"
+            )
             raise UsageError(
                 f"{self.path} cannot be used with {_as_flags({key: now[key] for key in changed})}. "
                 f"Keep its own {_as_flags({key: before[key] for key in changed})}{other_way}."
@@ -118,7 +123,11 @@ class SavedRun:
     def _check_size(self) -> None:
         """A policy far larger than the file's tensors must not be built just to find that out."""
         own, spaces, shape = self.checkpoint.own_code, self.spaces, self.config.policy
-        rows = 0 if "factory" in own else shape.hidden_size * shape.num_layers + spaces.layout.head_size
+        rows = (
+            0
+            if "factory" in own
+            else shape.hidden_size * shape.num_layers + spaces.layout.head_size
+        )
         if not own and not spaces.needs_encoder:
             rows += spaces.layout.features
         claimed = max(rows * shape.hidden_size, spaces.layout.features)
@@ -128,7 +137,8 @@ class SavedRun:
         held = sum(tensor.numel() for tensor in self.checkpoint.section("policy").values())
         if claimed > max(held, 2**20):
             raise DamagedCheckpointError(
-                self.path, f"it describes a policy of {claimed:,} weights or more, and holds {held:,}"
+                self.path,
+                f"it describes a policy of {claimed:,} weights or more, and holds {held:,}",
             )
 
 
@@ -197,13 +207,18 @@ def _decode(path: Path, checkpoint: Checkpoint, config_file: Path | None) -> Sav
         spaces = Spaces.from_json(json.dumps(checkpoint.spaces))
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise DamagedCheckpointError(path, str(error).rstrip(".")) from error
-    if not all(key.startswith(("train.", "env.")) and key in checkpoint.config for key in checkpoint.changes):
+    if not all(
+        key.startswith(("train.", "env.")) and key in checkpoint.config
+        for key in checkpoint.changes
+    ):
         raise DamagedCheckpointError(path, "it changes a key that cannot change mid-run")
     if not all(type(value) in (int, float, NoneType) for value in checkpoint.metrics.values()):
         raise DamagedCheckpointError(path, "one of its metrics is not a number")
     name = config.base.env_name
     harmless = None if name is None or names_user_code(name) else name
-    config = config.replace(dict.fromkeys(CODE_KEYS) | {"base.env_name": harmless, "base.run_dir": None})
+    config = config.replace(
+        dict.fromkeys(CODE_KEYS) | {"base.env_name": harmless, "base.run_dir": None}
+    )
     if config_file is None or not config_file.is_file():
         return SavedRun(path, checkpoint, spaces, config)
     own, in_force = recorded.read(config_file, config, checkpoint.changes)

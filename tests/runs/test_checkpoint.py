@@ -1,12 +1,12 @@
 import errno
-import tempfile
-from pathlib import Path
 import hashlib
 import json
 import os
 import random
 import re
+import tempfile
 import tracemalloc
+from pathlib import Path
 
 import pytest
 import safetensors.torch

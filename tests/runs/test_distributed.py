@@ -84,6 +84,11 @@ def test_metrics_cover_the_agents_of_all_processes(root):
     assert reports(root / "stopped")[0]["episode_return"] == (3 + 6) / 2
 
 
+def test_an_auto_key_comes_to_the_same_in_all_processes(root):
+    assert seen(root, "endless") == [True, True]
+    assert seen(root, "ending") == [False, False]
+
+
 def test_a_mistake_is_reported_by_every_process(root):
     assert all("already holds a run" in message for message in seen(root, "taken"))
     assert all("Use 8" in message for message in seen(root, "uneven"))

@@ -12,8 +12,8 @@ import pytest
 from small_runs import STEPS, Counter, differing, reports, small, tensors, train, train_until
 
 import puffer_train as pt
-from puffer_train.runs.checkpoint import read_checkpoint, write_checkpoint
 from puffer_train.cli.main import main
+from puffer_train.runs.checkpoint import read_checkpoint, write_checkpoint
 from puffer_train.runs.folder import list_checkpoints
 
 

@@ -49,7 +49,7 @@ struct Game {
     out[2] = float(paddle_x) / p.width;
   }
 
-  // Optional: figures of a finished episode, which the dashboard and `puffer eval` average.
+  // Optional: metrics of a finished episode, which the dashboard and `puffer eval` average.
   void report(const Parameters&, int /*agent*/, puffer::Report& report) const {
     report.add("caught", ball_x == paddle_x);
   }
