@@ -8,76 +8,23 @@ import torch
 from torch import Tensor
 
 from puffer_train.core.errors import UsageError
-from puffer_train.ops import kernels
-from puffer_train.ops.kernels import WARP, Call, dense_rows, parts_of, power_of_two_above
-from puffer_train.ops.library import (
+from puffer_train.ops import kernels, reference
+from puffer_train.ops.checks import (
     FLAGS,
     FLOAT32,
     FLOATS,
     INDICES,
-    define,
     expect,
     expect_writable,
     leading,
-    or_reference,
-    with_gradient,
-    without_gradient,
 )
+from puffer_train.ops.kernels import WARP, Call, blank, dense_rows, parts_of, power_of_two_above
+from puffer_train.ops.library import define, or_reference
 
 CHUNK = 8  # kDeltaChunk
 CPU_COLUMNS = 32  # kColumns
 ROWS_PER_THREAD = 16  # of the state, on a GPU
 THREADS = 128
-
-
-@or_reference
-def gated_delta_update(
-    A_log: Tensor,
-    dt_bias: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    a: Tensor,
-    b: Tensor,
-    state: Tensor,
-    indices: Tensor,
-    scale: float | None = None,
-    softplus_beta: float = 1.0,
-    softplus_threshold: float = 20.0,
-    use_qk_l2norm: bool = True,
-    cu_seqlens: Tensor | None = None,
-) -> Tensor:
-    """The decode step of Gated DeltaNet. Gives `out`, shaped as `v`, with no gradient.
-
-    `q` and `k` are (B, T, H, K), `v` (B, T, HV, V), `a` and `b` (B, T, HV), `A_log` and `dt_bias`
-    (HV,). Sequence i updates slot `indices[i]` of the float32 `state` (slots, HV, K, V) in place;
-    a negative index starts from zero and stores nothing. With `cu_seqlens`, B is 1 and T holds the
-    sequences end to end.
-    """
-    options = (scale, softplus_beta, softplus_threshold, use_qk_l2norm)
-    out: Tensor = _update(A_log, dt_bias, q, k, v, a, b, state, indices, cu_seqlens, *options)
-    return out
-
-
-@or_reference
-def gated_delta_scan(
-    A_log: Tensor,
-    dt_bias: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    a: Tensor,
-    b: Tensor,
-    state: Tensor,
-    reset: Tensor | None = None,
-    scale: float | None = None,
-) -> tuple[Tensor, Tensor]:
-    """`gated_delta_update` with its defaults, and a gradient for every input. Gives (out, state).
-
-    `state` is (B, HV, K, V) and is left as it is. `reset` (B, T) zeroes it before a step.
-    """
-    out, state, _ = _scan(A_log, dt_bias, q, k, v, a, b, state, reset, scale)
-    return out, state
 
 
 def _check_inputs(inputs: Sequence[Tensor], state: Tensor, slots: int) -> None:
@@ -114,8 +61,8 @@ def _run(
 ) -> Tensor | None:
     """Forward; or backward into the `gradients` of the state and `v`, giving the rest in parts."""
     a_log, dt_bias, q, k, v, a, b = inputs
-    q, k, v, state, out = map(dense_rows, (q, k, v, state, out))
-    final_state = None if final_state is None else dense_rows(final_state)
+    q, k, v, state, out = (dense_rows(x) for x in (q, k, v, state, out))
+    final_state = dense_rows(final_state)
     batch, steps, heads, keys = q.shape
     slots, value_heads, _, values = state.shape
     sequences = batch if indices is None else indices.shape[0]
@@ -151,23 +98,6 @@ def _run(
     return partials
 
 
-def _update_result(*arguments: Any) -> Tensor:
-    *inputs, state, indices, cu_seqlens, _, softplus_beta, _, _ = arguments
-    _check_inputs(inputs, state, leading("state", state, "slots, HV, K, V", FLOAT32)[0])
-    expect_writable("state", state)
-    v: Tensor = inputs[4]
-    sequences = v.shape[0]
-    if cu_seqlens is not None:
-        if sequences != 1:
-            raise UsageError(f"cu_seqlens needs a batch of 1, but q has {sequences}")
-        sequences = indices.numel()
-        expect("cu_seqlens", cu_seqlens, (sequences + 1,), INDICES, v.device)
-    expect("indices", indices, (sequences,), INDICES, v.device)
-    if not softplus_beta > 0:
-        raise UsageError(f"softplus_beta must be above 0, not {softplus_beta}")
-    return v.new_empty(v.shape)
-
-
 def _check_indices(indices: Tensor, slots: int, cu_seqlens: Tensor | None, steps: int) -> None:
     used = [index for index in indices.tolist() if index >= 0]
     if used and max(used) >= slots:
@@ -180,41 +110,62 @@ def _check_indices(indices: Tensor, slots: int, cu_seqlens: Tensor | None, steps
             raise UsageError(f"cu_seqlens must start at 0, never fall, and end at T = {steps}")
 
 
-def _run_update(*arguments: Any) -> Tensor:
-    out = _update_result(*arguments)
-    *inputs, state, indices, starts, scale = arguments[:-3]
-    if not kernels.is_capturing(out):
-        _check_indices(indices, state.shape[0], starts, out.shape[1])
-    pool = dense_rows(state)
-    _run(inputs, pool, pool, out, scale, options=arguments[-3:], indices=indices, starts=starts)
+@or_reference(reference.gated_delta_update)
+@define(mutates="state")
+def gated_delta_update(
+    A_log: Tensor,
+    dt_bias: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    state: Tensor,
+    indices: Tensor,
+    scale: float | None = None,
+    softplus_beta: float = 1.0,
+    softplus_threshold: float = 20.0,
+    use_qk_l2norm: bool = True,
+    cu_seqlens: Tensor | None = None,
+) -> Tensor:
+    """The decode step of Gated DeltaNet. Gives `out`, shaped as `v`, with no gradient.
+
+    `q` and `k` are (B, T, H, K), `v` (B, T, HV, V), `a` and `b` (B, T, HV), `A_log` and `dt_bias`
+    (HV,). Sequence i updates slot `indices[i]` of the float32 `state` (slots, HV, K, V) in place;
+    a negative index starts from zero and stores nothing. With `cu_seqlens`, B is 1 and T holds the
+    sequences end to end.
+    """
+    inputs = (A_log, dt_bias, q, k, v, a, b)
+    _check_inputs(inputs, state, leading("state", state, "slots, HV, K, V", FLOAT32)[0])
+    expect_writable("state", state)
+    sequences = v.shape[0]
+    if cu_seqlens is not None:
+        if sequences != 1:
+            raise UsageError(f"cu_seqlens needs a batch of 1, but q has {sequences}")
+        sequences = indices.numel()
+        expect("cu_seqlens", cu_seqlens, (sequences + 1,), INDICES, v.device)
+    expect("indices", indices, (sequences,), INDICES, v.device)
+    if not softplus_beta > 0:
+        raise UsageError(f"softplus_beta must be above 0, not {softplus_beta}")
+    out = blank(v)
+    if out.is_meta:
+        return out
+    if kernels.can_read(out):
+        _check_indices(indices, state.shape[0], cu_seqlens, out.shape[1])
+    pool, options = dense_rows(state), (softplus_beta, softplus_threshold, use_qk_l2norm)
+    _run(inputs, pool, pool, out, scale, options=options, indices=indices, starts=cu_seqlens)
     if pool is not state:
         state.copy_(pool)
     torch.autograd.graph.increment_version(state)
     return out
 
 
-def _scan_results(*arguments: Any) -> tuple[Tensor, ...]:
-    *inputs, state, reset, _ = arguments
-    batch, steps, _, keys = leading("q", inputs[2], "B, T, H, K", FLOATS)
-    _check_inputs(inputs, state, batch)
-    expect("reset", reset, (batch, steps), FLAGS, state.device)
-    v = inputs[4]
-    saved = (batch, torch.sym_max(steps - 1, 0) // CHUNK, v.shape[2] * keys, v.shape[3])
-    return v.new_empty(v.shape), state.new_empty(state.shape), state.new_empty(saved)
-
-
-def _run_scan(*arguments: Any) -> tuple[Tensor, ...]:
-    results = out, final, saved = _scan_results(*arguments)
-    *inputs, state, reset, scale = arguments
-    _run(inputs, state, final, out, scale, reset=reset, saved=saved)
-    return results
-
-
-def _run_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    *inputs, state, reset, saved, out, final, scale = arguments
-    q, v = inputs[2], inputs[4]
-    whole = state_gradient, v_gradient = state.new_empty(state.shape), v.new_empty(v.shape)
-    out = v.new_zeros(v.shape) if out is None else out
+def _scan_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    *inputs, state, reset, scale, saved, out, final = arguments
+    a_log, dt_bias, q, k, v, a, b, _ = gradients = tuple(map(blank, (*inputs, state)))
+    if state.is_meta:
+        return gradients
+    out, whole = v.new_zeros(v.shape) if out is None else out, (gradients[-1], v)
     parts = _run(inputs, state, final, out, scale, reset=reset, saved=saved, gradients=whole)
     assert parts is not None
     heads, keys = q.shape[2:]
@@ -222,44 +173,38 @@ def _run_backward(*arguments: Any) -> tuple[Tensor, ...]:
     queries_and_keys = parts[..., : 2 * keys]
     if heads != v.shape[2]:
         queries_and_keys = queries_and_keys.unflatten(2, (heads, v.shape[2] // heads)).sum(3)
-    a, b, a_log = parts[..., 2 * keys :].unbind(-1)
-    found = (a_log.sum((0, 1)), a.sum((0, 1)), *queries_and_keys.split(keys, -1), None, a, b)
-    gradients = [
-        v_gradient if part is None else x.new_empty(x.shape).copy_(part)
-        for x, part in zip(inputs, found, strict=True)
-    ]
-    return *gradients, state_gradient
+    of_a, of_b, of_a_log = parts[..., 2 * keys :].unbind(-1)
+    found = (of_a_log.sum((0, 1)), of_a.sum((0, 1)), *queries_and_keys.split(keys, -1), of_a, of_b)
+    for gradient, part in zip((a_log, dt_bias, q, k, a, b), found, strict=True):
+        gradient.copy_(part)
+    return gradients
 
 
-def _keep(ctx: Any, inputs: Any, output: Any) -> None:
-    ctx.mark_non_differentiable(output[2])
-    ctx.save_for_backward(*inputs[:-1], output[2])
-    ctx.scale = inputs[-1]
+@or_reference(reference.gated_delta_scan)
+@define(_scan_backward, of="A_log dt_bias q k v a b state", outputs=2)
+def gated_delta_scan(
+    A_log: Tensor,
+    dt_bias: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    state: Tensor,
+    reset: Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`gated_delta_update` with its defaults, and a gradient for every input. Gives (out, state).
 
-
-def _gradient(ctx: Any, out: Tensor | None, final: Tensor | None, _: None) -> tuple[Any, ...]:
-    return *_backward(*ctx.saved_tensors, out, final, ctx.scale), None, None
-
-
-_INPUTS = "Tensor A_log, Tensor dt_bias, Tensor q, Tensor k, Tensor v, Tensor a, Tensor b"
-_update = define(
-    f"gated_delta_update({_INPUTS}, Tensor(a!) state, Tensor indices, Tensor? cu_seqlens,"
-    " float? scale, float softplus_beta, float softplus_threshold, bool use_qk_l2norm) -> Tensor",
-    _run_update,
-    _update_result,
-)
-_scan = define(
-    f"gated_delta_scan({_INPUTS}, Tensor state, Tensor? reset, float? scale)"
-    " -> (Tensor, Tensor, Tensor)",
-    _run_scan,
-    _scan_results,
-)
-_backward = define(
-    f"_gated_delta_backward({_INPUTS}, Tensor state, Tensor? reset, Tensor saved,"
-    " Tensor? out_gradient, Tensor? final_gradient, float? scale)"
-    f" -> ({', '.join(['Tensor'] * 8)})",
-    _run_backward,
-    lambda *arguments: tuple(x.new_empty(x.shape) for x in arguments[:8]),
-)
-without_gradient(_update)
-with_gradient(_scan, _keep, _gradient)
+    `state` is (B, HV, K, V) and is left as it is. `reset` (B, T) zeroes it before a step.
+    """
+    inputs = (A_log, dt_bias, q, k, v, a, b)
+    batch, steps, _, keys = leading("q", q, "B, T, H, K", FLOATS)
+    _check_inputs(inputs, state, batch)
+    expect("reset", reset, (batch, steps), FLAGS, state.device)
+    later_chunks = torch.sym_max(steps - 1, 0) // CHUNK
+    saved = state.new_empty((batch, later_chunks, v.shape[2] * keys, v.shape[3]))
+    out, final = blank(v), blank(state)
+    if not out.is_meta:
+        _run(inputs, state, final, out, scale, reset=reset, saved=saved)
+    return out, final, saved

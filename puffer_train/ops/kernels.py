@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Sequence
 from functools import cache
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -22,17 +23,19 @@ TYPES = {
 CUDA_NAMES = {torch.float32: "float", torch.bfloat16: "bf16", torch.float16: "f16"}
 WARP = 32
 
+MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
+
 
 def uses_cuda(tensor: Tensor) -> bool:
     return tensor.is_cuda
 
 
-def is_capturing(tensor: Tensor) -> bool:
-    """Whether work is being recorded into a CUDA graph, so that the host cannot read a value."""
+def can_read(tensor: Tensor) -> bool:
+    """The host cannot read a value on the meta device, or while a CUDA graph is recorded."""
     if not tensor.is_cuda:
-        return False
+        return not tensor.is_meta
     with torch.cuda.device(tensor.device):
-        return torch.cuda.is_current_stream_capturing()
+        return not torch.cuda.is_current_stream_capturing()
 
 
 def parts_of(count: int, size: int) -> int:
@@ -43,9 +46,14 @@ def power_of_two_above(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
-def dense_rows(tensor: Tensor) -> Tensor:
+def dense_rows(tensor: MaybeTensor) -> MaybeTensor:
     """With its last dimension contiguous; a copy only if it is not."""
-    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+    return tensor if tensor is None or tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def blank(tensor: Tensor) -> Tensor:
+    """Contiguous, unlike `torch.empty_like`."""
+    return tensor.new_empty(tensor.shape)
 
 
 def vector_width(wanted: int, width: int, tensors: Sequence[Tensor | None]) -> int:

@@ -1,46 +1,42 @@
-"""Defining an operator: its entry in `torch.library`, and the checks that its kernels trust.
+"""Makes a PyTorch operator of one function, which checks its arguments, allocates and launches.
 
+The function is also the operator's fake form, so on the meta device it must not launch.
 `torch.library.custom_op` would do, but it imports dynamo.
 """
 
 import functools
+import inspect
+import re
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor
 
 from puffer_train.backend import cpu, cuda
-from puffer_train.core.errors import UsageError
 from puffer_train.core.notes import note
-from puffer_train.ops import reference
 
 _LIBRARY = torch.library.Library("puffer", "DEF")
 
 Function = Callable[..., Any]
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-
-FLOAT32 = (torch.float32,)
-FLOATS = (torch.float32, torch.bfloat16)
-LOGITS = (*FLOATS, torch.float16)
-INDICES = (torch.int32, torch.int64)
-FLAGS = (torch.bool,)
+Definition = TypeVar("Definition", bound=Function)
 
 
-def or_reference(operator: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Where the kernels cannot run, the reference of the same name does, with a note."""
-    definition: Callable[Arguments, Result] = getattr(reference, operator.__name__)
-    first_name = operator.__code__.co_varnames[0]
+def or_reference(definition: Definition) -> Callable[[Function], Definition]:
+    """Where the kernels cannot run, `definition` does, with a note. It gives the signature."""
+    first_name = next(iter(inspect.signature(definition).parameters))
 
-    @functools.wraps(operator)
-    def either(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        first = args[0] if args else kwargs.get(first_name)
-        if isinstance(first, torch.Tensor) and _lacks_kernels(first.device):
-            return definition(*args, **kwargs)
-        return operator(*args, **kwargs)
+    def decorate(operator: Function) -> Definition:
+        @functools.wraps(operator)
+        def either(*args: Any, **kwargs: Any) -> Any:
+            first = args[0] if args else kwargs.get(first_name)
+            if isinstance(first, torch.Tensor) and _lacks_kernels(first.device):
+                return definition(*args, **kwargs)
+            return operator(*args, **kwargs)
 
-    return either
+        either.__wrapped__ = definition
+        return cast(Definition, either)
+
+    return decorate
 
 
 @functools.cache
@@ -59,90 +55,75 @@ def _lacks_kernels(device: torch.device) -> bool:
 _lacks_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def define(schema: str, run: Function, allocate: Function) -> Any:
-    """Make `torch.ops.puffer.NAME`. `allocate` checks the arguments and gives empty results."""
+def define(
+    backward: Function | None = None, of: str = "", outputs: int = 1, *, mutates: str = ""
+) -> Callable[[Function], Function]:
+    """The function's annotations are the schema. `of` and `mutates` list some of its arguments.
+
+    Its first `outputs` results have a gradient. If it has more, the last is kept from the caller.
+    `backward` takes the arguments, then that last result, then the outputs' gradients, of which an
+    unused one is None. It returns the gradients `of` the arguments named. Tensors come first.
+    """
+
+    def decorate(forward: Function) -> Function:
+        schema = torch.library.infer_schema(forward, mutates_args=mutates.split())
+        operator = _register(f"{forward.__name__.lstrip('_')}_forward{schema}", forward)
+        if backward is None:
+            _LIBRARY.impl(operator, torch.library.fallthrough_kernel, "Autograd")
+        else:
+            _add_gradient(operator, backward, of.split(), outputs)
+        last = len(operator._schema.returns) - 1
+
+        @functools.wraps(forward)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            results = operator(*args, **kwargs)
+            if last < outputs:
+                return results
+            return results[0] if last == 1 else results[:last]
+
+        return call
+
+    return decorate
+
+
+def _register(schema: str, function: Function) -> Any:
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    _LIBRARY.impl(name, allocate, "Meta")
+    for key in ("CompositeExplicitAutograd", "Meta"):
+        _LIBRARY.impl(name, function, key)
     return getattr(torch.ops.puffer, name).default
 
 
-def without_gradient(operator: Any) -> None:
-    """Its results never require a gradient, whatever its inputs do."""
-    _LIBRARY.impl(operator, torch.library.fallthrough_kernel, "Autograd")
+def _add_gradient(operator: Any, function: Function, learned: Sequence[str], outputs: int) -> None:
+    """The backward pass is an operator too, so that torch.compile need not look inside it."""
+    name = operator.name().removeprefix("puffer::").removesuffix("_forward")
+    arguments, saves = operator._schema.arguments, len(operator._schema.returns) > outputs
+    own_arguments = re.split(r"[()]", str(operator._schema))[1]
+    declared = [re.sub(r"=[^,]*", "", own_arguments), *["Tensor saved"] * saves]  # no defaults
+    declared += [f"Tensor? gradient{number}" for number in range(outputs)]
+    results = ", ".join("Tensor" for _ in learned)
+    backward = _register(f"{name}_backward({', '.join(declared)}) -> ({results})", function)
+    tensors = sum("Tensor" in str(argument.type) for argument in arguments)
+    places = [[argument.name for argument in arguments].index(name) for name in learned]
 
+    def keep(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.set_materialize_grads(False)  # which saves filling an unused gradient with zeros
+        rest = output[outputs:] if saves else ()
+        ctx.mark_non_differentiable(*rest)
+        ctx.save_for_backward(*inputs[:tensors], *rest[-1:])
+        ctx.constants = inputs[tensors:]
 
-def with_gradient(operator: Any, keep: Function, backward: Function) -> None:
-    """`keep(ctx, inputs, output)` saves what `backward(ctx, *gradients)` needs.
-
-    The gradient of a result that nothing used is None, which saves filling it with zeros.
-    """
-
-    def setup(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.set_materialize_grads(False)
-        keep(ctx, inputs, output)
-
-    def once(ctx: Any, *gradients: torch.Tensor | None) -> Any:
+    def gradients(ctx: Any, *upstream: torch.Tensor | None) -> tuple[Any, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError(
-                f"{operator.name()} has no second derivative. "
+                f"puffer::{name} has no second derivative. "
                 "Use puffer_train.ops.reference with create_graph=True."
             )
-        if all(gradient is None for gradient in gradients):
-            return (None,) * len(ctx.needs_input_grad)
-        return backward(ctx, *gradients)
+        found = [None] * len(arguments)
+        if any(gradient is not None for gradient in upstream):
+            kept = ctx.saved_tensors
+            own = backward(*kept[:tensors], *ctx.constants, *kept[tensors:], *upstream[:outputs])
+            for place, gradient in zip(places, own if len(places) > 1 else [own], strict=True):
+                found[place] = None if kept[place] is None else gradient
+        return tuple(found)
 
-    torch.library.register_autograd(operator, once, setup_context=setup, lib=_LIBRARY)
-
-
-def _names(dtypes: Sequence[torch.dtype]) -> str:
-    return " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
-
-
-def leading(
-    name: str, tensor: Tensor, shape: str, dtypes: Sequence[torch.dtype]
-) -> tuple[int, ...]:
-    """Check the argument that sets the sizes and the device, and give its shape.
-
-    `shape` names the dimensions, as in "B, T, H"; "..., V" takes any number of leading ones.
-    """
-    dimensions = tensor.dim()
-    if dimensions == 0 or (dimensions != shape.count(",") + 1 and shape[0] != "."):
-        raise UsageError(f"{name} must have the shape ({shape}), not {tuple(tensor.shape)}")
-    if tensor.dtype not in dtypes:
-        raise UsageError(f"{name} must be {_names(dtypes)}, not {_names([tensor.dtype])}")
-    return tensor.shape
-
-
-def expect(
-    name: str,
-    tensor: Tensor | None,
-    shape: Sequence[int],
-    dtypes: Sequence[torch.dtype],
-    device: torch.device,
-) -> None:
-    """None passes."""
-    if tensor is None:
-        return
-    if tensor.shape != shape:
-        raise UsageError(f"{name} must have the shape {tuple(shape)}, not {tuple(tensor.shape)}")
-    if tensor.dtype not in dtypes:
-        raise UsageError(f"{name} must be {_names(dtypes)}, not {_names([tensor.dtype])}")
-    if tensor.device != device:
-        raise UsageError(f"{name} is on {tensor.device}, but must be on {device} with the others")
-
-
-def expect_scalar(
-    name: str, tensor: Tensor | None, dtypes: Sequence[torch.dtype], device: torch.device
-) -> None:
-    """One element, under any number of dimensions."""
-    if tensor is not None:
-        expect(name, tensor, (1,) * tensor.dim(), dtypes, device)
-
-
-def expect_writable(name: str, tensor: Tensor) -> None:
-    strides = tensor.stride()
-    if 0 in strides and any(
-        stride == 0 and size > 1 for size, stride in zip(tensor.shape, strides, strict=True)
-    ):
-        raise UsageError(f"{name} is written to, so it cannot be an expanded tensor")
+    torch.library.register_autograd(operator, gradients, setup_context=keep, lib=_LIBRARY)

@@ -8,20 +8,18 @@ import torch
 from torch import Tensor
 
 from puffer_train.core.errors import UsageError
-from puffer_train.ops import kernels
-from puffer_train.ops.kernels import WARP, Call, dense_rows, parts_of, power_of_two_above
-from puffer_train.ops.library import (
+from puffer_train.ops import kernels, reference
+from puffer_train.ops.checks import (
     FLAGS,
     INDICES,
     LOGITS,
-    define,
     expect,
     expect_scalar,
     expect_writable,
     leading,
-    or_reference,
-    without_gradient,
 )
+from puffer_train.ops.kernels import WARP, Call, dense_rows, parts_of, power_of_two_above
+from puffer_train.ops.library import define, or_reference
 
 ACTIONS = (torch.float32, torch.float64, *INDICES)
 _MOST_ACTIONS = 2**24  # an index passes through float32
@@ -86,7 +84,7 @@ class Heads:
 describe_heads = cache(Heads)
 
 
-@or_reference
+@or_reference(reference.sample_logits)
 def sample_logits(
     logits: Tensor,
     value: Tensor,
@@ -108,7 +106,7 @@ def sample_logits(
     _sample(logits, value, *outputs, _signed(seed), offset, heads, None, None, first_row, False)
 
 
-@or_reference
+@or_reference(reference.sample_actions)
 def sample_actions(
     head: Tensor,
     value: Tensor,
@@ -137,7 +135,8 @@ def _signed(seed: int) -> int:
     return seed - 2**64 if seed >= 2**63 else seed
 
 
-def _check(
+@define(mutates="actions logprobs value_out offset")
+def _sample(
     head: Tensor,
     value: Tensor,
     actions: Tensor,
@@ -161,28 +160,12 @@ def _check(
     expect_scalar("offset", offset, (torch.int64,), device)
     if first_row < 0:
         raise UsageError(f"first_row must be 0 or more, not {first_row}")
-
-
-def _run(
-    head: Tensor,
-    value: Tensor,
-    actions: Tensor,
-    logprobs: Tensor,
-    value_out: Tensor,
-    seed: int,
-    offset: Tensor,
-    heads: Sequence[int],
-    log_std: Tensor | None,
-    masks: Tensor | None,
-    first_row: int,
-    greedy: bool,
-) -> None:
+    if head.is_meta:
+        return
     outputs = (actions, logprobs, value_out)
-    _check(head, value, *outputs, seed, offset, heads, log_std, masks, first_row, greedy)
-    rows, size = head.shape
-    layout, on_gpu = describe_heads(tuple(heads), size), kernels.uses_cuda(head)
+    layout, on_gpu = describe_heads(tuple(heads), head.shape[1]), kernels.uses_cuda(head)
     if layout.wide:
-        head, masks = dense_rows(head), None if masks is None else dense_rows(masks)
+        head, masks = dense_rows(head), dense_rows(masks)
     ticket = _tickets.setdefault(offset.data_ptr(), len(_tickets)) % _TICKETS if on_gpu else 0
     call = Call(
         (head, value, log_std, masks, *outputs, offset),
@@ -194,13 +177,3 @@ def _run(
     else:
         call.on_cpu("sample_wide" if layout.wide else "sample_narrow")
     torch.autograd.graph.increment_version((*outputs, offset))
-
-
-_sample = define(
-    "sample_actions(Tensor head, Tensor value, Tensor(a!) actions, Tensor(b!) logprobs,"
-    " Tensor(c!) value_out, SymInt seed, Tensor(d!) offset, SymInt[] heads, Tensor? log_std,"
-    " Tensor? masks, SymInt first_row, bool greedy) -> ()",
-    _run,
-    _check,
-)
-without_gradient(_sample)
