@@ -1,4 +1,4 @@
-"""Builds the CPU extension, and puts the games, configs and kernel sources into the wheel.
+"""Builds the CPU extension, and puts the BUNDLED folders into the wheel.
 
 Sources are found by where they lie:
 
@@ -29,7 +29,7 @@ from setuptools.command.build_py import build_py
 
 STRICT = os.environ.get("PUFFER_WERROR") == "1"
 SOURCES = Path("csrc/cpu")
-BUNDLED = ("csrc", "envs", "configs")
+BUNDLED = ("csrc", "envs", "configs", "benchmarks")
 FAILURE_FILE = "_native_failure.txt"  # read by puffer_train/backend/cpu.py
 
 FLAGS = ["-std=c++17", "-O3", "-fPIC", "-pthread", "-fvisibility=hidden", "-fno-math-errno"]
@@ -174,7 +174,7 @@ class BuildPackage(build_py):
         bundled = Path(self.build_lib, "puffer_train", "bundled")
         shutil.rmtree(bundled, ignore_errors=True)
         for folder in BUNDLED:
-            shutil.copytree(folder, bundled / folder)
+            shutil.copytree(folder, bundled / folder, ignore=shutil.ignore_patterns("__pycache__"))
 
 
 setup(

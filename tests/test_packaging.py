@@ -25,8 +25,15 @@ def test_an_install_from_git_trains_breakout_from_another_folder(tmp_path):
         check=True,
     )
     assert json.loads(result.stdout)["engine"] == "fused"
-    for carried in ("envs/breakout.h", "csrc/cuda/game.cu", "configs/default.ini"):
+    for carried in (
+        "envs/breakout.h",
+        "csrc/cuda/game.cu",
+        "configs/default.ini",
+        "benchmarks/sb3.py",
+    ):
         assert (site / "puffer_train" / "bundled" / carried).is_file()
+    race = [site / "bin" / "puffer", "bench", "sb3", "--help"]
+    subprocess.run(race, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, check=True)
 
 
 def test_no_class_name_is_used_twice():

@@ -4,10 +4,9 @@ import argparse
 import contextlib
 import json
 import os
-import subprocess
 import sys
 import tempfile
-import threading
+from subprocess import PIPE, Popen
 from typing import Any
 
 from puffer_train.bench.measuring import (
@@ -39,28 +38,15 @@ def show(result: dict[str, Any]) -> None:
 
 def _speed(arguments: list[str]) -> float:
     screen, terminal = os.openpty()
-
-    def drain() -> None:
-        with contextlib.suppress(OSError):
-            while os.read(screen, 1 << 16):
-                pass
-
-    reader = threading.Thread(target=drain)
-    reader.start()
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            command = [sys.executable, "-m", "puffer_train", "train", "--json", "--run-dir", folder]
-            output = subprocess.run(
-                [*command, *arguments],
-                stdout=subprocess.PIPE,
-                stderr=terminal,
-                env=os.environ | {"TERM": "xterm-256color", "PYTHONUTF8": "1"},
-                check=False,
-            ).stdout
-    finally:
-        os.close(terminal)
-        reader.join()
-        os.close(screen)
+    variables = os.environ | {"TERM": "xterm-256color", "PYTHONUTF8": "1"}
+    with tempfile.TemporaryDirectory() as folder, os.fdopen(screen, "rb", 0) as shown:
+        command = [sys.executable, "-m", "puffer_train", "train", "--json", "--run-dir", folder]
+        with Popen([*command, *arguments], stdout=PIPE, stderr=terminal, env=variables) as run:
+            os.close(terminal)
+            with contextlib.suppress(OSError):  # how a terminal says that its last writer has gone
+                while shown.read(1 << 16):
+                    pass
+            output = run.communicate()[0]
     result = json.loads(output or '{"error": "it crashed"}')
     if "error" in result:
         raise RunError(f"the run failed: {result['error']}")

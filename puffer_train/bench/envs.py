@@ -3,20 +3,15 @@
 import argparse
 from typing import Any
 
+import gymnasium
 import torch
 
 from puffer_train.backend import cpu, graphs
+from puffer_train.backend.devices import choose_device
 from puffer_train.bench import players
-from puffer_train.bench.measuring import (
-    Work,
-    calls_that_fill,
-    seconds_a_call,
-    spread,
-    spread_text,
-)
+from puffer_train.bench.measuring import Work, calls_that_fill, seconds_a_call, spread, spread_text
 from puffer_train.cli import flags
 from puffer_train.core.environment import EnvOptions
-from puffer_train.core.errors import UsageError
 from puffer_train.environments.recipe import bundled_names
 from puffer_train.games.environment import NativeEnvironment
 from puffer_train.report.text import count, rounded
@@ -55,10 +50,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    if args.device == "cuda" and not torch.cuda.is_available():
-        raise UsageError("torch sees no CUDA device. Leave out --device, or write --device cpu.")
-    present = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
-    devices = [torch.device(name) for name in ([args.device] if args.device else present)]
+    devices = [choose_device(args.device or "auto")]
+    if not args.device and devices[0].type == "cuda":
+        devices.insert(0, torch.device("cpu"))
     games = args.games or bundled_names()
     if args.calibrate:
         rows = [calibrate(row, args.calibrate, d) for d in devices for row in CALIBRATION]
@@ -99,14 +93,9 @@ def show(result: dict[str, Any]) -> None:
 def calibrate(row: tuple[str, int, float, float], games: int, device: torch.device) -> Any:
     """One row of CALIBRATION, played."""
     name, frameskip, score, frames = row
-    player = {"stay": players.idle_player, "random": players.random_player}.get(name)
-    means = players.first_episodes(
-        "breakout",
-        player or players.breakout_tracker(float(name.split()[1])),
-        games,
-        device,
-        {"frameskip": frameskip},
-    )
+    simple = {"stay": players.idle_player, "random": players.random_player}.get(name)
+    player = simple or players.breakout_tracker(float(name.split()[1]))
+    means = players.first_episodes("breakout", player, games, device, {"frameskip": frameskip})
     expected = {"score": score, "frames": frames}
     errors = [abs(means[key] - value) / (value or 1) for key, value in expected.items()]
     played = {"device": device.type, "player": name, "frameskip": frameskip, "games": games}
@@ -155,8 +144,7 @@ def _replay_rate(environment: NativeEnvironment, random: torch.Generator) -> flo
         for rows in actions:
             environment.step(rows)
 
-    on_gpu = environment.device.type == "cuda"
-    play = graphs.capture(replay) if on_gpu else replay
+    play = graphs.capture(replay) if environment.device.type == "cuda" else replay
 
     def play_and_wait() -> None:
         play()
@@ -166,8 +154,6 @@ def _replay_rate(environment: NativeEnvironment, random: torch.Generator) -> flo
 
 
 def _gymnasium_speed() -> dict[str, float]:
-    import gymnasium
-
     environment, rates = gymnasium.make("CartPole-v1"), []
     environment.action_space.seed(0)
     actions = [int(environment.action_space.sample()) for _ in range(1000)]

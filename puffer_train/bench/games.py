@@ -4,11 +4,7 @@ import argparse
 import statistics
 from typing import Any
 
-from puffer_train.bench.measuring import (
-    add_seed_arguments,
-    bare_trainer,
-    seeds_of,
-)
+from puffer_train.bench.measuring import add_seed_arguments, bare_trainer, seeds_of
 from puffer_train.cli import flags
 from puffer_train.config import Config, load_config
 from puffer_train.core.errors import UsageError

@@ -6,6 +6,9 @@ import os
 import sys
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
+
+import torch.distributed as dist
 
 from puffer_train.bench.measuring import (
     add_pair_arguments,
@@ -18,6 +21,7 @@ from puffer_train.bench.measuring import (
 from puffer_train.cli import flags
 from puffer_train.config import load_config
 from puffer_train.core.errors import UsageError
+from puffer_train.runs.ranks import leave_at_exit
 
 add_arguments = add_pair_arguments
 
@@ -51,21 +55,11 @@ def show(result: dict[str, Any]) -> None:
 
 @contextlib.contextmanager
 def _as_under_torchrun() -> Iterator[None]:
-    import torch.distributed as dist
-
-    from puffer_train.runs.ranks import leave_at_exit
-
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     variables = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}
     variables |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-    before = dict(os.environ)
-    os.environ.update(variables)
-    try:
+    with mock.patch.dict(os.environ, variables):
         if not dist.is_initialized():
             dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
             leave_at_exit()
         yield
-    finally:
-        for name in variables:
-            del os.environ[name]
-        os.environ.update(before)

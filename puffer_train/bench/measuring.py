@@ -1,15 +1,17 @@
 """How every benchmark trains, times, repeats over seeds and sums up."""
 
 import argparse
+import contextlib
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import psutil
 
 from puffer_train.cli import flags
 from puffer_train.config import Config
+from puffer_train.core import notes
 from puffer_train.report.text import listing, rounded
 
 if TYPE_CHECKING:
@@ -18,10 +20,16 @@ if TYPE_CHECKING:
 Work = Callable[[], Any]
 
 
-def bare_trainer(config: Config) -> "Trainer":
+@contextlib.contextmanager
+def bare_trainer(config: Config) -> Iterator["Trainer"]:
+    """A benchmark scores the last policy itself, so it does not care that episode_return lags."""
     from puffer_train.trainer import Trainer
 
-    return Trainer(config, reporters=[], run_folder=False)
+    with (
+        notes.only(lambda _, topic: topic != "lag"),
+        Trainer(config, reporters=[], run_folder=False) as trainer,
+    ):
+        yield trainer
 
 
 def steps_per_second(config: Config) -> float:

@@ -12,14 +12,10 @@ from torch import Tensor
 
 from puffer_train import ops
 from puffer_train.backend import cpu, graphs
-from puffer_train.bench.measuring import (
-    Work,
-    calls_that_fill,
-    seconds_a_call,
-    spread,
-)
+from puffer_train.backend.devices import choose_device
+from puffer_train.bench.measuring import Work, calls_that_fill, seconds_a_call, spread
 from puffer_train.cli import flags
-from puffer_train.core.errors import RunError, UsageError
+from puffer_train.core.errors import RunError
 
 PASSES = ("forward", "forward + backward")
 _BEYOND_THE_CACHE = 256 * 2**20  # bytes
@@ -56,6 +52,10 @@ class Inputs:
 
     def indices(self, count: int, *shape: int) -> Tensor:
         return torch.randint(count, shape, device=self.device)
+
+    def mingru(self, draw: Callable[..., Tensor], *rows: int) -> Arguments:
+        combined, state = draw(*rows, 3 * H), self.floats(rows[0], H)
+        return {"combined": combined, "state": state, "reset": self.resets(*rows)}
 
     def sampling(self, count: int) -> Arguments:
         return {
@@ -112,117 +112,73 @@ class Inputs:
         return inputs | {"reset": self.resets(*rows)}
 
 
-@dataclass(frozen=True)
-class Case:
-    operator: str
-    draw: Callable[[Inputs], Arguments]
-    # Microseconds on an H100 in bfloat16: forward, then forward and backward.
-    targets: tuple[float | None, float | None] = (None, None)
-    # For the cases that memory bounds: which argument is moved, and how often in each pass.
-    traffic: tuple[str, int, int] | None = None
-
-
-CASES = {
-    "mingru_scan": Case(
-        "mingru_scan",
-        lambda x: {
-            "combined": x.learned(*x.sequences, 3 * H),
-            "state": x.floats(x.sequences[0], H),
-            "reset": x.resets(*x.sequences),
-        },
-        (19, 19 + 32),
-    ),
-    "rmsnorm": Case(
-        "rmsnorm",
-        lambda x: {"x": x.learned(B, T, H), "weight": x.learned(H), "eps": 1e-5},
-        (10, 10 + 18),
-    ),
-    "mingru_gate": Case(
-        "mingru_gate",
-        lambda x: {
-            "state": x.floats(AGENTS, H),
-            "combined": x.stream(AGENTS, 3 * H),
-            "reset": x.resets(AGENTS),
-        },
-        (4.0, None),
-    ),
-    "sample_logits": Case("sample_logits", lambda x: x.sampling(4), (2.7, None)),
-    "sample_logits_4096": Case("sample_logits", lambda x: x.sampling(4096)),
-    "fused_ppo_loss": Case("fused_ppo_loss", lambda x: x.loss(B, 4), (None, 7)),
-    "fused_ppo_loss_4096": Case("fused_ppo_loss", lambda x: x.loss(64, 4096)),
-    "advantages": Case(
-        "advantages",
-        lambda x: {
-            **{name: x.floats(AGENTS, T) for name in ("rewards", "values", "next_values")},
-            "ended": x.resets(AGENTS, T),
-            "gamma": 0.99,
-            "gae_lambda": 0.95,
-        },
-    ),
-    "log_coeffs_and_values": Case(
-        "log_coeffs_and_values",
-        lambda x: {"gate": x.learned(B, T, H), "hidden": x.learned(B, T, H)},
-    ),
-    "fused_scan": Case(
-        "fused_scan",
-        lambda x: {
-            "log_coeffs": x.stream(*x.sequences, H).abs().neg().requires_grad_(),
-            "log_values": x.learned(*x.sequences, H),
-            "state": x.floats(x.sequences[0], 1, H).abs(),
-        },
-    ),
-    "logcumsumexp": Case("logcumsumexp", lambda x: {"x": x.learned(*x.sequences, H)}),
-    "batch_invariant_logp": Case(
-        "batch_invariant_logp", lambda x: x.logp(128_256), traffic=("logits", 1, 3)
-    ),
-    "batch_invariant_logp_50257": Case(
-        "batch_invariant_logp", lambda x: x.logp(50_257), traffic=("logits", 1, 3)
-    ),
-    "gated_delta_update": Case("gated_delta_update", Inputs.decoding, traffic=("state", 2, 0)),
-    "gated_delta_scan": Case("gated_delta_scan", Inputs.delta_training),
+# A case is named for its operator, and for a size where there are several.
+CASES: dict[str, Callable[[Inputs], Arguments]] = {
+    "mingru_scan": lambda x: x.mingru(x.learned, *x.sequences),
+    "rmsnorm": lambda x: {"x": x.learned(B, T, H), "weight": x.learned(H), "eps": 1e-5},
+    "mingru_gate": lambda x: x.mingru(x.stream, AGENTS),
+    "sample_logits": lambda x: x.sampling(4),
+    "sample_logits_4096": lambda x: x.sampling(4096),
+    "fused_ppo_loss": lambda x: x.loss(B, 4),
+    "fused_ppo_loss_4096": lambda x: x.loss(64, 4096),
+    "advantages": lambda x: {
+        **{name: x.floats(AGENTS, T) for name in ("rewards", "values", "next_values")},
+        "ended": x.resets(AGENTS, T),
+        "gamma": 0.99,
+        "gae_lambda": 0.95,
+    },
+    "log_coeffs_and_values": lambda x: {"gate": x.learned(B, T, H), "hidden": x.learned(B, T, H)},
+    "fused_scan": lambda x: {
+        "log_coeffs": x.stream(*x.sequences, H).abs().neg().requires_grad_(),
+        "log_values": x.learned(*x.sequences, H),
+        "state": x.floats(x.sequences[0], 1, H).abs(),
+    },
+    "logcumsumexp": lambda x: {"x": x.learned(*x.sequences, H)},
+    "batch_invariant_logp": lambda x: x.logp(128_256),
+    "batch_invariant_logp_50257": lambda x: x.logp(50_257),
+    "gated_delta_update": Inputs.decoding,
+    "gated_delta_scan": Inputs.delta_training,
 }
+# Microseconds on an H100 in bfloat16, for each of PASSES.
+_TARGETS: dict[str, tuple[float | None, ...]] = {
+    "mingru_scan": (19, 19 + 32),
+    "rmsnorm": (10, 10 + 18),
+    "mingru_gate": (4.0,),
+    "sample_logits": (2.7,),
+    "fused_ppo_loss": (None, 7),
+}
+# For the operators that memory bounds: which argument is moved, and how often in each of PASSES.
+_TRAFFIC = {"batch_invariant_logp": ("logits", (1, 3)), "gated_delta_update": ("state", (2,))}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}")
-    parser.add_argument("--device", default="auto", choices=["auto", "cpu", "cuda"])
-    parser.add_argument(
-        "--dtype", choices=["float32", "bfloat16"], help="(default: bfloat16 on a GPU alone)"
-    )
-    parser.add_argument(
+    add = parser.add_argument
+    add("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}")
+    add("--device", default="auto", choices=["auto", "cpu", "cuda"])
+    add("--dtype", choices=["float32", "bfloat16"], help="(default: bfloat16 on a GPU alone)")
+    add(
         "--baselines",
         nargs="*",
         default=["eager"],
         choices=["eager", "compiled"],
         help="forms of the reference; `compiled` takes minutes to build (default: eager)",
     )
-    parser.add_argument(
-        "--repeats", type=flags.count, default=7, help="timings of each (default: 7)"
-    )
-    parser.add_argument(
-        "--steps",
-        type=flags.count,
-        default=T,
-        help=f"of the scans; fewer compile sooner (default: {T})",
-    )
-    parser.add_argument(
-        "--cold", action="store_true", help="go round many inputs, so that none stays in the cache"
-    )
+    add("--repeats", type=flags.count, default=7, help="timings of each (default: 7)")
+    add("--steps", type=flags.count, default=T, help=f"of the scans; fewer compile sooner ({T})")
+    add("--cold", action="store_true", help="go round many inputs, so that none stays in the cache")
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     names = flags.chosen(args.cases, CASES, "case")
-    on_gpu = args.device != "cpu" and torch.cuda.is_available()
-    if args.device == "cuda" and not on_gpu:
-        raise UsageError("torch sees no CUDA device. Use --device cpu.")
-    device = torch.device("cuda" if on_gpu else "cpu")
+    device = choose_device(args.device)
+    on_gpu = device.type == "cuda"
     dtype = args.dtype or ("bfloat16" if on_gpu else "float32")
     threads = cpu.set_threads(None)
     bandwidth = _copy_bandwidth(device, args.repeats)
     inputs, rows = Inputs(device, getattr(torch, dtype), not on_gpu, args.steps), []
     for name in names:
         print(f"timing {name}", file=sys.stderr)
-        rows += [{"case": name, **row} for row in _measure(CASES[name], inputs, args, bandwidth)]
+        rows += _measure(name, inputs, args, bandwidth)
     return {
         "hardware": torch.cuda.get_device_name() if on_gpu else f"{cpu.isa()} x {threads}",
         "dtype": dtype,
@@ -247,35 +203,33 @@ def show(result: dict[str, Any]) -> None:
         print(line.format(row["case"], row["pass"], kernel, limits, target, eager, compiled, share))
 
 
-def _measure(
-    case: Case, inputs: Inputs, args: argparse.Namespace, bandwidth: float
-) -> list[dict[str, Any]]:
+def _measure(case: str, inputs: Inputs, args: argparse.Namespace, bandwidth: float) -> list[Any]:
+    operator = case.rstrip("_0123456789")
     torch.manual_seed(0)
-    sets = [case.draw(inputs)]
+    sets = [CASES[case](inputs)]
     tensors = [x for x in sets[0].values() if isinstance(x, Tensor)]
     if args.cold:
         more = min(_BEYOND_THE_CACHE // sum(x.nbytes for x in tensors), 500)
-        sets += [case.draw(inputs) for _ in range(more)]
-    kernel, reference = getattr(ops, case.operator), getattr(ops.reference, case.operator)
+        sets += [CASES[case](inputs) for _ in range(more)]
+    kernel, reference = getattr(ops, operator), getattr(ops.reference, operator)
     forms = {"kernel": kernel} | ({"eager": reference} if "eager" in args.baselines else {})
     if "compiled" in args.baselines:
         torch.compiler.reset()
         forms["compiled"] = torch.compile(reference, fullgraph=True, dynamic=False)
-    results = _check(case.operator, kernel, reference, sets[0])
+    results = _check(operator, kernel, reference, sets[0])
 
     rows = []
-    has_targets = (
-        inputs.device.type == "cuda" and inputs.dtype == torch.bfloat16 and inputs.steps == T
-    )
+    as_on_h100 = (inputs.device.type, inputs.dtype, inputs.steps) == ("cuda", torch.bfloat16, T)
     for backward in range(1 + any(x.requires_grad for x in tensors)):
         upstream = torch.randn_like(results) if backward else None
-        row: dict[str, Any] = {"pass": PASSES[backward]}
-        row["target"] = case.targets[backward] if has_targets else None
+        target = _TARGETS[case][backward] if as_on_h100 and case in _TARGETS else None
+        row: dict[str, Any] = {"case": case, "pass": PASSES[backward], "target": target}
         for form, function in forms.items():
             work = [partial(_call, function, arguments, upstream) for arguments in sets]
             row[form] = _microseconds(work, inputs.device, args.repeats)
-        if case.traffic:
-            moved = sets[0][case.traffic[0]].nbytes * case.traffic[2 if backward else 1]
+        if operator in _TRAFFIC:
+            argument, times = _TRAFFIC[operator]
+            moved = sets[0][argument].nbytes * times[backward]
             row["share_of_copy"] = moved / (row["kernel"]["median"] * 1e-6) / bandwidth
         rows.append(row)
     return rows

@@ -83,13 +83,9 @@ def first_episodes(
         return NativeEnvironment(game, env_options)
 
     environment = open_worlds(agents)
-    # A CUDA graph can draw only from the device's own generator.
-    on_gpu = device.type == "cuda"
-    random = (
-        torch.cuda.default_generators[environment.worlds.get_device()]
-        if on_gpu
-        else torch.Generator()
-    )
+    on_gpu, random = device.type == "cuda", torch.Generator()
+    if on_gpu:  # a CUDA graph can draw only from the device's own generator
+        random = torch.cuda.default_generators[environment.worlds.get_device()]
     random.manual_seed(0)
 
     def some_steps() -> None:
@@ -97,14 +93,14 @@ def first_episodes(
             environment.step(player(environment, random))
 
     sums = torch.zeros_like(environment.totals[0])
-    play = graphs.capture(some_steps, []) if on_gpu else some_steps
     while True:
-        play()
-        environment.raise_fault()
-        playing = (environment.totals[:, 0] == 0).view(environment.num_worlds, -1).any(1)
-        count = int(playing.sum())
-        if count > environment.num_worlds // 2:
-            continue
+        play = graphs.capture(some_steps, []) if on_gpu else some_steps
+        count = environment.num_worlds
+        while count > environment.num_worlds // 2:
+            play()
+            environment.raise_fault()
+            playing = (environment.totals[:, 0] == 0).view(environment.num_worlds, -1).any(1)
+            count = int(playing.sum())
         sums += environment.totals.view(len(playing), -1, len(sums))[~playing].sum((0, 1))
         if not count:
             break
@@ -114,5 +110,4 @@ def first_episodes(
         rest.totals.copy_(environment.totals[playing.repeat_interleave(rest.agents_per_world)])
         rest.observe()
         environment = rest
-        play = graphs.capture(some_steps, []) if on_gpu else some_steps
     return dict(zip(TOTALS + environment.metric_names, (sums / sums[0]).tolist(), strict=True))

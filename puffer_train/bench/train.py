@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,6 @@ from puffer_train.cli import flags
 from puffer_train.config import Config, load_config
 from puffer_train.core import paths
 from puffer_train.core.environment import EnvOptions
-from puffer_train.core.extras import require
 from puffer_train.core.notes import note
 from puffer_train.environments.recipe import bundled_names
 from puffer_train.evaluation.scoring import evaluate
@@ -238,40 +238,6 @@ def _cpu_solve(setup: Setup) -> dict[str, Any]:
     }
 
 
-def _sb3(setup: Setup) -> dict[str, Any]:
-    """Its policy is as small as it can be made: one LSTM for both heads, and no other layers."""
-    contrib = require("sb3_contrib", extra="benchmarks", purpose="The comparison with sb3")
-    from stable_baselines3.common.env_util import make_vec_env
-
-    agents, horizon, minibatch_size, epochs, width = 128, 32, 1024, 2, 64
-    keys = {
-        "vec.total_agents": agents,
-        "policy.hidden_size": width,
-        "policy.num_layers": 1,
-        "policy.cell": "mingru",
-        "train.horizon": horizon,
-        "train.minibatch_size": minibatch_size,
-        "train.replay_ratio": epochs,
-        "train.total_timesteps": TIMED_STEPS,
-    }
-    ours = steps_per_second(setup.bundled("auto", "cartpole").replace(keys))
-    policy = {"lstm_hidden_size": width, "net_arch": []}
-    model = contrib.RecurrentPPO(
-        "MlpLstmPolicy",
-        make_vec_env("CartPole-v1", agents, seed=setup.seed),
-        n_steps=horizon,
-        batch_size=minibatch_size,
-        n_epochs=epochs,
-        policy_kwargs=policy | {"shared_lstm": True, "enable_critic_lstm": False},
-        seed=setup.seed,
-        device="cpu",
-    )
-    model.learn(1)  # an iteration to warm up
-    seconds = seconds_a_call(lambda: model.learn(TIMED_STEPS // 25))
-    theirs = model.num_timesteps / seconds
-    return {"our steps/s": ours, "RecurrentPPO's steps/s": theirs, "ratio": ours / theirs}
-
-
 CPU_PARTS: dict[str, Part] = {
     "arithmetic": _arithmetic,
     "engines": _engines,
@@ -279,7 +245,7 @@ CPU_PARTS: dict[str, Part] = {
     "bits": _cpu_bits,
     "agents": _cpu_agents,
     "solve": _cpu_solve,
-    "sb3": _sb3,
+    "sb3": lambda setup: import_module("puffer_train.bench.recurrent_ppo").compare(setup),
 }
 
 
@@ -331,16 +297,13 @@ def _limits(device: torch.device) -> dict[str, float]:
 
 
 def _widths(setup: Setup) -> dict[str, Any]:
-    keys = {"train.total_timesteps": 10_000_000}
-    return {
-        f"{width} × {layers}, {engine}, steps/s": steps_per_second(
-            setup.yardstick(
-                engine, keys | {"policy.hidden_size": width, "policy.num_layers": layers}
-            )
-        )
-        for width, layers in ((32, 2), (64, 2), (64, 4), (128, 2), (128, 4))
-        for engine in ENGINES
-    }
+    found = {}
+    for width, layers in ((32, 2), (64, 2), (64, 4), (128, 2), (128, 4)):
+        keys = {"policy.hidden_size": width, "policy.num_layers": layers}
+        for engine in ENGINES:
+            config = setup.yardstick(engine, keys | {"train.total_timesteps": 10_000_000})
+            found[f"{width} × {layers}, {engine}, steps/s"] = steps_per_second(config)
+    return found
 
 
 def _games(setup: Setup) -> dict[str, Any]:
@@ -379,11 +342,10 @@ def _startup(setup: Setup) -> dict[str, Any]:
         def output(*arguments: str) -> str:
             # The driver keeps NVRTC's results too, which would make a cold start look warm.
             caches = {"PUFFER_CACHE": f"{folder}/ours", "CUDA_CACHE_PATH": f"{folder}/driver"}
-            variables = os.environ | caches
-            command = [sys.executable, *arguments]
-            return subprocess.run(
-                command, env=variables, capture_output=True, check=True, text=True
-            ).stdout
+            command, variables = [sys.executable, *arguments], os.environ | caches
+            return subprocess.check_output(
+                command, env=variables, stderr=subprocess.PIPE, text=True
+            )
 
         train = ("-m", "puffer_train", "train", "breakout", "--json", f"--device={setup.device}")
         cold, warm = (

@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 import psutil
+import torch
 
 import puffer_train as pt
-from puffer_train.bench.measuring import (
-    bare_trainer,
-    show_over_seeds,
-)
+from puffer_train.bench.measuring import bare_trainer, show_over_seeds
 from puffer_train.cli import flags
 from puffer_train.config import Config
+from puffer_train.core.environment import EnvOptions
 from puffer_train.core.errors import UsageError
+from puffer_train.environments import open_environment
+from puffer_train.environments.hosted import HostEnvironment
 
 RANDOM_SECONDS = 2.0
 
@@ -60,20 +61,9 @@ def _megabytes() -> float:
 
 def _random_rate(config: Config) -> float:
     """With no policy and no rollout: a group is given its next actions as soon as it is done."""
-    import torch
-
-    from puffer_train.core.environment import EnvOptions
-    from puffer_train.environments import open_environment
-    from puffer_train.environments.hosted import HostEnvironment
-
-    vec, random = config.vec, np.random.default_rng(config.base.seed)
-    env_options = EnvOptions(
-        vec.total_agents,
-        config.base.seed,
-        torch.device("cpu"),
-        config.env,
-        num_workers=vec.num_workers,
-    )
+    vec, seed, cpu = config.vec, config.base.seed, torch.device("cpu")
+    env_options = EnvOptions(vec.total_agents, seed, cpu, config.env, num_workers=vec.num_workers)
+    random = np.random.default_rng(seed)
     with contextlib.closing(open_environment(config.base.env_name, env_options)) as environment:
         layout = environment.spaces.layout
         if not isinstance(environment, HostEnvironment) or layout.masked:

@@ -6,7 +6,7 @@ from typing import Any
 
 from puffer_train.cli import flags
 
-# Each is a module of puffer_train.bench, and has the form of a command.
+# Each is a module in puffer_train/bench/ or benchmarks/, and has the form of a command.
 BENCHMARKS = {
     "dashboard": "What the dashboard costs, beside plain lines.",
     "envs": "The native games alone: steps a second, and what scripted players score.",

@@ -3,13 +3,15 @@
 import argparse
 import os
 import re
+import textwrap
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
-from puffer_train.config import Config, load_config, names, reference
+from puffer_train.config import Config, load_config, names
 from puffer_train.config.ini import Entry, Written
+from puffer_train.config.loading import defaults
 from puffer_train.config.pufferlib import VERSIONS
 from puffer_train.config.sections import KEYS
 from puffer_train.core.errors import UsageError, did_you_mean
@@ -63,7 +65,20 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
         flag = key.replace("_", "-")
         parser.add_argument(f"--{flag}", metavar=metavar, help=f"short for --base.{key}")
     accept_keys(parser)
-    parser.epilog = reference.help_text()
+    parser.epilog = keys_help()
+
+
+def keys_help() -> str:
+    config = defaults()
+    usual = {name: key.kind.write(config[name]) for name, key in KEYS.items()}
+    for (device, name), value in config.device_values.items():
+        usual[name] += f" ({device}: {KEYS[name].kind.write(value)})"
+    lines = ["config keys, each a flag, shown with its default:"]
+    for name, key in KEYS.items():
+        meaning = textwrap.fill(f"{key.meaning} ({key.kind.allowed})", 72)
+        lines += [f"  --{name} {usual[name]}", textwrap.indent(meaning, " " * 8)]
+    lines += ["  --env.KEY VALUE", "        A parameter or keyword argument of the environment."]
+    return "\n".join(lines)
 
 
 def accept_keys(parser: argparse.ArgumentParser, *sections: str) -> None:

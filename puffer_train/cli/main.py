@@ -14,7 +14,6 @@ from typing import Any, NoReturn
 
 import puffer_train
 from puffer_train.cli import flags
-from puffer_train.config import reference
 from puffer_train.core import notes
 from puffer_train.core.errors import PufferError
 from puffer_train.core.streams import protect_standard_streams
@@ -100,7 +99,7 @@ def _overview() -> str:
     listing = "\n".join(f"  {name:8}{summary}" for name, summary in COMMANDS.items())
     return (
         "usage: puffer COMMAND [--json] ...     (`puffer COMMAND --help` describes one)\n\n"
-        f"commands:\n{listing}\n\n{reference.help_text()}\n\n"
+        f"commands:\n{listing}\n\n{flags.keys_help()}\n\n"
         "To begin:  puffer train breakout"
     )
 

@@ -7,21 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from puffer_train.config import ini, names
+from puffer_train.config import ini, names, sections
 from puffer_train.config.ini import Entry, shown
-from puffer_train.config.kinds import BadValueError, EnvValue, Kind
-from puffer_train.config.sections import (
-    KEYS,
-    RANGE_KEYS,
-    SECTIONS,
-    BaseConfig,
-    PolicyConfig,
-    SweepConfig,
-    SweepRange,
-    TrainConfig,
-    VecConfig,
-    read_value,
-)
+from puffer_train.config.kinds import LITERAL, BadValueError, Kind
+from puffer_train.config.sections import KEYS, RANGE_KEYS, SECTIONS, SweepRange, read_value
 from puffer_train.core.errors import UsageError, did_you_mean
 
 _CODE_KEYS = ("base.env_name", "policy.encoder", "policy.factory")
@@ -31,11 +20,11 @@ _CODE_KEYS = ("base.env_name", "policy.encoder", "policy.factory")
 class Config:
     """Checked settings. An option that is off is None."""
 
-    base: BaseConfig = field(default_factory=BaseConfig)
-    vec: VecConfig = field(default_factory=VecConfig)
-    policy: PolicyConfig = field(default_factory=PolicyConfig)
-    train: TrainConfig = field(default_factory=TrainConfig)
-    sweep: SweepConfig = field(default_factory=SweepConfig)
+    base: sections.BaseConfig = field(default_factory=sections.BaseConfig)
+    vec: sections.VecConfig = field(default_factory=sections.VecConfig)
+    policy: sections.PolicyConfig = field(default_factory=sections.PolicyConfig)
+    train: sections.TrainConfig = field(default_factory=sections.TrainConfig)
+    sweep: sections.SweepConfig = field(default_factory=sections.SweepConfig)
     env: dict[str, Any] = field(default_factory=dict)
     # What [train.cuda] and the like hold, by (device, "SECTION.KEY"), until `for_device`.
     device_values: dict[tuple[str, str], Any] = field(default_factory=dict)
@@ -93,24 +82,24 @@ class Config:
 
     def to_ini(self, *, without: Iterable[str] = ()) -> str:
         """Text that loads as this config, but for the keys named in `without`."""
-        sections: dict[str, list[str]] = {}
+        written: dict[str, list[str]] = {}
         left_out = set(without)
         everything = {("", name): value for name, value in self.to_flat().items()}
         for (device, name), value in (everything | self.device_values).items():
             section, key = name.split(".")
             if name not in left_out:
-                lines = sections.setdefault(f"{section}.{device}".rstrip("."), [])
+                lines = written.setdefault(f"{section}.{device}".rstrip("."), [])
                 lines.append(_line(key, kind_of(name), value))
         for name, bounds in self.sweep.ranges.items():
-            sections[f"sweep.{name}"] = [
+            written[f"sweep.{name}"] = [
                 _line(key, declared.kind, getattr(bounds, key))
                 for key, declared in RANGE_KEYS.items()
             ]
-        return "\n".join(f"[{name}]\n" + "".join(lines) for name, lines in sections.items())
+        return "\n".join(f"[{name}]\n" + "".join(lines) for name, lines in written.items())
 
 
 def kind_of(name: str) -> Kind:
-    return EnvValue() if name.startswith("env.") else KEYS[name].kind
+    return LITERAL if name.startswith("env.") else KEYS[name].kind
 
 
 def entries_of(changes: Mapping[str, Any] | Iterable[Entry] | None) -> list[Entry]:
@@ -156,7 +145,10 @@ def respelt(entries: Iterable[Entry], env_name: str | None) -> list[Entry]:
     for written in entries:
         entry = names.respell(written, env_keeps_case=not is_bundled(env_name))
         if entry.name in seen and entry.where:
-            raise ini.repeated(entry, seen[entry.name])
+            raise entry.error(
+                f"{shown(entry.key)} in [{entry.section}] was already set at "
+                f"{seen[entry.name].where}. Keep one of the two."
+            )
         seen[entry.name] = entry
     return list(seen.values())
 
@@ -170,8 +162,8 @@ def _build(
     for name, value in values.items():
         section, key = name.split(".")
         grouped.setdefault(section, {})[key] = value
-    sections: dict[str, Any] = {name: kind(**grouped[name]) for name, kind in SECTIONS.items()}
-    return Config(**sections, env=grouped["env"], device_values=device_values)
+    checked: dict[str, Any] = {name: kind(**grouped[name]) for name, kind in SECTIONS.items()}
+    return Config(**checked, env=grouped["env"], device_values=device_values)
 
 
 def _read_range(name: str, parts: dict[str, Entry], earlier: SweepRange | None) -> SweepRange:

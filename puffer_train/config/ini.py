@@ -6,7 +6,6 @@ configparser forgets line numbers, and takes an indented key for the rest of the
 import contextlib
 import json
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -61,32 +60,6 @@ def text_in(path: Path) -> str:
         raise UsageError(f"cannot read the config {path}: {error.strerror}.") from error
     if len(data) > MAX_BYTES:
         raise UsageError(f"{path} is over 1 MB, so it cannot be a config. Is it the right file?")
-    return _decode(data, path)
-
-
-def read_text(text: str, source: str, folder: Path | None = None) -> list[Entry]:
-    entries: dict[tuple[str, str], Entry] = {}
-    for entry in _entries(text, source, folder):
-        if first := entries.get((entry.section, entry.key)):
-            raise repeated(entry, first)
-        entries[entry.section, entry.key] = entry
-    return list(entries.values())
-
-
-def repeated(entry: Entry, first: Entry) -> UsageError:
-    return entry.error(
-        f"{shown(entry.key)} in [{entry.section}] was already set at {first.where}. "
-        "Keep one of the two."
-    )
-
-
-def write_value(text: str) -> str:
-    """What `read_text` turns back into `text`, which has no line break."""
-    forms = [text, *(opening + text + closing for opening, closing in _QUOTES.items())]
-    return next((form for form in forms if _unquote(form.strip()) == text), text)
-
-
-def _decode(data: bytes, path: Path) -> str:
     # A statistical detector takes some short UTF-8 files for Windows-1252, and changes values.
     for encoding in (json.detect_encoding(data), "cp1252"):
         with contextlib.suppress(UnicodeDecodeError):
@@ -95,8 +68,14 @@ def _decode(data: bytes, path: Path) -> str:
     raise UsageError(f"{path} is not a text file. A config is INI text, best saved as UTF-8.")
 
 
-def _entries(text: str, source: str, folder: Path | None) -> Iterator[Entry]:
-    section = None
+def write_value(text: str) -> str:
+    """What `read_text` turns back into `text`, which has no line break."""
+    forms = [text, *(opening + text + closing for opening, closing in _QUOTES.items())]
+    return next((form for form in forms if _unquote(form.strip()) == text), text)
+
+
+def read_text(text: str, source: str, folder: Path | None = None) -> list[Entry]:
+    section, entries = None, []
     for number, raw in enumerate(re.split(r"\r\n|\r|\n", text), 1):
         line = raw.replace("\ufeff", "").strip().strip("\x1a\u200b")
         where = f"{source}:{number}"
@@ -113,7 +92,8 @@ def _entries(text: str, source: str, folder: Path | None) -> Iterator[Entry]:
             )
         else:
             value = Written(_unquote(assignment[2].strip()))
-            yield Entry(section, assignment[1].strip(), value, where, folder)
+            entries.append(Entry(section, assignment[1].strip(), value, where, folder))
+    return entries
 
 
 def _unquote(text: str) -> str:

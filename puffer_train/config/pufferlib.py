@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from puffer_train.config.ini import Entry, shown
-from puffer_train.config.kinds import BadValueError, EnvValue, Flag, Integer, read_number
+from puffer_train.config.kinds import FLAG, LITERAL, BadValueError, integer, read_number
 from puffer_train.config.sections import KEYS, read_value
 from puffer_train.core.errors import UsageError
 from puffer_train.core.notes import note
@@ -153,7 +153,6 @@ HARMLESS_AT = {
 NEUTRAL_PARAMETERS = {"env.num_agents": 1, "env.continuous": 0, "env.dr": 0, "env.num_bots": 0}
 _RANGE_HINTS = ("mean", "scale")  # where its own sweeps start, and how far they stride
 _ITS_KEYS = frozenset().union(*(version.keys for version in VERSIONS.values()))
-_COUNT = Integer(1)
 
 
 def is_foreign(entry: Entry) -> bool:
@@ -232,7 +231,7 @@ def _derive(version: Version, left: dict[str, Entry]) -> list[Entry]:
     taken = {name: left.pop(name) for name in version.derived if name in left}
     ours = []
     if entry := taken.get("train.use_rnn"):
-        ours.append(_as(entry, "policy.cell", "mingru" if read_value(Flag(), entry) else "mlp"))
+        ours.append(_as(entry, "policy.cell", "mingru" if read_value(FLAG, entry) else "mlp"))
     if entry := taken.get("base.rnn_name"):
         ours.append(_as(entry, "policy.cell", "mingru" if _value(entry) else "mlp"))
     if "vec.num_envs" not in version.derived:
@@ -270,16 +269,16 @@ def _as(entry: Entry, name: str, value: Any) -> Entry:
 
 
 def _value(entry: Entry) -> Any:
-    return read_value(EnvValue(), entry)
+    return read_value(LITERAL, entry)
 
 
 def _count(entry: Entry) -> int:
-    return read_value(_COUNT, _truncated(entry))
+    return read_value(integer(1), _truncated(entry))
 
 
 def _whole(entry: Entry) -> Entry:
     """Its sweeps leave counts such as 2.11327, of which it uses the whole part."""
-    is_count = entry.name in KEYS and isinstance(KEYS[entry.name].kind, Integer)
+    is_count = entry.name in KEYS and KEYS[entry.name].kind.holds is int
     return _truncated(entry) if is_count else entry
 
 

@@ -6,32 +6,24 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from puffer_train.config import ini
+from puffer_train.config import ini, kinds
 from puffer_train.config.ini import Entry, shown
-from puffer_train.config.kinds import (
-    BadValueError,
-    Choice,
-    Device,
-    Flag,
-    Integer,
-    Kind,
-    OrNone,
-    Real,
-    Text,
-)
+from puffer_train.config.kinds import BadValueError, Kind, choice, integer, or_none, real, text
 from puffer_train.core import paths
 
 # What `auto` is in [train], unless the environment calls for another value.
 USUAL = {"gamma": 0.99, "ent_coef": 0.01}
 
-# Keys that release 0.1.0 lacked, each with the default that its runs and sweeps are read with.
-ADDED_KEYS = {"train.prio_beta_rise": "full", "train.center_rewards": None}
+# Keys that release 0.1.0 lacked, each with the value that does what it did.
+ADDED_KEYS = {"train.prio_beta_rise": "full", "train.center_rewards": False}
 
 _DEFAULT = object()
-_FRACTION = Real(0, 1)
-_POSITIVE = Real(0, open_low=True)
-_NOT_NEGATIVE = Real(0)
-_CODE = OrNone(Text("package.module:name or path/to/file.py:name"))
+_FRACTION = real("a number from 0 to 1", lambda x: 0 <= x <= 1)
+_POSITIVE = real("a number above 0", lambda x: x > 0)
+_NOT_NEGATIVE = real("a number of at least 0", lambda x: x >= 0)
+_BELOW_ONE = real("a number from 0 to below 1", lambda x: 0 <= x < 1)
+_REPLAYS = real("a number above 0, up to 1000", lambda x: 0 < x <= 1000)
+_CODE = or_none(text("package.module:name or path/to/file.py:name"))
 
 
 @dataclass(frozen=True)
@@ -48,7 +40,7 @@ def read_value(kind: Kind, entry: Entry) -> Any:
     try:
         return kind.read(entry.value)
     except BadValueError as advice:
-        message = f"{entry.name} must be {kind.describe()}, not {shown(entry.value)}. {advice}"
+        message = f"{entry.name} must be {kind.allowed}, not {shown(entry.value)}. {advice}"
         raise entry.error(message.rstrip()) from None
 
 
@@ -80,23 +72,23 @@ class BaseConfig(Section):
     name = "base"
 
     env_name: str | None = key(
-        OrNone(Text("an environment's name")),
+        or_none(text("an environment's name")),
         "The environment: a bundled game, GAME.h, gym:ID, module:callable or FILE.py:callable.",
     )
-    seed: int = key(Integer(0, 2**63 - 1), "Decides the weights, the actions and the episodes.")
-    device: str = key(Device(), "Where to train; auto takes a GPU if there is one.")
+    seed: int = key(integer(0, 2**63 - 1), "Decides the weights, the actions and the episodes.")
+    device: str = key(kinds.DEVICE, "Where to train; auto takes a GPU if there is one.")
     engine: str = key(
-        Choice("auto", "fused", "ops", "reference"),
+        choice("auto", "fused", "ops", "reference"),
         "What does the arithmetic; auto takes the fastest that can run this policy.",
     )
     run_dir: str | None = key(
-        OrNone(Text("a folder")), "The run's folder; none makes a new runs/ENV-DATE-TIME."
+        or_none(text("a folder")), "The run's folder; none makes a new runs/ENV-DATE-TIME."
     )
     checkpoint_seconds: float | None = key(
-        OrNone(_NOT_NEGATIVE), "Seconds between checkpoints; none saves only at the end."
+        or_none(_NOT_NEGATIVE), "Seconds between checkpoints; none saves only at the end."
     )
     keep_checkpoints: int | None = key(
-        OrNone(Integer(1)), "How many of the newest checkpoints to keep; none keeps all."
+        or_none(integer(1)), "How many of the newest checkpoints to keep; none keeps all."
     )
 
 
@@ -104,19 +96,19 @@ class BaseConfig(Section):
 class VecConfig(Section):
     name = "vec"
 
-    total_agents: int = key(Integer(1), "Agents that play at once, over all environments.")
+    total_agents: int = key(integer(1), "Agents that play at once, over all environments.")
     num_threads: int | None = key(
-        OrNone(Integer(1, 1024), "auto"), "CPU threads; auto takes the cores that are allowed."
+        or_none(integer(1, 1024), "auto"), "CPU threads; auto takes the cores that are allowed."
     )
     num_workers: int | None = key(
-        OrNone(Integer(0, 1024), "auto"),
+        or_none(integer(0, 1024), "auto"),
         "Processes that step Python environments; 0 steps them in the trainer's own.",
     )
     max_episode_steps: int | None = key(
-        OrNone(Integer(1)), "Truncates an episode after this many steps, as a time limit does."
+        or_none(integer(1)), "Truncates an episode after this many steps, as a time limit does."
     )
     on_fault: str = key(
-        Choice("stop", "reset"),
+        choice("stop", "reset"),
         "What an exception or a non-finite number in a Python environment does: stop the run, "
         "or reset that environment and count the fault.",
     )
@@ -126,14 +118,14 @@ class VecConfig(Section):
 class PolicyConfig(Section):
     name = "policy"
 
-    hidden_size: int = key(Integer(1, 65_536), "The width of each layer.")
-    num_layers: int = key(Integer(1, 256), "Layers between the encoder and the heads.")
+    hidden_size: int = key(integer(1, 65_536), "The width of each layer.")
+    num_layers: int = key(integer(1, 256), "Layers between the encoder and the heads.")
     cell: str = key(
-        Choice("mingru", "gated_delta", "mlp"),
+        choice("mingru", "gated_delta", "mlp"),
         "A layer's hidden state: a vector (mingru), a matrix (gated_delta) or nothing (mlp).",
     )
     normalize_observations: str | None = key(
-        OrNone(Choice("range", "standard")),
+        or_none(choice("range", "standard")),
         "Scales each feature by its largest magnitude (range) or its mean and deviation.",
     )
     encoder: str | None = key(
@@ -149,65 +141,62 @@ class TrainConfig(Section):
     name = "train"
 
     total_timesteps: int = key(
-        Integer(1, 2**62 - 1), "Agent steps to train for, rounded up to whole iterations."
+        integer(1, 2**62 - 1), "Agent steps to train for, rounded up to whole iterations."
     )
-    horizon: int = key(Integer(1), "Steps that each agent plays per iteration.")
+    horizon: int = key(integer(1), "Steps that each agent plays per iteration.")
     minibatch_size: int = key(
-        Integer(1), "Steps per update, brought to the nearest number of whole sequences."
+        integer(1), "Steps per update, brought to the nearest number of whole sequences."
     )
-    replay_ratio: float = key(
-        Real(0, 1000, open_low=True), "How often a step is trained on, on average."
-    )
-    optimizer: str = key(Choice("muon", "adam"), "What updates the weight matrices.")
+    replay_ratio: float = key(_REPLAYS, "How often a step is trained on, on average.")
+    optimizer: str = key(choice("muon", "adam"), "What updates the weight matrices.")
     learning_rate: float = key(_NOT_NEGATIVE, "The matrices' rate at the start.")
     vector_learning_rate: float = key(
         _NOT_NEGATIVE, "The rate of vectors such as log_std, which always take Adam."
     )
-    anneal_lr: bool = key(Flag(), "Lowers both rates along a cosine over the run.")
+    anneal_lr: bool = key(kinds.FLAG, "Lowers both rates along a cosine over the run.")
     min_lr_ratio: float = key(_FRACTION, "The last rate as a share of the first.")
-    momentum: float = key(Real(0, 1, open_high=True), "Muon's momentum, and Adam's beta1.")
-    max_grad_norm: float | None = key(OrNone(_POSITIVE), "Limits the whole gradient's norm.")
+    momentum: float = key(_BELOW_ONE, "Muon's momentum, and Adam's beta1.")
+    max_grad_norm: float | None = key(or_none(_POSITIVE), "Limits the whole gradient's norm.")
     gamma: float | None = key(
-        OrNone(_FRACTION, "auto"),
-        f"The discount per step; auto is {USUAL['gamma']}.",
+        or_none(_FRACTION, "auto"), f"The discount per step; auto is {USUAL['gamma']}."
     )
     gae_lambda: float = key(_FRACTION, "Advantages look one step ahead at 0, all the way at 1.")
     clip_coef: float | None = key(
-        OrNone(_POSITIVE), "PPO's limit on how far a probability ratio strays from 1."
+        or_none(_POSITIVE), "PPO's limit on how far a probability ratio strays from 1."
     )
     vf_coef: float = key(_NOT_NEGATIVE, "The value loss's weight.")
     vf_clip_coef: float | None = key(
-        OrNone(_POSITIVE), "PPO's limit on how far a value strays from the stored one."
+        or_none(_POSITIVE), "PPO's limit on how far a value strays from the stored one."
     )
     ent_coef: float | None = key(
-        OrNone(_NOT_NEGATIVE, "auto"),
+        or_none(_NOT_NEGATIVE, "auto"),
         f"The entropy bonus's weight; auto is {USUAL['ent_coef']}, or more in a board game.",
     )
-    normalize_advantages: bool = key(Flag(), "Gives advantages mean 0 and deviation 1.")
+    normalize_advantages: bool = key(kinds.FLAG, "Gives advantages mean 0 and deviation 1.")
     normalize_rewards: bool = key(
-        Flag(), "Divides rewards by the running deviation of discounted returns."
+        kinds.FLAG, "Divides rewards by the running deviation of discounted returns."
     )
     center_rewards: bool | None = key(
-        OrNone(Flag(), "auto"),
+        or_none(kinds.FLAG, "auto"),
         "Learns values relative to the typical reward; auto does so where gamma is auto and "
         "episodes do not terminate.",
     )
     reward_clip: float | None = key(
-        OrNone(_POSITIVE), "Clamps the rewards that are learned from to this magnitude."
+        or_none(_POSITIVE), "Clamps the rewards that are learned from to this magnitude."
     )
     prio_alpha: float = key(
         _NOT_NEGATIVE, "Above 0, sequences with large advantages are trained on more often."
     )
     prio_beta0: float = key(_FRACTION, "The correction for priorities at the start.")
     prio_beta_rise: str = key(
-        Choice("full", "alpha"),
+        choice("full", "alpha"),
         "How far that correction rises towards 1: all the way, or prio_alpha of the way.",
     )
-    vtrace: bool = key(Flag(), "Recomputes advantages with V-trace before each update.")
-    vtrace_rho_clip: float | None = key(OrNone(_POSITIVE), "Caps V-trace's weight on an error.")
-    vtrace_c_clip: float | None = key(OrNone(_NOT_NEGATIVE), "Caps V-trace's weight on the trace.")
+    vtrace: bool = key(kinds.FLAG, "Recomputes advantages with V-trace before each update.")
+    vtrace_rho_clip: float | None = key(or_none(_POSITIVE), "Caps V-trace's weight on an error.")
+    vtrace_c_clip: float | None = key(or_none(_NOT_NEGATIVE), "Caps V-trace's weight on the trace.")
     precision: str = key(
-        Choice("bfloat16", "float32"), "Of matrix products on a GPU; a CPU always uses float32."
+        choice("bfloat16", "float32"), "Of matrix products on a GPU; a CPU always uses float32."
     )
 
 
@@ -222,7 +211,7 @@ class SweepRange:
 
 RANGE_KEYS = {
     "distribution": Key(
-        Choice(
+        choice(
             *("uniform", "int_uniform", "uniform_pow2", "log_normal", "logit_normal"),
             # PufferLib's "normal" ranges are spread evenly too, so these say the same.
             log_uniform="log_normal",
@@ -231,8 +220,8 @@ RANGE_KEYS = {
         ),
         "How trials spread over the range.",
     ),
-    "min": Key(Real(), "The lowest value to try."),
-    "max": Key(Real(), "The highest value to try."),
+    "min": Key(kinds.NUMBER, "The lowest value to try."),
+    "max": Key(kinds.NUMBER, "The highest value to try."),
 }
 
 
@@ -240,10 +229,10 @@ RANGE_KEYS = {
 class SweepConfig(Section):
     name = "sweep"
 
-    metric: str = key(Text("a metric's name"), "What a sweep's trials are scored by.")
-    goal: str = key(Choice("maximize", "minimize"), "Which way the metric is better.")
+    metric: str = key(text("a metric's name"), "What a sweep's trials are scored by.")
+    goal: str = key(choice("maximize", "minimize"), "Which way the metric is better.")
     target: float | None = key(
-        OrNone(Real()), "With a target, a sweep seeks the least time to this score."
+        or_none(kinds.NUMBER), "With a target, a sweep seeks the least time to this score."
     )
     ranges: Mapping[str, SweepRange] = field(default_factory=dict)  # by "SECTION.KEY"
 

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel carries the three folders inside the package; a checkout has them beside it.
+# A wheel carries these folders inside the package; a checkout has them beside it.
 _ROOT = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
 
 SOURCES = _ROOT / "csrc"
 GAMES = _ROOT / "envs"
 CONFIGS = _ROOT / "configs"
+BENCHMARKS = _ROOT / "benchmarks"
 
 
 def cache_dir() -> Path:

@@ -109,7 +109,7 @@ class Diagnosis(Hook):
     def _tell(self, topic: str, message: str) -> None:
         if topic not in self._told and self._learner.group.rank == 0:
             self._told.add(topic)
-            note(message)
+            note(message, topic)
 
 
 def _usual_range(values: np.ndarray) -> tuple[Any, Any]:

@@ -162,8 +162,8 @@ def _run(arguments: Sequence[Any], softmaxes: Tensor, results: Sequence[Tensor |
     arrays = (head, *others, masks, valid, valid_count, softmaxes, partials, *results)
     call = Call(arrays, (*layout.counts, rows, steps, parts), numbers)
     if on_gpu:
-        constants = layout.constants | {"PT_BACKWARD": int(backward), "PT_TYPES": call.types}
-        call.on_cuda("ppo_loss", parts_of(parts * WARP, THREADS), THREADS, **constants)
+        blocks, types, own = parts_of(parts * WARP, THREADS), call.types, layout.constants
+        call.on_cuda("ppo_loss", blocks, THREADS, PT_BACKWARD=int(backward), PT_TYPES=types, **own)
         if not backward:
             call.on_cuda("ppo_finish", 1, FINISH_THREADS)
     else:

@@ -105,7 +105,7 @@ def _read_run(folder: Path) -> RunReports:
                 note(f"{folder / 'metrics.jsonl'}:{number} is not a report, and is skipped.")
     if not (folder / "config.ini").exists():
         return RunReports(folder, None, {"base.env_name": str(folder)}, rows)
-    written = {key: str(x or False).lower() for key, x in ADDED_KEYS.items()}
+    written = {key: str(x).lower() for key, x in ADDED_KEYS.items()}
     written |= {e.name: str(e.value) for e in ini.read_file(folder / "config.ini")}
     settings = {k: v for k, v in written.items() if not k.startswith(_NOT_A_DIFFERENCE)}
     # Such as the weights that it began with, or the step at which it was extended.

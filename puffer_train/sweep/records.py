@@ -93,9 +93,9 @@ class Question:
     greedy: bool
 
     def facts(self) -> dict[str, Any]:
-        keys = {k: v for k, v in self.config.to_flat().items() if k not in _LOCAL_KEYS}
         # The facts name the folder, and a sweep that an earlier release began must be found again.
-        keys = {k: v for k, v in keys.items() if (k, v) not in ADDED_KEYS.items()}
+        unused = [key for key in ADDED_KEYS if self.config[key] == Config()[key]]
+        keys = {k: v for k, v in self.config.to_flat().items() if k not in (*_LOCAL_KEYS, *unused)}
         for name, bounds in self.config.sweep.ranges.items():
             keys[f"[sweep.{name}]"] = f"{bounds.distribution} from {bounds.min} to {bounds.max}"
         flags = {"--device": self.device_type, "--episodes": self.episodes, "--greedy": self.greedy}

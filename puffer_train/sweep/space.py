@@ -8,7 +8,6 @@ from optuna.distributions import BaseDistribution, FloatDistribution, IntDistrib
 
 from puffer_train.config import Config, SweepRange
 from puffer_train.config.config import kind_of
-from puffer_train.config.kinds import Flag, Integer
 from puffer_train.config.sections import USUAL
 from puffer_train.core.errors import UsageError
 
@@ -72,9 +71,8 @@ class Axis:
     """One key. A *point* is the sampler's number for it, and a *value* the config's."""
 
     def __init__(self, name: str, bounds: SweepRange) -> None:
-        kind = kind_of(name)
         self._bounds = bounds
-        self._whole = isinstance(getattr(kind, "kind", kind), Integer | Flag)
+        self._whole = kind_of(name).holds in (int, bool)
         self.distribution = _distribution(bounds)
 
     def value(self, point: float) -> float:

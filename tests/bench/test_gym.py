@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from puffer_train.bench import gym, sb3
+from puffer_train import Summary, Trainer
+from puffer_train.bench import gym, measuring, sb3, workers
 from puffer_train.bench.gym import TASKS
 from puffer_train.cli.main import main
 from puffer_train.config import load_config
@@ -17,7 +18,7 @@ def bench(capfd, words):
 
 @pytest.mark.parametrize("name", TASKS)
 def test_naming_a_tasks_environment_takes_its_bundled_config(name):
-    assert load_config(TASKS[name].env) == load_config(f"gym/{name}.ini")
+    assert load_config(TASKS[name][0]) == load_config(f"gym/{name}.ini")
 
 
 def test_the_defaults_are_measured_without_the_bundled_config(monkeypatch, capfd):
@@ -39,7 +40,7 @@ def test_wins_are_counted_for_the_agents_side():
             return observation["action_mask"].argmax(), None
 
     # Over the whole game tree it wins 78.1% moving first and 44.0% moving second, and loses 35%.
-    wins = gym._wins(FirstFreeCell(), TASKS["tictactoe"])
+    wins = gym.wins(FirstFreeCell(), TASKS["tictactoe"][0])
     assert wins == pytest.approx(0.611, abs=0.07)  # three standard errors
 
 
@@ -83,7 +84,23 @@ def test_a_race_is_lost_when_the_steps_or_the_time_run_out(flag, steps, capfd):
 
 
 def test_training_is_compared_with_random_stepping(monkeypatch, capfd):
-    monkeypatch.setattr("puffer_train.bench.workers.RANDOM_SECONDS", 0.05)
+    monkeypatch.setattr(workers, "RANDOM_SECONDS", 0.05)
+    measure, pretended = workers._random_rate, [1000, 3000]  # before training, and after it
+    monkeypatch.setattr(workers, "_random_rate", lambda config: measure(config) and pretended.pop())
+    monkeypatch.setattr(Trainer, "summary", lambda _: Summary(steps=2048, seconds=4.096))
     result = bench(capfd, "workers gym:CartPole-v1 --seeds 1 --train.total_timesteps 2048")
-    assert result["share"] == [result["training_sps"][0] / result["random_sps"][0]]
-    assert result["training_sps"][0] * result["seconds"][0] == pytest.approx(2048)
+    assert [result[key] for key in ("training_sps", "random_sps", "share")] == [
+        [500],
+        [2000],
+        [0.25],
+    ]
+
+
+def test_a_benchmark_does_not_say_that_the_training_return_lags(caplog):
+    keys = {"vec.total_agents": 64, "train.horizon": 8, "train.total_timesteps": 64 * 8 * 12}
+    config = load_config("cartpole", keys)
+    measuring.steps_per_second(config)
+    assert "Evaluate the run" not in caplog.text
+    with Trainer(config, run_folder=False) as trainer:
+        trainer.run()
+    assert "Evaluate the run" in caplog.text

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -34,4 +35,4 @@ def test_a_wrong_kernel_is_not_timed(monkeypatch, capfd):
 
 def test_every_kernel_has_a_case():
     siblings = {"reference", "ppo_loss", "sample_actions"}  # on the kernels of two others
-    assert {case.operator for case in CASES.values()} == set(ops.__all__) - siblings
+    assert {re.sub(r"_\d+$", "", case) for case in CASES} == set(ops.__all__) - siblings

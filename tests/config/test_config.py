@@ -1,12 +1,12 @@
 import pickle
 import re
+import runpy
 from pathlib import Path
 
 import pytest
 
 from puffer_train.config import Config, PolicyConfig, SweepRange, load_config, parse_config
 from puffer_train.config.loading import defaults
-from puffer_train.config.reference import markdown
 from puffer_train.core import paths
 from puffer_train.core.errors import UsageError
 
@@ -139,6 +139,8 @@ def test_a_missing_config_suggests_a_bundled_one():
 
 
 def test_the_config_page_lists_every_key_as_it_is():
-    page = (Path(__file__).parents[2] / "docs" / "config.md").read_text(encoding="utf-8")
+    root = Path(__file__).parents[2]
+    markdown = runpy.run_path(str(root / "scripts" / "config-page"))["markdown"]
+    page = (root / "docs" / "config.md").read_text(encoding="utf-8")
     listed = re.search(r"<!-- keys -->\n(.*)<!-- /keys -->", page, re.DOTALL)[1]
-    assert listed == markdown(), "Run: python -m puffer_train.config.reference docs/config.md"
+    assert listed == markdown(), "Run: python scripts/config-page"

@@ -9,12 +9,7 @@ from typing import Any
 
 import puffer_train as pt
 from puffer_train.bench.gym import TASKS, add_task_arguments
-from puffer_train.bench.measuring import (
-    bare_trainer,
-    cpu_seconds,
-    seeds_of,
-    spread_text,
-)
+from puffer_train.bench.measuring import bare_trainer, cpu_seconds, seeds_of, spread_text
 from puffer_train.cli import flags
 from puffer_train.core.extras import require
 from puffer_train.core.notes import note
@@ -126,8 +121,8 @@ def _race_sb3(name: str, seed: int, keys: dict[str, Any], limit: float) -> Race:
     from puffer_train.backend import cpu
 
     cpu.set_threads(int(keys.get("vec.num_threads", 0)) or None)
-    task, (count, steps, normalises, arguments) = TASKS[name], ZOO[name]
-    identifier = task.env.removeprefix("gym:")
+    count, steps, normalises, arguments = ZOO[name]
+    identifier = TASKS[name][0].removeprefix("gym:")
     envs = env_util.make_vec_env(identifier, count, seed=1000 * seed)
     tests = env_util.make_vec_env(identifier, EPISODES)
     if normalises:
