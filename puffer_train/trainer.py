@@ -25,7 +25,7 @@ from puffer_train.learn.metrics import MetricsReader
 from puffer_train.learn.schedule import checked_change
 from puffer_train.policy import Code, with_code
 from puffer_train.report import Reporter, RunInfo, default_reporters
-from puffer_train.report.hook import Reporting
+from puffer_train.report.base import Reporting
 from puffer_train.runs.assembly import assemble
 from puffer_train.runs.checkpoint import storable
 from puffer_train.runs.pacing import Pacer

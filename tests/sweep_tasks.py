@@ -32,7 +32,8 @@ class Dial(gym.Env):
             self._take_signal()
         self.age += 1
         reward = np.nan if self.pay > self.nan_above else self.pay
-        return np.zeros(1, np.float32), reward, self.age == 2, False, {"cost": 10 - self.pay}
+        info = {"cost": 10 - self.pay, "lap_seconds": 10 - self.pay}
+        return np.zeros(1, np.float32), reward, self.age == 2, False, info
 
     def _take_signal(self):
         """A file named for a signal is used up by the first process to find it."""

@@ -5,6 +5,7 @@ import importlib
 from typing import Any
 
 from puffer_train.cli import flags
+from puffer_train.cli.main import run_command
 
 # Each is a module in puffer_train/bench/ or benchmarks/, and has the form of a command.
 BENCHMARKS = {
@@ -38,4 +39,4 @@ def run(args: argparse.Namespace) -> Any:
 
 def _run_one(name: str, args: argparse.Namespace) -> Any:
     module = importlib.import_module(f"puffer_train.bench.{name}")
-    return flags.run_command(module, f"puffer bench {name}", args.options, args.keys, args.json)[1]
+    return run_command(module, f"puffer bench {name}", args.options, args.keys, args.json)[1]

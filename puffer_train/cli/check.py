@@ -11,9 +11,7 @@ from puffer_train.report.text import listing, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "env", nargs="?", metavar="ENV", help="a bundled game, GAME.h, gym:ID or FILE.py:callable"
-    )
+    parser.add_argument("env", nargs="?", metavar="ENV", help=flags.ENV_HELP)
     parser.add_argument("--config", metavar="FILE", help="take the environment and [env] from it")
     parser.add_argument("--seed", metavar="N", help="decides the episodes and the random actions")
     parser.add_argument(
@@ -36,8 +34,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 
         report = check_python(name, config.env, args.steps, config.base.seed)
     ok = not any(finding.level == "error" for finding in report.findings)
-    if not ok:
-        args.exit_status = 1
+    args.exit_status = 0 if ok else 1
     return dataclasses.asdict(report) | {"ok": ok}
 
 

@@ -1,4 +1,4 @@
-"""Parses a command's flags, the config keys among them, and runs it."""
+"""The flags that several commands share, the config keys among them."""
 
 import argparse
 import os
@@ -6,8 +6,7 @@ import re
 import textwrap
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
 from puffer_train.config import Config, load_config, names
 from puffer_train.config.ini import Entry, Written
@@ -15,8 +14,8 @@ from puffer_train.config.loading import defaults
 from puffer_train.config.pufferlib import VERSIONS
 from puffer_train.config.sections import KEYS
 from puffer_train.core.errors import UsageError, did_you_mean
-from puffer_train.core.paths import returning_here
 
+ENV_HELP = "a bundled game, GAME.h, gym:ID or FILE.py:callable"
 _KEY_FLAG = re.compile(r"--([\w-]+(?:\.[\w-]+)*)\.([\w-]+)(?:=(.*))?", re.DOTALL)
 _SHORT_FLAGS = {
     "seed": "N",
@@ -54,9 +53,7 @@ def count(text: str) -> int:
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     """ENV, --config and every key. `config_from` reads them."""
-    parser.add_argument(
-        "env", nargs="?", metavar="ENV", help="a bundled game, GAME.h, gym:ID or FILE.py:callable"
-    )
+    parser.add_argument("env", nargs="?", metavar="ENV", help=ENV_HELP)
     parser.add_argument("--config", metavar="FILE", help="an INI file, or a bundled config's name")
     parser.add_argument(
         "--preset", metavar="NAME", help=f"read the file as one of {', '.join(VERSIONS)}"
@@ -146,56 +143,3 @@ def wandb_options_from(args: argparse.Namespace) -> dict[str, Any] | None:
     tags = [tag.strip() for tag in args.wandb_tags.split(",") if tag.strip()]
     options = {"project": args.wandb_project, "group": args.wandb_group, "tags": tags}
     return options if args.wandb or any(options.values()) else None
-
-
-class Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
-        options.setdefault("formatter_class", argparse.RawDescriptionHelpFormatter)
-        options["allow_abbrev"] = False  # one that works today would break when a flag is added
-        super().__init__(**options)
-
-    def error(self, message: str) -> NoReturn:
-        message = re.sub(r"^argument (\S+): (?=must )", r"\1 ", message)
-        sentence = message if message.endswith((".", "?")) else message + "."
-        raise UsageError(f"{sentence} See `{self.prog} --help`.")
-
-    def parse_all(self, words: Sequence[str]) -> argparse.Namespace:
-        args, unknown = self.parse_known_args(words)
-        if unknown:
-            word = unknown[0].partition("=")[0]
-            known = list(self._option_string_actions)
-            if hasattr(args, "key_sections"):
-                known += [f"--{name}" for name in KEYS]
-            whole = [flag for flag in known if flag.endswith("." + names.plain(word.lstrip("-")))]
-            advice = f" Did you mean {whole[0]!r}?" if whole else did_you_mean(word, known)
-            self.error(f"unknown argument {word!r}.{advice}")
-        return args
-
-
-def run_command(
-    command: ModuleType, title: str, words: Sequence[str], keys: list[Entry], wants_json: bool
-) -> tuple[int, Any]:
-    """The exit status and the result. `keys` are the `--SECTION.KEY` flags."""
-    parser = Parser(prog=title, description=command.__doc__)
-    parser.add_argument("--json", action="store_true", help="print the result as one JSON value")
-    command.add_arguments(parser)
-    try:
-        args = parser.parse_all(words)
-    except SystemExit:  # --help
-        return 0, None
-    args.json, args.keys, args.exit_status = wants_json, keys, 0
-    _check_keys(keys, getattr(args, "key_sections", None), title)
-    with returning_here():
-        result = command.run(args)
-    if not wants_json and hasattr(command, "show"):
-        command.show(result)
-    return args.exit_status, result
-
-
-def _check_keys(keys: list[Entry], sections: Sequence[str] | None, title: str) -> None:
-    for entry in keys:
-        if sections is None:
-            raise entry.error(f"`{title}` takes no config keys.")
-        if sections and names.plain(entry.section) not in sections:
-            taken = " and ".join(f"--{section}.KEY" for section in sections)
-            raise entry.error(f"`{title}` takes only {taken}.")

@@ -1,5 +1,6 @@
 """Finds the command, runs it, and turns its outcome into output and an exit status."""
 
+import argparse
 import contextlib
 import ctypes
 import importlib
@@ -7,15 +8,21 @@ import json
 import logging
 import math
 import os
+import re
 import sys
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
+from types import ModuleType
 from typing import Any, NoReturn
 
 import puffer_train
 from puffer_train.cli import flags
+from puffer_train.config import names
+from puffer_train.config.ini import Entry
+from puffer_train.config.sections import KEYS
 from puffer_train.core import notes
-from puffer_train.core.errors import PufferError
+from puffer_train.core.errors import PufferError, UsageError, did_you_mean
+from puffer_train.core.paths import returning_here
 from puffer_train.core.streams import protect_standard_streams
 from puffer_train.report.loggers import any_is_stalled
 from puffer_train.report.text import printable
@@ -92,7 +99,57 @@ def _run(words: list[str], wants_json: bool) -> tuple[int, Any]:
     flags.check_name(name, COMMANDS, "command")
     command = importlib.import_module(f"puffer_train.cli.{name}")
     rest, keys = flags.split_key_flags(words[1:])
-    return flags.run_command(command, f"puffer {name}", rest, keys, wants_json)
+    return run_command(command, f"puffer {name}", rest, keys, wants_json)
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        message = re.sub(r"^argument (\S+): (?=must )", r"\1 ", message)
+        sentence = message if message.endswith((".", "?")) else message + "."
+        raise UsageError(f"{sentence} See `{self.prog} --help`.")
+
+    def parse_all(self, words: Sequence[str]) -> argparse.Namespace:
+        args, unknown = self.parse_known_args(words)
+        if unknown:
+            word = unknown[0].partition("=")[0]
+            known = list(self._option_string_actions)
+            if hasattr(args, "key_sections"):
+                known += [f"--{name}" for name in KEYS]
+            whole = [flag for flag in known if flag.endswith("." + names.plain(word.lstrip("-")))]
+            advice = f" Did you mean {whole[0]!r}?" if whole else did_you_mean(word, known)
+            self.error(f"unknown argument {word!r}.{advice}")
+        return args
+
+
+def run_command(
+    command: ModuleType, title: str, words: Sequence[str], keys: list[Entry], wants_json: bool
+) -> tuple[int, Any]:
+    """The exit status and the result. `keys` are the `--SECTION.KEY` flags."""
+    # An abbreviation that works today would break when a flag is added.
+    parser = Parser(title, description=command.__doc__, allow_abbrev=False)
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON value")
+    command.add_arguments(parser)
+    try:
+        args = parser.parse_all(words)
+    except SystemExit:  # --help
+        return 0, None
+    args.json, args.keys, args.exit_status = wants_json, keys, 0
+    _check_keys(keys, getattr(args, "key_sections", None), title)
+    with returning_here():
+        result = command.run(args)
+    if not wants_json and hasattr(command, "show"):
+        command.show(result)
+    return args.exit_status, result
+
+
+def _check_keys(keys: list[Entry], sections: Sequence[str] | None, title: str) -> None:
+    for entry in keys:
+        if sections is None:
+            raise entry.error(f"`{title}` takes no config keys.")
+        if sections and names.plain(entry.section) not in sections:
+            taken = " and ".join(f"--{section}.KEY" for section in sections)
+            raise entry.error(f"`{title}` takes only {taken}.")
 
 
 def _overview() -> str:

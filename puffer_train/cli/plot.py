@@ -11,6 +11,7 @@ from rich.console import Console
 
 from puffer_train.core.errors import UsageError
 from puffer_train.report import plot
+from puffer_train.report.curves import read_curves
 from puffer_train.report.text import printable
 
 
@@ -26,11 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> dict[str, Any]:
     if args.out and args.out.suffix.lower() not in (".png", ".svg"):
         raise UsageError(f"--out must end in .png or .svg, not {args.out.name!r}.")
-    against = "step" if args.x == "steps" else "seconds"
-    curves = plot.read_curves(args.runs, args.metric, against)
+    curves = read_curves(args.runs, args.metric, "step" if args.x == "steps" else "seconds")
     if args.out:
-        plot.save_chart(curves, args.metric, against, args.out)
+        plot.save_chart(curves, args.metric, args.x, args.out)
         print(f"Wrote {printable(str(args.out))}")
     elif not args.json:
-        plot.print_chart(curves, args.metric, against, Console(highlight=False))
+        plot.print_chart(curves, args.metric, args.x, Console(highlight=False))
     return {"metric": args.metric, "x": args.x, "out": args.out, "curves": list(map(vars, curves))}

@@ -2,17 +2,15 @@
 
 import argparse
 import math
-import shlex
 import signal
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from puffer_train.cli import flags
 from puffer_train.cli.train import program
 from puffer_train.core import extras
 from puffer_train.core.errors import UsageError
-from puffer_train.report.text import count, duration, printable, rounded, short_path
+from puffer_train.report.text import count, duration, printable, rounded, shell_path
 
 _COUNTS = {
     "trials": (50, "how many trials the study is to hold, earlier ones included"),
@@ -92,9 +90,5 @@ def show(result: Mapping[str, Any]) -> None:
     values = (printable(f"{key} = {value}") for key, value in best["values"].items())
     print(f"\nThe best is trial {best['trial']}:", *values, sep="\n  ")
     if result["plot"]:
-        print(f"\nPlot:     {_shown(result['plot'])}", end="")
-    print(f"\nTrain it: {program()} train --config {_shown(result['best_config'])}")
-
-
-def _shown(path: str) -> str:
-    return printable(shlex.quote(short_path(Path(path))))
+        print(f"\nPlot:     {shell_path(result['plot'])}", end="")
+    print(f"\nTrain it: {program()} train --config {shell_path(result['best_config'])}")

@@ -17,7 +17,7 @@ from puffer_train.core.notes import note
 from puffer_train.report import Reporter, progress_display
 from puffer_train.report.loggers import TensorBoardLogger, WandbLogger
 from puffer_train.report.progress import PlainLines
-from puffer_train.report.text import count, duration, printable, rounded, short_path
+from puffer_train.report.text import count, duration, rounded, shell_path
 
 if TYPE_CHECKING:
     from puffer_train.config import Config
@@ -66,7 +66,7 @@ def show(result: Mapping[str, Any]) -> None:
             f"episode_return was {rounded(result['episode_return'])} in training, which is not "
             "the final policy's score."
         )
-    folder = printable(shlex.quote(short_path(Path(result["run_dir"]))))
+    folder = shell_path(result["run_dir"])
     if result["stopped_by"]:
         print(f"Go on:    {program()} train --resume {folder}")
     else:

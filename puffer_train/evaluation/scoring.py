@@ -144,7 +144,7 @@ def _results(
         "episode_length": sums["episode_length"] / count,
     }
     own = environment.metric_sums(totals)
-    return fields | {metric_key(name): total / n for name, (total, n) in own.items() if n}
+    return fields | {metric_key(name, own): total / n for name, (total, n) in own.items() if n}
 
 
 # Student's t at 97.5% for 1 to 4 degrees of freedom. From 5 on, the series is within 0.02%.

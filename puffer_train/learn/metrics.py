@@ -1,7 +1,7 @@
 """From each iteration's sums to a run's reports."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from puffer_train.backend.clock import Clock, Mark, PhaseTimer
 from puffer_train.core.errors import RunError
@@ -18,9 +18,14 @@ _RESULTS = (*Summary.__annotations__, *Evaluation.__annotations__)
 _OURS = {*MEANS, *TOTALS, *_RESULTS, "step", "to_dict", "cut_off"}
 
 
-def metric_key(name: str) -> str:
-    """What an environment's own metric is reported as."""
-    return f"env_{name}" if name in _OURS or name.endswith("_seconds") else name
+def metric_key(name: str, all_names: Collection[str] = ()) -> str:
+    """What an environment's own metric is reported as: never as ours, or as another of its own."""
+    if name not in _OURS and not name.endswith("_seconds"):
+        return name
+    key = f"env_{name}"
+    while key in all_names and not key.endswith("_seconds"):  # which gets a prefix of its own
+        key = f"env_{key}"
+    return key
 
 
 def reports_at(iteration: int) -> bool:
@@ -80,8 +85,9 @@ class MetricsReader(Hook):
             name: totals[name] / count if count else math.nan
             for name in ("episode_return", "episode_length")
         }
-        for name, (total, own_count) in self._learner.environment.metric_sums(sums).items():
-            means[metric_key(name)] = _Mean.of(total, own_count)
+        own = self._learner.environment.metric_sums(sums)
+        for name, (total, own_count) in own.items():
+            means[metric_key(name, own)] = _Mean.of(total, own_count)
         return means | {"episodes": round(count)}
 
     def _report(self, step: int, seconds: float) -> None:

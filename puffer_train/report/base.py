@@ -1,9 +1,12 @@
 """What a trainer tells those who follow a run."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
+
+from puffer_train.core.hooks import Hook, Report, RunState
+from puffer_train.core.results import Summary
 
 
 @dataclass(frozen=True)
@@ -34,3 +37,33 @@ class Reporter(Protocol):
 
     def close(self) -> None:
         """Nothing more will come. After a failure this follows `report` directly."""
+
+
+class Reporting(Hook):
+    def __init__(
+        self,
+        reporters: Sequence[Reporter],
+        info: Callable[[], RunInfo],
+        summary: Callable[[], Summary],
+    ) -> None:
+        self._reporters, self._info, self._summary = list(reporters), info, summary
+        self._under_way = False
+
+    def start(self, run: RunState) -> None:
+        self._under_way = True
+        for reporter in self._reporters:
+            reporter.start(self._info())
+
+    def on_reports(self, reports: list[Report]) -> None:
+        for reporter in self._reporters:
+            for report in reports:
+                reporter.report(report)
+
+    def finish(self, run: RunState) -> None:
+        under_way, self._under_way = self._under_way, False
+        for reporter in self._reporters if under_way else ():
+            reporter.finish(self._summary().to_dict())
+
+    def close(self) -> None:
+        while self._reporters:
+            self._reporters.pop().close()

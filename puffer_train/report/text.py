@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import re
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -53,6 +54,11 @@ def short_path(path: Path, start: str = os.curdir) -> str:
     with contextlib.suppress(ValueError, OSError):
         return str(path.relative_to(Path(start).absolute()))
     return str(path)
+
+
+def shell_path(path: str) -> str:
+    """For a command that the user may paste."""
+    return printable(shlex.quote(short_path(Path(path))))
 
 
 def short_name(env_name: str) -> str:

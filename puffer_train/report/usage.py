@@ -62,11 +62,14 @@ class Usage:
         if not self._device.startswith("cuda"):
             return []
         import pynvml
+        import torch
 
         try:
             if self._gpu is None:
                 pynvml.nvmlInit()
-                self._gpu = _find_gpu(pynvml, int(self._device.partition(":")[2] or 0))
+                # By UUID, as NVML has its own order of cards and ignores CUDA_VISIBLE_DEVICES.
+                uuid = torch.cuda.get_device_properties(self._device).uuid
+                self._gpu = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
             busy = pynvml.nvmlDeviceGetUtilizationRates(self._gpu).gpu / 100
             memory = pynvml.nvmlDeviceGetMemoryInfo(self._gpu)
         except pynvml.NVMLError:  # as under MIG, and in some containers
@@ -75,13 +78,6 @@ class Usage:
             Gauge("GPU", busy, f"{busy:.0%}"),
             Gauge("VRAM", memory.used / memory.total, _gigabytes(memory.used)),
         ]
-
-
-def _find_gpu(nvml: Any, index: int) -> Any:
-    """By UUID, as NVML numbers the cards in its own order and ignores CUDA_VISIBLE_DEVICES."""
-    import torch
-
-    return nvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(index).uuid}")
 
 
 def _gigabytes(size: float) -> str:

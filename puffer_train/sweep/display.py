@@ -1,11 +1,11 @@
 """Shows a sweep: a live table in a terminal, a line for each run elsewhere, and a plot."""
 
+import contextlib
 import io
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
-from rich.console import RenderableType
 from rich.text import Text
 
 from puffer_train.config import Config
@@ -13,7 +13,7 @@ from puffer_train.report.dashboard import FAINT, LABEL, TITLE, VALUE
 from puffer_train.report.terminal import LivePicture
 from puffer_train.report.text import count, duration, printable, rounded, short_name
 from puffer_train.sweep.ranking import Goal, Leader, Standings
-from puffer_train.sweep.records import History, Options, Run
+from puffer_train.sweep.records import History, Options, Run, Show
 
 _BEST_ROWS, _LATEST_ROWS = 8, 4
 _TRIALS, _FRONT, _BEST = "#5f87af", "#00afd7", "#d75f00"
@@ -30,95 +30,77 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     return [printable("  ".join(map(str.rjust, row, widths))) for row in rows]
 
 
-def settings(values: Mapping[str, float]) -> str:
-    pairs = zip(labels(list(values)), values.values(), strict=True)
-    return " ".join(f"{key}={value}" for key, value in pairs)
+def plain_lines(goal: Goal, earlier: History) -> Show:
+    shown = {run.name for run in earlier.runs if run.state != "running"}
+
+    def show(history: History) -> None:
+        for run in history.runs:
+            if run.state != "running" and run.name not in shown:
+                shown.add(run.name)
+                print(printable(_line(run, goal)), file=sys.stderr, flush=True)
+
+    return show
 
 
-class PlainRuns:
-    def __init__(self, goal: Goal, earlier: History) -> None:
-        self._goal = goal
-        self._shown = {r.name for r in earlier.trials + earlier.reruns if r.state != "running"}
-
-    def show(self, history: History) -> None:
-        for run in history.trials + history.reruns:
-            if run.state != "running" and run.name not in self._shown:
-                self._shown.add(run.name)
-                print(printable(self._line(run)), file=sys.stderr, flush=True)
-
-    def close(self) -> None:
-        pass
-
-    def _line(self, run: Run) -> str:
-        outcome = f"{run.state}: {_first_line(run.reason)}"
-        if run.state == "scored":
-            outcome = f"{self._goal.metric} {rounded(run.score)} in {run.seconds:.3g}s"
-            outcome += f" ({run.engine}, {run.device})"
-        return f"{run.name} {outcome}" + (f" | {settings(run.values)}" if run.rerun is None else "")
+def _line(run: Run, goal: Goal) -> str:
+    outcome = f"{run.state}: {run.reason or ''}".partition("\n")[0]
+    if run.state == "scored":
+        outcome = f"{goal.metric} {rounded(run.score)} in {run.seconds:.3g}s"
+        outcome += f" ({run.engine}, {run.device})"
+    values = " ".join(map("{}={}".format, labels(list(run.values)), run.values.values()))
+    return f"{run.name} {outcome}" + (f" | {values}" if run.rerun is None else "")
 
 
-class LiveTable:
-    def __init__(self, title: str, goal: Goal, options: Options) -> None:
-        self._title, self._goal, self._options = title, goal, options
-        self._history, self._began = History([], []), time.monotonic()
+@contextlib.contextmanager
+def live_table(title: str, goal: Goal, options: Options) -> Iterator[Show]:
+    latest, began = History([], []), time.monotonic()
 
-    def open(self) -> None:
-        self._live = LivePicture(self._picture)
+    def show(history: History) -> None:
+        nonlocal latest
+        latest = history
 
-    def show(self, history: History) -> None:
-        self._history = history
+    def picture(width: int, height: int) -> Text:
+        lines = table(title, goal, options, latest, time.monotonic() - began)
+        return Text("\n", no_wrap=True, overflow="ellipsis").join(lines[: max(1, height - 1)])
 
-    def close(self) -> None:
-        self._live.close()
+    with contextlib.closing(LivePicture(picture)):
+        yield show
 
-    def _picture(self, width: int, height: int) -> RenderableType:
-        lines = self.lines(self._history)[: max(1, height - 1)]
-        return Text("\n", no_wrap=True, overflow="ellipsis").join(lines)
 
-    def lines(self, history: History) -> list[Text]:
-        goal, options = self._goal, self._options
-        done = len(history.trials) - history.count("running")
-        status = [
-            f"{done} of {max(options.trials, done)} trials",
-            f"{history.count('pruned')} pruned",
-            f"{history.count('failed')} failed",
-            f"{sum(run.state != 'running' for run in history.reruns)} reruns",
-            duration(time.monotonic() - self._began),
-            *sorted({f"{run.engine} on {run.device}" for run in history.scored}),
+def table(title: str, goal: Goal, options: Options, history: History, seconds: float) -> list[Text]:
+    done = len(history.trials) - history.count("running")
+    status = [
+        f"{done} of {max(options.trials, done)} trials",
+        f"{history.count('pruned')} pruned",
+        f"{history.count('failed')} failed",
+        f"{sum(run.state != 'running' for run in history.reruns)} reruns",
+        duration(seconds),
+        *sorted({f"{run.engine} on {run.device}" for run in history.scored}),
+    ]
+    lines = [Text(printable(f"{title}: {goal}"), TITLE), Text(printable(" · ".join(status)), LABEL)]
+    if not history.trials:
+        return lines
+    standings = Standings(history, goal, options)
+    best = standings.ranked()[:_BEST_ROWS]
+    front = {run.trial for run in goal.front(history.scored)}
+    fresh = {x.trial.trial: x.score for x in standings.leaders()}
+    keys = list(history.trials[0].values)
+    rows = [["trial", goal.metric, "reruns", "seconds", "steps", *labels(keys)]] + [
+        [
+            f"{'* ' * (run.trial in front)}{run.trial}",
+            rounded(run.score) if run.state == "scored" else run.state,
+            rounded(fresh.get(run.trial)),
+            rounded(run.seconds or None),
+            count(run.steps or None),
+            *(rounded(run.values.get(key)) for key in keys),
         ]
-        lines = [
-            Text(printable(f"{self._title}: {goal}"), TITLE),
-            Text(printable(" · ".join(status)), LABEL),
-        ]
-        if not history.trials:
-            return lines
-        standings = Standings(history, goal, options)
-        best = standings.ranked()[:_BEST_ROWS]
-        latest = history.trials[-_LATEST_ROWS:]
-        front = {run.trial for run in goal.front(history.scored)}
-        fresh = {x.trial.trial: x.score for x in standings.leaders()}
-        keys = list(history.trials[0].values)
-        rows = [["trial", goal.metric, "reruns", "seconds", "steps", *labels(keys)]]
-        for run in best + latest:
-            rows.append(
-                [
-                    f"{'* ' * (run.trial in front)}{run.trial}",
-                    rounded(run.score) if run.state == "scored" else run.state,
-                    rounded(fresh.get(run.trial)),
-                    rounded(run.seconds or None),
-                    count(run.steps or None),
-                    *(rounded(run.values.get(key)) for key in keys),
-                ]
-            )
-        header, *body = aligned(rows)
-        lines += [Text(), Text(header, LABEL)]
-        lines += [Text(row, VALUE if i == 0 else "") for i, row in enumerate(body[: len(best)])]
-        lines += [Text("latest", LABEL), *map(Text, body[len(best) :])]
-        return [*lines, Text("* no faster trial is as good · Ctrl-C stops", FAINT)]
-
-
-def _first_line(text: str | None) -> str:
-    return (text or "").partition("\n")[0]
+        for run in best + history.trials[-_LATEST_ROWS:]
+    ]
+    header, *body = aligned(rows)
+    lines += [Text(), Text(header, LABEL)]
+    lines += [Text(row, VALUE if i == 0 else "") for i, row in enumerate(body[: len(best)])]
+    lines += [Text("latest", LABEL), *map(Text, body[len(best) :])]
+    return [*lines, Text("* no faster trial is as good · Ctrl-C stops", FAINT)]
 
 
 def plot(config: Config, goal: Goal, scored: list[Run], best: Leader) -> bytes:

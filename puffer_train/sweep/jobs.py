@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -21,7 +21,7 @@ from puffer_train.core.errors import PufferError, RunError, UsageError
 from puffer_train.core.notes import note
 from puffer_train.core.streams import protect_standard_streams
 from puffer_train.runs.signals import pass_on
-from puffer_train.sweep.records import History, Options, Question, SweepFolder
+from puffer_train.sweep.records import Options, Question, Show, SweepFolder
 from puffer_train.sweep.study import Study
 from puffer_train.sweep.trial import POLL_SECONDS, DeviceLostError, work
 
@@ -36,9 +36,7 @@ def devices_for(jobs: int, asked: str, device: torch.device, gpus: int) -> list[
     return [str(device)] * jobs
 
 
-def work_in_jobs(
-    study: Study, options: Options, devices: list[str], show: Callable[[History], None]
-) -> None:
+def work_in_jobs(study: Study, options: Options, devices: list[str], show: Show) -> None:
     """A job that dies is replaced. Its trial is marked by whoever next looks at the study."""
     threads = max(1, cpu.default_threads() // len(devices))
     room = cpu.default_threads() if devices[0] == "cpu" else len(set(devices))

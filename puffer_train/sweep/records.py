@@ -1,11 +1,10 @@
 """What a sweep keeps: its question, its runs, and the folder that holds them."""
 
 import contextlib
-import dataclasses
 import hashlib
 import json
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -70,6 +69,10 @@ class History:
     reruns: list[Run]
 
     @property
+    def runs(self) -> list[Run]:
+        return self.trials + self.reruns
+
+    @property
     def scored(self) -> list[Run]:
         return [trial for trial in self.trials if trial.state == "scored"]
 
@@ -77,10 +80,7 @@ class History:
         return sum(trial.state == state for trial in self.trials)
 
 
-def derived_seed(seed: int, purpose: str) -> int:
-    """Unrelated to the small seeds that people type, so that those stay fresh for best.ini."""
-    digest = hashlib.sha256(f"{seed} {purpose}".encode()).digest()
-    return int.from_bytes(digest[:4], "big") >> 1
+Show = Callable[[History], None]
 
 
 @dataclass(frozen=True)
@@ -135,10 +135,7 @@ class SweepFolder:
 
     def begin(self, question: Question) -> None:
         text = question.config.to_ini(without=["base.run_dir"])
-        fields = {
-            field.name: getattr(question, field.name) for field in dataclasses.fields(question)
-        }
-        manifest = {"format_version": FORMAT_VERSION, **fields, "config": text}
+        manifest = {"format_version": FORMAT_VERSION, **vars(question), "config": text}
         for old in (self.path / JOURNAL, *self.path.glob(f"{FAILURES}/trial-*.txt")):
             old.unlink(missing_ok=True)
         self.write(MANIFEST, json.dumps(manifest, indent=1).encode())

@@ -1,11 +1,11 @@
 """A sweep, from its config to best.ini."""
 
-import contextlib
 import dataclasses
 import importlib.util
 import os
 import signal
 import time
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -17,10 +17,11 @@ from puffer_train.core.notes import note
 from puffer_train.environments.recipe import is_native
 from puffer_train.report import terminal
 from puffer_train.report.text import printable, rounded, short_name, short_path
-from puffer_train.sweep.display import LiveTable, PlainRuns, plot
+from puffer_train.sweep import records
+from puffer_train.sweep.display import live_table, plain_lines, plot
 from puffer_train.sweep.jobs import devices_for, sigterm_as_exit, work_in_jobs
 from puffer_train.sweep.ranking import Leader, Standings
-from puffer_train.sweep.records import BEST, PLOT, History, Options, Question, Run, SweepFolder
+from puffer_train.sweep.records import History, Options, Question, Run, Show, SweepFolder
 from puffer_train.sweep.space import with_ranges
 from puffer_train.sweep.study import Study, open_study
 from puffer_train.sweep.trial import work
@@ -59,17 +60,16 @@ def _run_trials(
     """The name of the signal that stopped them, if one did."""
     base, earlier = study.question.config.base, study.history()
     _introduce(study, earlier)
-    display: LiveTable | PlainRuns = PlainRuns(study.goal, earlier)
+    display: AbstractContextManager[Show] = nullcontext(plain_lines(study.goal, earlier))
     if terminal.can_be_drawn_on() and not plain:
-        display = LiveTable(short_name(base.env_name or ""), study.goal, options)
-        display.open()
+        display = live_table(short_name(base.env_name or ""), study.goal, options)
     try:
-        with contextlib.closing(display), sigterm_as_exit():
+        with display as show, sigterm_as_exit():
             if jobs == 1:
-                work(study, options, device, display.show)
+                work(study, options, device, show)
             else:
                 devices = devices_for(jobs, base.device, device, torch.cuda.device_count())
-                work_in_jobs(study, options, devices, display.show)
+                work_in_jobs(study, options, devices, show)
     except KeyboardInterrupt:
         return "SIGINT"
     except SystemExit as stop:
@@ -92,9 +92,8 @@ def _introduce(study: Study, earlier: History) -> None:
 def _conclude(study: Study, options: Options, stopped_by: str | None) -> dict[str, Any]:
     history, goal, config = study.history(), study.goal, study.question.config
     leaders = [] if stopped_by else Standings(history, goal, options).leaders()
-    runs = history.trials + history.reruns
     if not (leaders or stopped_by):
-        failed = [run for run in runs if run.state == "failed"]
+        failed = [run for run in history.runs if run.state == "failed"]
         raise RunError(
             f"No trial worked{' on every fresh seed' if history.scored else ''}. "
             + (f"{failed[-1].name} failed: {failed[-1].reason}\n" if failed else "")
@@ -113,8 +112,8 @@ def _conclude(study: Study, options: Options, stopped_by: str | None) -> dict[st
         "front": [_run(run) for run in goal.front(history.scored)],
         "trials": [_run(run) for run in history.trials],
         "reruns": [_run(run) for run in history.reruns],
-        "training_seconds": sum(run.seconds for run in runs),
-        "scoring_seconds": sum(run.scoring_seconds for run in runs),
+        "training_seconds": sum(run.seconds for run in history.runs),
+        "scoring_seconds": sum(run.scoring_seconds for run in history.runs),
     }
 
 
@@ -140,7 +139,7 @@ def _write_best(study: Study, best: Leader) -> str:
     )
     config = study.question.config.replace(best.trial.values)
     text = f"{printable(heading)}\n\n{config.to_ini(without=['base.run_dir'])}"
-    return str(study.folder.write(BEST, text.encode()))
+    return str(study.folder.write(records.BEST, text.encode()))
 
 
 def _write_plot(study: Study, history: History, best: Leader) -> str | None:
@@ -148,4 +147,4 @@ def _write_plot(study: Study, history: History, best: Leader) -> str | None:
         note('There is no plot without matplotlib. In a clone, run: pip install ".[sweep]"')
         return None
     picture = plot(study.question.config, study.goal, history.scored, best)
-    return str(study.folder.write(PLOT, picture))
+    return str(study.folder.write(records.PLOT, picture))

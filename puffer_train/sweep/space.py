@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from optuna.distributions import BaseDistribution, FloatDistribution, IntDistribution
+from optuna.distributions import FloatDistribution, IntDistribution
 
 from puffer_train.config import Config, SweepRange
 from puffer_train.config.config import kind_of
@@ -17,13 +18,7 @@ _DIGITS = 4  # finer than any sweep can tell apart, and short enough to read in 
 def with_ranges(config: Config) -> Config:
     """`config`, with the default ranges if it has none. All are checked."""
     if not config.sweep.ranges:
-        config = config.replace(
-            {
-                f"sweep.{name}.{part}": value
-                for name, bounds in _default_ranges(config).items()
-                for part, value in vars(bounds).items()
-            }
-        )
+        config = replace(config, sweep=replace(config.sweep, ranges=_default_ranges(config)))
     for name, bounds in config.sweep.ranges.items():
         try:
             for value in Axis(name, bounds).ends():
@@ -63,7 +58,7 @@ def _default_ranges(config: Config) -> dict[str, SweepRange]:
         own = own_values[name]
         if own > 0 and not (distribution == "logit_normal" and own == 1):
             low, high = min(low, own), max(high, own)
-        widened[name] = SweepRange(distribution, low, high)
+        widened[name] = SweepRange(distribution, float(low), float(high))
     return widened
 
 
@@ -126,21 +121,8 @@ def _distribution(bounds: SweepRange) -> FloatDistribution | IntDistribution:
     return IntDistribution(math.ceil(low), math.floor(high))
 
 
-class Space:
-    def __init__(self, config: Config) -> None:
-        self._axes = {name: Axis(name, bounds) for name, bounds in config.sweep.ranges.items()}
-        self._own = _own_values(config)
-
-    def distributions(self) -> dict[str, BaseDistribution]:
-        return {name: axis.distribution for name, axis in self._axes.items()}
-
-    def values(self, points: Mapping[str, Any]) -> dict[str, float]:
-        return {name: axis.value(points[name]) for name, axis in self._axes.items()}
-
-    def own_points(self) -> dict[str, float]:
-        """Where the config itself lies, for the keys that it gives a number."""
-        return {
-            name: axis.point(self._own[name])
-            for name, axis in self._axes.items()
-            if isinstance(self._own.get(name), int | float)
-        }
+def own_points(config: Config, axes: Mapping[str, Axis]) -> dict[str, float]:
+    """Where the config itself lies, for the keys that it gives a number."""
+    own = _own_values(config)
+    numbers = [name for name in axes if isinstance(own.get(name), int | float)]
+    return {name: axes[name].point(own[name]) for name in numbers}

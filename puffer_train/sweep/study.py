@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import json
 import time
 import warnings
@@ -16,16 +17,8 @@ from optuna.trial import FrozenTrial, TrialState
 
 from puffer_train.core.errors import RunError, UsageError
 from puffer_train.sweep.ranking import RANDOM_TRIALS, Goal, Standings
-from puffer_train.sweep.records import (
-    JOURNAL,
-    History,
-    Options,
-    Question,
-    Run,
-    SweepFolder,
-    derived_seed,
-)
-from puffer_train.sweep.space import Space
+from puffer_train.sweep.records import JOURNAL, History, Options, Question, Run, SweepFolder
+from puffer_train.sweep.space import Axis, own_points
 
 _NAME = "sweep"
 _LOST = "its process died"
@@ -70,11 +63,12 @@ class Study:
 
     def __init__(self, folder: SweepFolder, question: Question) -> None:
         self.folder, self.question = folder, question
-        self.goal, self._space = Goal.of(question.config), Space(question.config)
+        self.goal, ranges = Goal.of(question.config), question.config.sweep.ranges
+        self._axes = {name: Axis(name, bounds) for name, bounds in ranges.items()}
         self._journal = Journal(folder.path / JOURNAL, folder.lock)
         with self._transaction():
             storage = optuna.storages.JournalStorage(self._journal)
-            if _NAME not in optuna.get_all_study_names(storage):
+            if _NAME not in optuna.get_all_study_names(storage):  # a failed attempt is logged too
                 optuna.create_study(study_name=_NAME, storage=storage, direction="maximize")
             self._optuna = optuna.load_study(study_name=_NAME, storage=storage)
 
@@ -94,7 +88,7 @@ class Study:
             if not wanted:
                 return None, history
             number = 1 + max((trial.trial for trial in history.trials), default=-1)
-            points = {} if history.trials else self._space.own_points()
+            points = {} if history.trials else own_points(self.question.config, self._axes)
             return self._begin(worker, number, None, points), history
 
     def finish(self, run: Run) -> None:
@@ -105,8 +99,7 @@ class Study:
 
     def release(self, worker: str) -> None:
         """Take back what a worker was doing when it had to stop."""
-        history = self.history()
-        for run in history.trials + history.reruns:
+        for run in self.history().runs:
             if run.state == "running" and run.worker == worker:
                 self.finish(dataclasses.replace(run, state="stopped"))
 
@@ -117,14 +110,15 @@ class Study:
             study.enqueue_trial(points)
         # Seeded by the place in the study, so that no process and no later command repeats a draw.
         study.sampler = optuna.samplers.TPESampler(
-            seed=derived_seed(seed, f"sampler-{len(self._entries())}"),
+            seed=_derived_seed(seed, f"sampler-{len(self._entries())}"),
             n_startup_trials=RANDOM_TRIALS,
             multivariate=True,
             constant_liar=True,
         )
-        entry = study.ask(self._space.distributions())
-        run = Run(trial, rerun, values=self._space.values(entry.params), worker=worker)
-        run.seed = derived_seed(seed, run.name)
+        entry = study.ask({name: axis.distribution for name, axis in self._axes.items()})
+        values = {name: axis.value(entry.params[name]) for name, axis in self._axes.items()}
+        run = Run(trial, rerun, values=values, worker=worker)
+        run.seed = _derived_seed(seed, run.name)
         entry.set_user_attr("run", dataclasses.asdict(run))
         return run
 
@@ -177,6 +171,12 @@ class Study:
         with warnings.catch_warnings(), self._journal.transaction():
             warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
             yield
+
+
+def _derived_seed(seed: int, purpose: str) -> int:
+    """Unrelated to the small seeds that people type, so that those stay fresh for best.ini."""
+    digest = hashlib.sha256(f"{seed} {purpose}".encode()).digest()
+    return int.from_bytes(digest[:4], "big") >> 1
 
 
 def _run_of(entry: FrozenTrial) -> Run:

@@ -3,12 +3,11 @@
 import contextlib
 import dataclasses
 import gc
-import logging
 import math
 import re
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +23,7 @@ from puffer_train.learn.metrics import metric_key
 from puffer_train.report import Reporter, RunInfo
 from puffer_train.report.loggers import WandbLogger
 from puffer_train.sweep.ranking import QUARTERS, PruningLimits
-from puffer_train.sweep.records import FAILURES, History, Options, Question, Run
+from puffer_train.sweep.records import FAILURES, History, Options, Question, Run, Show
 from puffer_train.sweep.study import Study
 from puffer_train.trainer import Trainer
 
@@ -44,7 +43,8 @@ class UnknownMetricError(UsageError):
 
 
 def _metrics_among(reported: Iterable[str]) -> list[str]:
-    return [*_ALWAYS_THERE, *(name for name in reported if metric_key(name) == name)]
+    own = (name for name in reported if name.startswith("env_") or metric_key(name) == name)
+    return [*_ALWAYS_THERE, *own]
 
 
 class _Pruned(Exception):
@@ -103,7 +103,7 @@ class _Watch:
     def start(self, info: RunInfo) -> None:
         self._run.engine, self._run.device = info.engine, info.device
         self._total_steps = info.total_steps
-        declared = [metric_key(name) for name in info.figure_names]
+        declared = [metric_key(name, info.figure_names) for name in info.figure_names]
         if self._native and self._metric not in _metrics_among(declared):
             raise UnknownMetricError(self._metric, declared)
         if self._logger:
@@ -142,10 +142,9 @@ class DeviceLostError(RunError):
     """A new process can go on."""
 
 
-def work(
-    study: Study, options: Options, device: torch.device, show: Callable[[History], None]
-) -> None:
-    with study.folder.as_worker() as name, _each_note_once(), _older_objects_set_aside():
+def work(study: Study, options: Options, device: torch.device, show: Show) -> None:
+    with study.folder.as_worker() as name, notes.only(_first_of_its_kind()):
+        gc.freeze()  # a collection that walks all of torch's objects takes as long as a short trial
         try:
             while True:
                 run, history = study.claim(name, options)
@@ -153,7 +152,7 @@ def work(
                 if run is not None:
                     _attempt(run, study, options, history)
                     _free_memory(device)
-                elif any(run.state == "running" for run in history.trials + history.reruns):
+                elif any(run.state == "running" for run in history.runs):
                     time.sleep(POLL_SECONDS)
                 else:
                     return
@@ -162,14 +161,15 @@ def work(
             with contextlib.suppress(PufferError):
                 Study(study.folder, study.question).release(name)
             raise
+        finally:
+            gc.unfreeze()
 
 
 def _attempt(run: Run, study: Study, options: Options, history: History) -> None:
     """A failure is the run's own, unless it shows that no run can succeed."""
-    prunable = options.prune and run.rerun is None
-    limits = (
-        PruningLimits.learned_from(history, study.goal, options) if prunable else PruningLimits()
-    )
+    limits = PruningLimits()
+    if options.prune and run.rerun is None:
+        limits = PruningLimits.learned_from(history, study.goal, options)
     logger = WandbLogger(**options.wandb) if options.wandb else None
     try:
         with returning_here():
@@ -230,28 +230,13 @@ def _free_memory(device: torch.device) -> None:
         torch.cuda.empty_cache()
 
 
-@contextlib.contextmanager
-def _older_objects_set_aside() -> Iterator[None]:
-    """A collection that walks all of torch's objects takes as long as a short trial."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
-
-
-@contextlib.contextmanager
-def _each_note_once() -> Iterator[None]:
+def _first_of_its_kind() -> Callable[[str, str], bool]:
     """Notes that differ only in their numbers count as one."""
     seen: set[str] = set()
 
-    def is_new(record: logging.LogRecord) -> bool:
+    def is_wanted(message: str, topic: str) -> bool:
         before = len(seen)
-        seen.add(re.sub(r"\d[\d,.]*", "", record.getMessage()))
-        return len(seen) > before
+        seen.add(re.sub(r"\d[\d,.]*", "", message))
+        return len(seen) > before and topic != "lag"  # a trial's last policy is scored anyway
 
-    notes.logger.addFilter(is_new)
-    try:
-        yield
-    finally:
-        notes.logger.removeFilter(is_new)
+    return is_wanted

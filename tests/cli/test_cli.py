@@ -2,9 +2,11 @@ import json
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
+from gymnasium.envs.classic_control import CartPoleEnv
 
 import puffer_train
 from puffer_train.cli.main import main
@@ -120,10 +122,22 @@ def test_json_is_alone_on_standard_output_whatever_the_environment_prints(tmp_pa
     command = [sys.executable, "-m", "puffer_train", "train", "noisy.py:make", *SMALL, "--json"]
     flags = ["--env.word", "hello", "--vec.num_workers", "0"]
     result = subprocess.run(command + flags, capture_output=True, text=True, check=True)
-    summary = json.loads(result.stdout)
-    assert summary["sps"] == pytest.approx(summary["steps"] / summary["seconds"])
+    assert json.loads(result.stdout)["steps"] == 1024
     for printed in ("python says hello", "the descriptor", "printf"):
         assert printed in result.stderr
+
+
+def test_sps_counts_every_agents_steps_over_the_time_of_training(monkeypatch, capfd):
+    now, step = [0.0], CartPoleEnv.step
+
+    def step_for_two_milliseconds(*arguments):
+        now[0] += 0.002
+        return step(*arguments)
+
+    monkeypatch.setattr(CartPoleEnv, "step", step_for_two_milliseconds)
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    assert main(["train", "gym:CartPole-v1", *SMALL, "--vec.num_workers=0", "--json"]) == 0
+    assert json.loads(capfd.readouterr().out)["sps"] == pytest.approx(500)
 
 
 def test_an_exception_in_the_users_code_keeps_its_traceback(tmp_path, capfd):

@@ -59,3 +59,13 @@ def test_merging_weighs_episode_metrics_by_their_episodes():
 @pytest.mark.parametrize("name", ["step", "steps", "entropy", "device", "idle_seconds"])
 def test_an_environments_metric_never_takes_one_of_our_names(name):
     assert metric_key(name) == f"env_{name}"
+
+
+def test_two_metrics_of_an_environment_never_share_a_key():
+    names = ["episode_return", "env_episode_return", "lap_seconds", "env_lap_seconds"]
+    assert [metric_key(name, names) for name in names] == [
+        "env_env_episode_return",
+        "env_episode_return",
+        "env_lap_seconds",
+        "env_env_lap_seconds",
+    ]

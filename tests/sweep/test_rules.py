@@ -13,7 +13,7 @@ import torch
 
 from puffer_train.config import Config, SweepRange, parse_config
 from puffer_train.core.errors import UsageError
-from puffer_train.sweep.display import LiveTable
+from puffer_train.sweep.display import table
 from puffer_train.sweep.jobs import devices_for
 from puffer_train.sweep.ranking import Goal, PruningLimits, Standings
 from puffer_train.sweep.records import History, Options, Question, Run, SweepFolder
@@ -267,8 +267,7 @@ def test_the_live_table_lists_the_best_first_and_marks_the_front():
     runs = [*scored((5, 3.0), (9, 2.0)), Run(2, state="failed"), Run(3)]
     for run in runs:
         run.values = {"train.gamma": 0.5 + run.trial / 10}
-    table = LiveTable("game", BEST, Options(9, 1, 1))
-    rows = [line.plain.split() for line in table.lines(History(runs, []))]
+    rows = [line.plain.split() for line in table("game", BEST, OPTIONS, History(runs, []), 1.0)]
     assert " ".join(rows[1]).startswith("3 of 9 trials · 0 pruned · 1 failed")
     assert rows[3:6] == [
         ["trial", "score", "reruns", "seconds", "steps", "gamma"],

@@ -66,8 +66,9 @@ def test_a_person_gets_the_front_the_leaders_the_next_command_and_a_plot(
     assert len(Image.open(tmp_path / "sweep.png").getcolors(2**16)) > 50
 
 
-def test_an_environments_own_figure_can_be_minimized(tmp_path, capfd):
-    result = sweep(capfd, tmp_path, "--sweep.metric=cost", "--sweep.goal=minimize")
+@pytest.mark.parametrize("metric", ["cost", "env_lap_seconds"])
+def test_an_environments_own_metric_can_be_minimized(metric, tmp_path, capfd):
+    result = sweep(capfd, tmp_path, f"--sweep.metric={metric}", "--sweep.goal=minimize")
     assert result["best"]["score"] == pytest.approx(10 - max(pays(result["trials"])))
 
 
