@@ -4,6 +4,7 @@ import importlib
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from rich.console import Console
@@ -67,20 +68,26 @@ def print_chart(curves: Sequence[Curve], metric: str, against: str, console: Con
         console.print(entry, soft_wrap=True)
 
 
-def save_chart(curves: Sequence[Curve], metric: str, against: str, path: Path) -> None:
+def new_chart(across: str, up: str) -> tuple[Any, Any]:
+    """matplotlib's `Figure`, and its axes with these labels."""
     extras.require("matplotlib", extra="plot", purpose="A plot in a file")
     picture = importlib.import_module("matplotlib.figure").Figure((8, 4.5), layout="constrained")
     axes = picture.subplots()
+    axes.set(xlabel=across, ylabel=_literal(up))
+    axes.xaxis.set_major_formatter(lambda value, _: rounded(float(value)))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    return picture, axes
+
+
+def save_chart(curves: Sequence[Curve], metric: str, against: str, path: Path) -> None:
+    picture, axes = new_chart(against, metric)
     lines = []
     for curve, colour in zip(curves, itertools.cycle(_COLOURS)):
         lines += axes.plot(curve.x, curve.median, color=colour, marker="o" * (len(curve.x) == 1))
         if len(curve.runs) > 1:
             axes.fill_between(curve.x, curve.low, curve.high, color=colour, alpha=0.2, linewidth=0)
     axes.legend(lines, [_literal(curve.label) for curve in curves], frameon=False)
-    axes.set(xlabel=against, ylabel=_literal(metric))
-    axes.xaxis.set_major_formatter(lambda value, _: rounded(float(value)))
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.25)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         picture.savefig(path, dpi=150)

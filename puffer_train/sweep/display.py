@@ -10,6 +10,7 @@ from rich.text import Text
 
 from puffer_train.config import Config
 from puffer_train.report.dashboard import FAINT, LABEL, TITLE, VALUE
+from puffer_train.report.plot import new_chart
 from puffer_train.report.terminal import LivePicture
 from puffer_train.report.text import count, duration, printable, rounded, short_name
 from puffer_train.sweep.ranking import Goal, Leader, Standings
@@ -105,11 +106,7 @@ def table(title: str, goal: Goal, options: Options, history: History, seconds: f
 
 def plot(config: Config, goal: Goal, scored: list[Run], best: Leader) -> bytes:
     """Score against seconds with its front, as a PNG file's content."""
-    from matplotlib.figure import Figure
-
-    picture = Figure((8, 4.8))
-    picture.subplots_adjust(left=0.1, right=0.97, top=0.92, bottom=0.11)
-    axes = picture.subplots()
+    picture, axes = new_chart("seconds of training", goal.metric)
     front = goal.front(scored)
     axes.scatter(*_points(scored), s=14, color=_TRIALS, alpha=0.6, linewidths=0, label="trials")
     axes.step(*_points(front), where="post", color=_FRONT, marker="o", ms=4, label="front")
@@ -118,13 +115,10 @@ def plot(config: Config, goal: Goal, scored: list[Run], best: Leader) -> bytes:
     if goal.target is not None:
         axes.axhline(goal.target, color="grey", linestyle="--", linewidth=1, label="target")
     if max(run.seconds for run in scored) > 20 * front[0].seconds:
+        numbers = axes.xaxis.get_major_formatter()  # which a new scale would replace
         axes.set_xscale("log")
-    axes.xaxis.set_major_formatter(lambda value, _: rounded(float(value)))
-    axes.set_xlabel("seconds of training")
-    axes.set_ylabel(printable(goal.metric), parse_math=False)
+        axes.xaxis.set_major_formatter(numbers)
     axes.set_title(printable(f"{short_name(config.base.env_name or '')}: {goal}"), parse_math=False)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.25)
     axes.legend(frameon=False)
     content = io.BytesIO()
     picture.savefig(content, format="png", dpi=130)

@@ -7,11 +7,12 @@ import sys
 import pytest
 import torch
 from operator_checks import BF16, Backend, as_tuple, assert_near
+from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from puffer_train import nn, ops
 from puffer_train.backend import cpu, graphs
-from puffer_train.ops import library
+from puffer_train.ops import kernels, library
 
 NAMES = sorted(set(ops.__all__) - {"reference"})
 every_operator = pytest.mark.parametrize("name", NAMES)
@@ -118,6 +119,22 @@ def test_it_compiles_into_one_graph_with_the_same_results(name, compiler, device
     compiled = torch.compile(getattr(ops, name), fullgraph=True, backend=compiler, dynamic=True)
     found = effects(name, arguments_of(name, device), compiled)
     assert_same_bits(found, effects(name, arguments_of(name, device)))
+
+
+@every_operator
+def test_fake_cuda_tensors_give_the_results_shapes_and_launch_nothing(name, monkeypatch):
+    def forms(results):
+        return [(x.shape, x.dtype) for x in as_tuple(results) if x is not None]
+
+    arguments = arguments_of(name, torch.device("cpu"))
+    expected = forms(getattr(ops.reference, name)(**arguments))
+    monkeypatch.setattr(library, "_obstacle", lambda device: None)
+    monkeypatch.delattr(kernels.Call, "__init__")
+    with FakeTensorMode():
+        for key, x in arguments.items():
+            if torch.is_tensor(x):
+                arguments[key] = torch.empty(x.shape, dtype=x.dtype, device="cuda")
+        assert forms(getattr(ops, name)(**arguments)) == expected
 
 
 @pytest.mark.gpu
