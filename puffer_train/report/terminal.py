@@ -134,15 +134,11 @@ class _Capture:
 
     def read_lines(self) -> str:
         """The whole lines that were written since the last call."""
-        chunks = []
-        while chunk := os.read(self._reader, 1 << 20):
-            chunks.append(chunk)
-            if len(chunk) < 1 << 20:
-                break
+        written = os.read(self._reader, os.fstat(self._reader).st_size)
         if os.lseek(self._reader, 0, os.SEEK_CUR) > _MAX_FILE_BYTES:
             os.ftruncate(self._reader, 0)
             os.lseek(self._reader, 0, os.SEEK_SET)
-        text = self._partial + self._decoder.decode(b"".join(chunks))
+        text = self._partial + self._decoder.decode(written)
         lines, newline, self._partial = text.rpartition("\n")
         if len(self._partial) > _MAX_LINE:
             lines, newline, self._partial = text, "\n", ""
