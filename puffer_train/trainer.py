@@ -18,7 +18,7 @@ from puffer_train.core.errors import PufferError, RunError, UsageError
 from puffer_train.core.hooks import Hook, Report, RunState
 from puffer_train.core.notes import note
 from puffer_train.core.results import Summary
-from puffer_train.environments.recipe import is_native
+from puffer_train.environments import is_native
 from puffer_train.learn.automatic import AutoSettings
 from puffer_train.learn.diagnosis import Diagnosis
 from puffer_train.learn.metrics import MetricsReader

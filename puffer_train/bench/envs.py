@@ -12,7 +12,7 @@ from puffer_train.bench import players
 from puffer_train.bench.measuring import Work, calls_that_fill, seconds_a_call, spread, spread_text
 from puffer_train.cli import flags
 from puffer_train.core.environment import EnvOptions
-from puffer_train.environments.recipe import bundled_names
+from puffer_train.environments import bundled_names
 from puffer_train.games.environment import NativeEnvironment
 from puffer_train.report.text import count, rounded
 

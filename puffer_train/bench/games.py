@@ -8,7 +8,7 @@ from puffer_train.bench.measuring import add_seed_arguments, bare_trainer, seeds
 from puffer_train.cli import flags
 from puffer_train.config import Config, load_config
 from puffer_train.core.errors import UsageError
-from puffer_train.environments.recipe import bundled_names
+from puffer_train.environments import bundled_names
 from puffer_train.evaluation.scoring import evaluate
 from puffer_train.report.text import count, duration, rounded
 

@@ -38,7 +38,7 @@ from puffer_train.config import Config, load_config
 from puffer_train.core import paths
 from puffer_train.core.environment import EnvOptions
 from puffer_train.core.notes import note
-from puffer_train.environments.recipe import bundled_names
+from puffer_train.environments import bundled_names
 from puffer_train.evaluation.scoring import evaluate
 from puffer_train.games.environment import NativeEnvironment
 from puffer_train.learn.schedule import Plan

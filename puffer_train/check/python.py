@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from time import perf_counter
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -104,7 +104,7 @@ def check_python(source: Any, parameters: Mapping[str, Any], steps: int, seed: i
 
 
 def _play(source: Any, env_options: EnvOptions, steps: int, action_seed: int = 0) -> _Play:
-    environment = cast(PythonEnvironment, open_python_environment(source, env_options))
+    environment = open_python_environment(source, env_options)
     with closing(environment):
         environment.quiet = True
         player = RandomPlayer(environment.spaces.layout, action_seed)

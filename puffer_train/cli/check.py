@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    from puffer_train.environments.recipe import is_native
+    from puffer_train.environments import is_native
 
     config = load_config(args.config, flags.flag_entries(args)).for_device("cpu")
     name = flags.require_environment(config, "check")

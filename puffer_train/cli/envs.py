@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Any:
-    from puffer_train.environments.recipe import bundled_names
+    from puffer_train.environments import bundled_names
     from puffer_train.games.game import CompiledGame
 
     if args.name:

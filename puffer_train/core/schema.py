@@ -174,6 +174,23 @@ GAME_STATE: Table = {
 # counts those that `max_episode_steps` truncated. The sums of the environment's own metrics follow.
 TOTALS = ("episodes", "episode_return", "episode_return_squared", "episode_length", "unfinished")
 
+# One step of a Python environment, which its workers and the policy share.
+STEP: Table = for_each(
+    ("agents",),
+    {
+        "actions": DECISION["actions"],
+        # What the actions led to.
+        "rewards": Field(FLOAT64),
+        "endings": Field(UINT8),  # see environments/buffers.py
+        "final_features": OBSERVED["features"],  # where truncated
+        "final_pixels": OBSERVED["pixels"],
+        "totals": Field(FLOAT64, (len(TOTALS),)),  # since the rollout began
+        # What the next actions answer.
+        **OBSERVED,
+        "acting": Field(BOOL),  # false for the dead, for a reset row, and out of turn
+    },
+)
+
 # The continuous settings, which are float32 data on the device. A limit that is off is infinite.
 LOSS_COEFFICIENTS = ("clip_coef", "vf_clip_coef", "vf_coef", "ent_coef")
 SETTINGS = (

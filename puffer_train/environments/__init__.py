@@ -5,10 +5,27 @@ Worker processes import this package, so importing it must not import torch.
 
 from typing import TYPE_CHECKING, Any
 
-from puffer_train.environments.recipe import is_native
+from puffer_train.core import paths
 
 if TYPE_CHECKING:
     from puffer_train.core.environment import Environment, EnvOptions
+
+GYM = "gym:"
+
+
+def bundled_names() -> list[str]:
+    return sorted(header.stem for header in paths.GAMES.glob("*.h"))
+
+
+def is_native(source: Any) -> bool:
+    """Before it is open. From then on, ask `Environment.native`."""
+    named = isinstance(source, str)
+    return named and (source.endswith(".h") or source.removeprefix("puffer_") in bundled_names())
+
+
+def names_user_code(name: str) -> bool:
+    """Whether opening it would import or compile something that the name itself chooses."""
+    return name.endswith(".h") or ":" in name.removeprefix(GYM)
 
 
 def open_environment(source: Any, env_options: "EnvOptions") -> "Environment":

@@ -1,12 +1,15 @@
 """The arrays through which environments and the policy exchange one step, a row per agent."""
 
-import math
-from dataclasses import dataclass, fields
-from typing import Any
+import mmap
+import os
+from collections.abc import Iterable
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from puffer_train.core.spaces import Layout, ObservedArrays
+from puffer_train.core.schema import STEP, Layout
+from puffer_train.core.spaces import ObservedArrays
 
 # The values of `StepArrays.endings`, which is 0 where the episode goes on.
 TERMINATED = 1
@@ -16,35 +19,33 @@ TRUNCATED_UNSEEN = 3  # with no final observation, so the last value stands in f
 _ALIGNMENT = 64
 
 
-@dataclass
 class StepArrays:
-    actions: np.ndarray
-    # What the actions led to.
-    rewards: np.ndarray
-    endings: np.ndarray
-    final_features: np.ndarray  # where TRUNCATED
-    final_pixels: np.ndarray
-    # What the next actions answer.
-    features: np.ndarray
-    pixels: np.ndarray
-    masks: np.ndarray
-    acting: np.ndarray  # false for the dead, for a reset row, and for those whose turn it is not
+    """An array for each field of `schema.STEP`."""
+
+    def __init__(self, arrays: Iterable[np.ndarray]) -> None:
+        for name, array in zip(STEP, arrays, strict=True):
+            setattr(self, name, array)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> np.ndarray: ...
 
     @classmethod
-    def over(cls, memory: Any, layout: Layout, agents: int) -> "StepArrays":
-        """Views of `memory`, which has `size(layout, agents)` bytes."""
-        arrays, offset = {}, 0
-        for name, (shape, dtype) in _plan(layout, agents).items():
-            arrays[name] = np.ndarray(shape, dtype, memory, offset)
-            offset += _padded_bytes(shape, dtype)
-        return cls(**arrays)
-
-    @staticmethod
-    def size(layout: Layout, agents: int) -> int:
-        return sum(_padded_bytes(*array) for array in _plan(layout, agents).values())
+    def in_file(cls, descriptor: int, layout: Layout, agents: int) -> "StepArrays":
+        """Every process that is given the same file shares the arrays."""
+        sizes = layout.sizes(agents=agents)
+        padded = (-(-field.bytes(sizes) // _ALIGNMENT) * _ALIGNMENT for field in STEP.values())
+        *offsets, size = accumulate(padded, initial=0)
+        if os.fstat(descriptor).st_size != size:
+            os.ftruncate(descriptor, size)
+        memory: Any = mmap.mmap(descriptor, size)
+        return cls(
+            np.ndarray(field.shape(sizes), field.dtype.name, memory, offset)
+            for field, offset in zip(STEP.values(), offsets, strict=True)
+        )
 
     def __getitem__(self, rows: slice) -> "StepArrays":
-        return StepArrays(**{field.name: getattr(self, field.name)[rows] for field in fields(self)})
+        return StepArrays(getattr(self, name)[rows] for name in STEP)
 
     def observed(self, rows: int | slice = slice(None)) -> ObservedArrays:
         return ObservedArrays(self.features[rows], self.pixels[rows], self.masks[rows])
@@ -60,21 +61,3 @@ class StepArrays:
         self.endings[rows] = TRUNCATED
         self.final_features[rows] = self.features[rows]
         self.final_pixels[rows] = self.pixels[rows]
-
-
-def _plan(layout: Layout, agents: int) -> dict[str, tuple[tuple[int, ...], Any]]:
-    return {
-        "actions": ((agents, layout.action_size), np.float32),
-        "rewards": ((agents,), np.float64),
-        "endings": ((agents,), np.uint8),
-        "final_features": ((agents, layout.features), np.float32),
-        "final_pixels": ((agents, layout.pixels), np.uint8),
-        "features": ((agents, layout.features), np.float32),
-        "pixels": ((agents, layout.pixels), np.uint8),
-        "masks": ((agents, layout.logits if layout.masked else 0), np.bool_),
-        "acting": ((agents,), np.bool_),
-    }
-
-
-def _padded_bytes(shape: tuple[int, ...], dtype: Any) -> int:
-    return math.ceil(math.prod(shape) * np.dtype(dtype).itemsize / _ALIGNMENT) * _ALIGNMENT

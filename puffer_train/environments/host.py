@@ -1,6 +1,5 @@
-"""The instances that live in one process, and all that can be asked of them."""
+"""The copies of an environment that live in one process, and all that can be asked of them."""
 
-import functools
 import hashlib
 import os
 import sys
@@ -18,9 +17,9 @@ from puffer_train.core.spaces import SpaceError, Spaces
 from puffer_train.environments.adapters import Adapter, adapt
 from puffer_train.environments.adapters.gym import VectorAdapter
 from puffer_train.environments.buffers import StepArrays
-from puffer_train.environments.isolation import Isolation, globals_used_by
+from puffer_train.environments.isolation import current_folder
 from puffer_train.environments.recipe import Recipe
-from puffer_train.environments.shard import RAISED, Outcome, Rules, Shard, users_traceback
+from puffer_train.environments.shard import RAISED, Rules, Shard, users_traceback
 from puffer_train.environments.wrappers import (
     call_attribute,
     has_attribute,
@@ -40,7 +39,7 @@ class OnlyOnceError(Exception):
 
 @dataclass(frozen=True)
 class EnvDescription:
-    """What the first instance shows of them all."""
+    """What the first copy shows of them all."""
 
     kind: str
     spaces: Spaces
@@ -71,21 +70,19 @@ def _holds_tensor(value: Any) -> bool:
 class Host:
     def __init__(self, recipe: Recipe, seed: int, first_agent: int, render: bool) -> None:
         self.recipe, self.seed, self.first_agent, self.render = recipe, seed, first_agent, render
-        self.adapters: dict[int, Adapter] = {}  # by the number of the instance
+        self.adapters: dict[int, Adapter] = {}  # by the number of the copy
         self.shards: dict[int, Shard] = {}  # by group
         self.isolation = recipe.isolation
-        self._members: dict[int, tuple[list[Any], list[Any]]] = {}  # by group: plain, switching
 
     def serve(self, method: str, args: tuple[Any, ...]) -> Any:
         """The way in to the methods below."""
         if method == "step":
-            return self.isolation.step(self.step, *args)
+            return self.isolation.step(self.shards[args[0]].step)
         with self.isolation:
             return getattr(self, method)(*args)
 
     def describe(self) -> EnvDescription:
         adapter = self.adapters[0] = self._make(0)
-        self.isolation.changes.used |= globals_used_by(map(type, layers(adapter.env)))
         start = time.perf_counter()
         self._reset(0)
         reset_seconds = time.perf_counter() - start
@@ -102,14 +99,12 @@ class Host:
             reset_seconds=reset_seconds,
         )
 
-    def open(self, instances: list[int]) -> None:
+    def open(self, copies: list[int]) -> None:
         """Have these and no others. One that exists already may take another's number."""
-        spare = sorted(set(self.adapters) - set(instances))
-        for number in instances:
+        spare = sorted(set(self.adapters) - set(copies))
+        for number in copies:
             if number in self.adapters:
                 continue
-            if spare:
-                self.isolation.renumber(spare[-1], number)
             self.adapters[number] = self.adapters.pop(spare.pop()) if spare else self._make(number)
             self._reset(number)
         for number in spare:
@@ -126,45 +121,38 @@ class Host:
             raise UsageError(f"{self.recipe.name}: {error}.") from None
 
     def _make(self, number: int) -> Adapter:
-        make = functools.partial(self.recipe.make, render=self.render and number == 0)
+        self.isolation.seed(number, instance_seed(~self.seed, ~(self.first_agent + number)))
+        folder = current_folder()
         try:
-            seed = instance_seed(~self.seed, ~(self.first_agent + number))
-            env = self.isolation.make(number, seed, make)
+            env = self.recipe.make(render=self.render and number == 0)
             if any(env is other.env for other in self.adapters.values()):
                 raise ValueError("the callable returns the same object every time")
         except Exception as error:
             if len(self.adapters) == 1:
                 raise OnlyOnceError(f"{type(error).__name__}: {error}") from error
             raise
+        if not self.adapters:
+            self.isolation.expect(map(type, layers(env)))
+        elif current_folder() != folder:
+            self.isolation.tell(
+                f"Each copy of {self.recipe.name} moves to another folder, but those in one "
+                "process all work in the last one's. Use whole paths in place of os.chdir."
+            )
         return adapt(env)
 
-    def attach(self, buffers: StepArrays, groups: list[range], rules: Rules) -> None:
-        """`groups` has this process's instances of each group."""
-        for group, instances in enumerate(groups):
-            if instances:
-                adapters = [self.adapters[number] for number in instances]
+    def attach(self, file: int, agents: int, groups: list[range], rules: Rules) -> None:
+        """`file` holds the arrays of all `agents`. `groups` has this process's copies of each."""
+        buffers = StepArrays.in_file(file, rules.spaces.layout, agents)
+        for group, copies in enumerate(groups):
+            if adapters := [self.adapters[number] for number in copies]:
                 width = adapters[0].agents
-                rows = buffers[instances.start * width : instances.stop * width]
-                switching = [
-                    _Switching(self.adapters[number], self.isolation, number)
-                    for number in instances
-                ]
-                self._members[group] = adapters, switching
-                self.shards[group] = Shard(adapters, instances.start, rows, rules)
-                self._shard(group).begin(reset=False)
-
-    def _shard(self, group: int) -> Shard:
-        """Most environments need no switching, and are spared its cost."""
-        shard = self.shards[group]
-        shard.adapters = self._members[group][self.isolation.switches]
-        return shard
-
-    def step(self, group: int) -> Outcome | None:
-        return self._shard(group).step()
+                rows = buffers[copies.start * width : copies.stop * width]
+                self.shards[group] = Shard(adapters, copies.start, rows, rules, self.isolation)
+                self.shards[group].begin(reset=False)
 
     def restart(self) -> None:
-        for group in self.shards:
-            self._shard(group).begin(reset=True)
+        for shard in self.shards.values():
+            shard.begin(reset=True)
 
     def call(self, name: str, args: Any, kwargs: Any) -> dict[int, list[Any]]:
         results = {}
@@ -205,9 +193,9 @@ class Host:
         return as_rgb(picture, lambda problem: self.isolation.tell(f"{name}: {problem}"))
 
     def close(self, before_each: Callable[[], None]) -> None:
-        for number in list(self.adapters):
-            before_each()
-            with self.isolation:
+        with self.isolation:
+            for number in list(self.adapters):
+                before_each()
                 self._close(number)
 
     def _close(self, number: int) -> None:
@@ -221,35 +209,6 @@ class Host:
                 env.close()
         except RAISED as error:
             self.isolation.tell(f"{self.recipe.name} failed to close:\n{users_traceback(error)}")
-
-
-class _Switching:
-    """Stands for a part of an instance, and switches to that instance before each method."""
-
-    def __init__(self, part: Any, isolation: Isolation, number: int) -> None:
-        self._part, self._isolation, self._number = part, isolation, number
-
-    def __getattr__(self, name: str) -> Any:
-        found = getattr(self._part, name)
-        return functools.partial(self._call, found) if callable(found) else found
-
-    def _call(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._isolation.switch(self._number)
-        return method(*args, **kwargs)
-
-
-class IsolatedEnv(_Switching):
-    """A host's first environment, for a caller that steps it directly."""
-
-    def __init__(self, host: Host) -> None:
-        super().__init__(host.adapters[0].env, host.isolation, 0)
-
-    def step(self, actions: Any) -> Any:
-        return self._isolation.step(super()._call, self._part.step, actions)
-
-    def _call(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with self._isolation:
-            return super()._call(method, *args, **kwargs)
 
 
 def _would_abort_in_mujoco(env: Any) -> bool:

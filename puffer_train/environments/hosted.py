@@ -11,7 +11,7 @@ from puffer_train.core.schema import TOTALS
 from puffer_train.core.spaces.values import Notice
 from puffer_train.environments.host import EnvDescription
 from puffer_train.environments.pool import Pool
-from puffer_train.environments.shard import FAULT_METRIC, Episode
+from puffer_train.environments.shard import FAULT_METRIC
 
 MOST_ALIKE = 5  # notices with one fix: the keys of an info may be new in every episode
 
@@ -44,17 +44,26 @@ class PythonEnvironment(Environment):
         self._columns: dict[str, int] = {}
         self.notices: list[Notice] = []
         self.quiet = False  # the notices are only kept, for a caller that shows them itself
-        self._noted_fault = False
+        self._noted_fault = self._collecting = False
         if self.survives_faults:
             self.column_of(FAULT_METRIC)
 
     @property
     def board_game(self) -> bool:
-        layout, take_turns = (
-            self.spaces.layout,
-            self.steps_by == "turns" and self.agents_per_world > 1,
-        )
+        layout = self.spaces.layout
+        take_turns = self.steps_by == "turns" and self.agents_per_world > 1
         return take_turns and layout.masked and not layout.continuous
+
+    def _begin_collecting(self) -> None:
+        """It is still `_collecting` at the next beginning if this rollout is broken off."""
+        self._collecting = True
+        if not self.pool.has_workers:
+            self.pool.recipe.isolation.watch()
+
+    def end_rollout(self) -> None:
+        self._collecting = False
+        if not self.pool.has_workers:
+            self.pool.recipe.isolation.look()
 
     def column_of(self, metric: str) -> int:
         """That of its sum. A new metric makes `totals` anew."""
@@ -105,41 +114,33 @@ class HostEnvironment(PythonEnvironment):
         agents = len(pool.buffers.rewards)
         super().__init__(pool, description, agents, env_options, torch.device("cpu"))
         self.steps_by = "turns" if description.turn_based else "arrays"
-        self._finished = [0] * agents  # each agent's episodes
-        self._episodes: list[Episode] = []
-        self._logs: list[dict[str, float]] = []
-        self._collecting = False
+        self._metrics: list[tuple[int, dict[str, float]]] = []
 
     def begin_rollout(self) -> bool:
-        broken_off, self._collecting = self._collecting, True
-        if broken_off:
-            self._episodes.clear()
+        if broken_off := self._collecting:
+            self._metrics.clear()
             self.pool.restart()
+        self._begin_collecting()
         return broken_off
 
     def finish_step(self, group: int) -> None:
-        for outcome in self.pool.finish_step(group):
-            self._episodes += outcome.episodes
-            self._logs += outcome.logs
-            self.pass_on(outcome.notices)
-            for fault in outcome.faults:
+        for metrics, fault, notices in self.pool.finish_step(group):
+            self._metrics += metrics
+            self.pass_on(notices)
+            if fault:
                 self.note_fault(fault)
 
     def end_rollout(self) -> None:
-        totals, quota = self.totals.numpy(), self.episode_quota
-        counted = [(0, log) for log in self._logs]
-        for row, reward, length, unfinished, metrics in self._episodes:
-            self._finished[row] += 1
-            if quota is None or self._finished[row] <= quota:
-                totals[row, : len(TOTALS)] += (1, reward, reward * reward, length, unfinished)
-                counted.append((row, metrics))
-        for row, metrics in counted:
-            for name, value in metrics.items():
-                column = self.column_of(name)
-                if column >= totals.shape[1]:
-                    totals = self.totals.numpy()
-                totals[row, column] += value
-                totals[row, column + 1] += 1
-        self._episodes.clear()
-        self._logs.clear()
-        self._collecting = False
+        super().end_rollout()
+        sums = [
+            (agent, self.column_of(name), value)
+            for agent, metrics in self._metrics
+            for name, value in metrics.items()
+        ]
+        totals = self.totals.numpy()  # only now, as a new metric makes it anew
+        for agent, column, value in sums:
+            totals[agent, column] += value
+            totals[agent, column + 1] += 1
+        totals[:, : len(TOTALS)] += self.pool.buffers.totals
+        self.pool.buffers.totals.fill(0)
+        self._metrics.clear()

@@ -1,17 +1,17 @@
-"""Decides how many instances of a Python environment there are, and where they live."""
+"""Decides how many copies of a Python environment there are, and where they live."""
 
 import os
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 from puffer_train.backend import cpu
 from puffer_train.config import Config
-from puffer_train.core.environment import Environment, EnvOptions
+from puffer_train.core.environment import EnvOptions
 from puffer_train.core.errors import UsageError
 from puffer_train.core.notes import note
-from puffer_train.environments.host import EnvDescription, IsolatedEnv, OnlyOnceError
-from puffer_train.environments.hosted import HostEnvironment
-from puffer_train.environments.pool import LocalLink, Pool
+from puffer_train.environments.host import EnvDescription, OnlyOnceError
+from puffer_train.environments.hosted import HostEnvironment, PythonEnvironment
+from puffer_train.environments.pool import Pool
 from puffer_train.environments.recipe import NotPortableError, Recipe
 from puffer_train.environments.shard import Rules
 from puffer_train.environments.simulator import Simulator
@@ -27,7 +27,7 @@ class _NeedsThisProcessError(Exception):
     """A worker found a simulator whose tensors should never leave their device."""
 
 
-def open_python_environment(source: Any, env_options: EnvOptions) -> Environment:
+def open_python_environment(source: Any, env_options: EnvOptions) -> PythonEnvironment:
     # Its state is not saved, and a resumed run must not replay the episodes that it began with.
     env_options = replace(env_options, seed=(env_options.seed + env_options.first_step) % 2**63)
     cores = allowed_cores()  # first, as many an environment's import sets OMP_NUM_THREADS
@@ -76,15 +76,15 @@ def allowed_cores() -> int:
     return int(min(cores or 1, cpu.cpu_quota())) // int(os.environ["LOCAL_WORLD_SIZE"])
 
 
-def _open(recipe: Recipe, env_options: EnvOptions, workers: int, cores: int) -> Environment:
-    pool, description = _first_instance(recipe, env_options, workers)
+def _open(recipe: Recipe, env_options: EnvOptions, workers: int, cores: int) -> PythonEnvironment:
+    pool, description = _first_copy(recipe, env_options, workers)
     try:
         each, spare = divmod(description.agents, env_options.agents)
         offered = recipe.asks_for("num_envs") and "num_envs" not in env_options.parameters
         if offered and description.batched and each > 1 and not spare:
             recipe.parameters["num_envs"] = -(-env_options.agents // each)  # it counts worlds
             try:
-                oversized, (pool, description) = pool, _first_instance(recipe, env_options, workers)
+                oversized, (pool, description) = pool, _first_copy(recipe, env_options, workers)
             except Exception:  # it can be made only once, or not so small
                 recipe.parameters["num_envs"] = env_options.agents
             else:
@@ -92,15 +92,14 @@ def _open(recipe: Recipe, env_options: EnvOptions, workers: int, cores: int) -> 
         if env_options.trained_for is not None:
             spaces = description.spaces.as_trained(env_options.trained_for)
             description = replace(description, spaces=spaces)
-        environment: Environment
+        environment: PythonEnvironment
         if not description.gives_tensors:
             _fill(pool, recipe, description, env_options, cores)
             environment = HostEnvironment(pool, description, env_options)
         elif workers:
             raise _NeedsThisProcessError
         else:
-            environment = simulator = Simulator(pool, description, env_options)
-            simulator.env = IsolatedEnv(cast(LocalLink, pool.links[0]).host)
+            environment = Simulator(pool, description, env_options)
     except BaseException:
         pool.close()
         raise
@@ -109,7 +108,7 @@ def _open(recipe: Recipe, env_options: EnvOptions, workers: int, cores: int) -> 
     return environment
 
 
-def _first_instance(
+def _first_copy(
     recipe: Recipe, env_options: EnvOptions, workers: int
 ) -> tuple[Pool, EnvDescription]:
     pool = Pool(recipe, workers, env_options.seed, env_options.first_agent, env_options.render)
@@ -120,7 +119,7 @@ def _first_instance(
         raise
 
 
-def note_another_size(environment: Any, env_options: EnvOptions) -> None:
+def note_another_size(environment: PythonEnvironment, env_options: EnvOptions) -> None:
     """Say so if training has not got the number of agents that its user asked for."""
     asked, agents, recipe = env_options.agents, environment.num_agents, environment.pool.recipe
     set_by_user = "num_envs" in env_options.parameters
@@ -145,21 +144,22 @@ def _fill(
     pool: Pool, recipe: Recipe, description: EnvDescription, env_options: EnvOptions, cores: int
 ) -> None:
     whole = recipe.ready or (description.batched and recipe.asks_for("num_envs"))
-    instances = 1 if whole else -(-env_options.agents // description.agents)
+    copies = 1 if whole else -(-env_options.agents // description.agents)
     may_grow = pool.has_workers and env_options.num_workers is None
     if may_grow and description.reset_seconds > QUICK_RESET_SECONDS:
-        pool.add_workers(min(instances, cores) - len(pool.links))
+        pool.add_workers(min(copies, cores) - len(pool.links))
     try:
-        pool.open(instances)
+        pool.open(copies)
     except OnlyOnceError as error:
         if may_grow:
-            pool.add_workers(min(instances, ONLY_ONCE_WORKERS) - len(pool.links))
-        instances = len(pool.links)
+            pool.add_workers(min(copies, ONLY_ONCE_WORKERS) - len(pool.links))
+        copies = len(pool.links)
         note(
             f"{recipe.name} can be made only once in a process ({error}), so there are "
-            f"{instances} of it, one for each process. vec.num_workers sets how many."
+            f"{copies} of it, one for each process. vec.num_workers sets how many."
         )
-        pool.open(instances)
+        pool.open(copies)
     survive = env_options.on_fault == "reset"
-    rules = Rules(recipe.name, description.spaces, env_options.max_episode_steps, survive)
+    quota = env_options.episode_quota(copies * description.agents)
+    rules = Rules(recipe.name, description.spaces, env_options.max_episode_steps, survive, quota)
     pool.attach(description.agents, rules)

@@ -1,7 +1,6 @@
-"""All instances of a Python environment, spread over workers and stepped in groups."""
+"""All copies of a Python environment, spread over workers and stepped in groups."""
 
 import functools
-import mmap
 import os
 import sys
 import threading
@@ -33,15 +32,14 @@ GROUPS = 2  # one steps while the policy works on the other
 
 
 class Link(Protocol):
-    """Requests are answered in the order in which they were sent."""
+    """Steps are answered in the order in which they were sent. Any other request comes alone, and
+    drops the answers to all before it.
+    """
 
     def send(self, method: str, *args: Any) -> None: ...
 
     def receive(self) -> Any:
         """The next answer. Raises what the request raised."""
-
-    def forget(self) -> None:
-        """Drop the answers to all that has been sent."""
 
     def whereabouts(self) -> str:
         """For a warning: what it is busy with. Called from another thread."""
@@ -57,6 +55,8 @@ class LocalLink:
         self._earlier_threads = threading.enumerate()
 
     def send(self, method: str, *args: Any) -> None:
+        if method != "step":
+            self._requests.clear()
         self._requests.append((method, args))
 
     def receive(self) -> Any:
@@ -67,9 +67,6 @@ class LocalLink:
         except SystemExit as error:
             name = self.host.recipe.name
             raise RunError(f"{name} raised an exception:\n{users_traceback(error)}") from error
-
-    def forget(self) -> None:
-        self._requests.clear()
 
     def whereabouts(self) -> str:
         frame = sys._current_frames().get(self._thread)
@@ -136,7 +133,7 @@ def split(whole: range, parts: int) -> list[range]:
 
 
 def share_out(groups: list[range], hosts: int) -> list[list[range]]:
-    """For each host, its instances of each group. Host 0 has instance 0, and none goes without."""
+    """For each host, its copies of each group. Host 0 has copy 0, and none goes without."""
     shares: list[list[range]] = [[] for _ in range(hosts)]
     turn = 0
     for group in groups:
@@ -159,9 +156,9 @@ class Pool:
         self.recipe, self.name, self.has_workers = recipe, recipe.name, workers > 0
         packed = recipe.pack() if workers else b""
         self.links: list[Link] = []
-        self._memory, self._tell = nameless_file(), functools.cache(note)
+        self._file, self._tell = nameless_file(), functools.cache(note)
         self.watchdog = Watchdog(self.name)
-        self.close = weakref.finalize(self, _close, self.links, self._memory, self.watchdog)
+        self.close = weakref.finalize(self, _close, self.links, self._file, self.watchdog)
         if not workers:
             self.links.append(LocalLink(Host(recipe, seed, first_agent, render)))
             return
@@ -169,7 +166,7 @@ class Pool:
         self.add_workers(workers)
 
     def add_workers(self, count: int) -> None:
-        added = [WorkerLink(self.name, self._memory, self._tell) for _ in range(count)]
+        added = [WorkerLink(self.name, self._file, self._tell) for _ in range(count)]
         self.links.extend(added)
         for link in added:
             link.send("load", *self._loading)
@@ -184,27 +181,24 @@ class Pool:
         self.links[0].send("describe")
         return self._receive(self.links[0], "being made and reset")
 
-    def open(self, instances: int) -> None:
-        """Make and reset the instances. It can be tried again with fewer."""
-        _dismiss(self.links[instances:], self.watchdog)
-        del self.links[instances:]
-        # The groups depend on the number of instances alone, and so does all that follows.
-        self._instances = split(range(instances), min(GROUPS, instances))
-        self._shares = share_out(self._instances, len(self.links))
+    def open(self, copies: int) -> None:
+        """Make and reset the copies. It can be tried again with fewer."""
+        _dismiss(self.links[copies:], self.watchdog)
+        del self.links[copies:]
+        # The groups depend on the number of copies alone, and so does all that follows.
+        self._copies = split(range(copies), min(GROUPS, copies))
+        self._shares = share_out(self._copies, len(self.links))
         for link, share in zip(self.links, self._shares, strict=True):
             link.send("open", [number for part in share for number in part])
         self._receive_all("being made and reset")
 
     def attach(self, width: int, rules: Rules) -> None:
-        """Have the instances, of `width` agents each, write their first observations."""
-        groups, shares = self._instances, self._shares
+        """Have the copies, of `width` agents each, write their first observations."""
+        groups, shares = self._copies, self._shares
         agents, layout = groups[-1].stop * width, rules.spaces.layout
-        size = StepArrays.size(layout, agents)
-        os.ftruncate(self._memory, size)
-        self.buffers = StepArrays.over(mmap.mmap(self._memory, size), layout, agents)
+        self.buffers = StepArrays.in_file(self._file, layout, agents)
         for link, share in zip(self.links, shares, strict=True):
-            where = (self._memory, agents) if self.has_workers else (self.buffers,)
-            link.send("attach", *where, share, rules)
+            link.send("attach", self._file, agents, share, rules)
         self._receive_all("its first observations")
 
         self.groups = [slice(group.start * width, group.stop * width) for group in groups]
@@ -222,8 +216,11 @@ class Pool:
 
     def finish_step(self, group: int) -> list[Outcome]:
         """Groups finish in the order in which they began."""
-        outcomes = [self._receive(link, self._steps[group]) for link in self._members[group]]
-        return [outcome for outcome in outcomes if outcome is not None]
+        outcomes = []
+        for link in self._members[group]:
+            if outcome := self._receive(link, self._steps[group]):
+                outcomes.append(outcome)
+        return outcomes
 
     def restart(self) -> None:
         """New episodes everywhere, whatever was under way."""
@@ -239,23 +236,16 @@ class Pool:
         self._ask_all("set_parameter", key, value, task=f"setting {key}")
 
     def frame(self) -> np.ndarray:
-        self.links[0].forget()
         self.links[0].send("frame")
         return self._receive(self.links[0], "render()")
 
     def _ask_all(self, method: str, *args: Any, task: str) -> list[Any]:
         for link in self.links:
-            link.forget()
             link.send(method, *args)
         return self._receive_all(task)
 
     def _receive_all(self, task: str) -> list[Any]:
-        try:
-            return [self._receive(link, task) for link in self.links]
-        except Exception:
-            for link in self.links:
-                link.forget()  # the others would only say the same
-            raise
+        return [self._receive(link, task) for link in self.links]
 
     def _receive(self, link: Link, task: str | int) -> Any:
         self.watchdog.begin(task, link.whereabouts)
@@ -265,8 +255,8 @@ class Pool:
             self.watchdog.end()
 
 
-def _close(links: list[Link], memory: int, watchdog: Watchdog) -> None:
-    os.close(memory)
+def _close(links: list[Link], file: int, watchdog: Watchdog) -> None:
+    os.close(file)
     try:
         _dismiss(links, watchdog)
     finally:

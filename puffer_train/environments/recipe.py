@@ -1,4 +1,4 @@
-"""What an environment's name stands for, and how to make an instance, here or in a worker."""
+"""How to make a copy of a Python environment, here or in a worker."""
 
 import dataclasses
 import functools
@@ -12,38 +12,27 @@ from contextlib import suppress
 from typing import Any
 
 import cloudpickle
+import gymnasium
+from gymnasium.envs.registration import load_env_creator
 
-from puffer_train.core import paths
 from puffer_train.core.errors import UsageError, did_you_mean
 from puffer_train.core.notes import note
 from puffer_train.core.user_code import import_module, load_callable
-from puffer_train.environments.isolation import Isolation, globals_used_by
+from puffer_train.environments import GYM, bundled_names
+from puffer_train.environments.isolation import Isolation
 from puffer_train.environments.wrappers import layers, owner_of, set_attribute
 
-GYM = "gym:"
+_IMPORT = -1  # the copy whose generators a module draws from as it is imported, in every run alike
 _GYM_MAKE_KEYS = ("max_episode_steps", "disable_env_checker", "render_mode")
-
-
-def bundled_names() -> list[str]:
-    return sorted(header.stem for header in paths.GAMES.glob("*.h"))
-
-
-def is_native(source: Any) -> bool:
-    """Before it is open. From then on, ask `Environment.native`."""
-    named = isinstance(source, str)
-    return named and (source.endswith(".h") or source.removeprefix("puffer_") in bundled_names())
-
-
-def names_user_code(name: str) -> bool:
-    """Whether opening it would import or compile something that the name itself chooses."""
-    return name.endswith(".h") or ":" in name.removeprefix(GYM)
+# A module runs once, so later runs in this process must be given the settings that it made then.
+_changes_by_module: dict[str, dict[int, Any]] = {}
 
 
 def find_factory(name: str) -> Callable[..., Any]:
     """The callable that makes the Python environment of this name."""
     if name.startswith(GYM):
-        gym_spec(name)
-        return functools.partial(_gymnasium().make, name.rpartition(":")[2])
+        _gym_spec(name)
+        return functools.partial(gymnasium.make, name.rpartition(":")[2])
     if ":" in name:
         return load_callable(name)
     if name.endswith(".py"):
@@ -56,12 +45,12 @@ def find_factory(name: str) -> Callable[..., Any]:
     )
 
 
-def gym_spec(name: str) -> Any:
+def _gym_spec(name: str) -> Any:
     """The entry of Gymnasium's registry for `gym:Id-v0` or `gym:module:Id-v0`."""
     module, _, identifier = name.removeprefix(GYM).rpartition(":")
     if module:
         import_module(module)
-    registry = _gymnasium().registry
+    registry = gymnasium.registry
     versions = [spec for key, spec in registry.items() if key.rpartition("-v")[0] == identifier]
     if identifier in registry:
         return registry[identifier]
@@ -75,17 +64,11 @@ def gym_spec(name: str) -> Any:
     )
 
 
-def _gymnasium() -> Any:
-    import gymnasium  # here, as a native game's run need not pay for it
-
-    return gymnasium
-
-
 def _suggestion(name: str) -> str:
     known = {game: game for game in bundled_names()}
     if "-" not in name and (hint := _closest(name.removeprefix("puffer_"), known)):
         return hint
-    return _closest(name, {key: GYM + key for key in _gymnasium().registry})
+    return _closest(name, {key: GYM + key for key in gymnasium.registry})
 
 
 def _closest(word: str, full_names: dict[str, str]) -> str:
@@ -112,21 +95,19 @@ class Recipe:
                 f"an environment is a name, a callable or a ready environment, not {source!r:.80}."
             )
         self.name = _name_of(source)
-        self.isolation = Isolation(self.name, True, functools.cache(note))
-        with self.isolation.importing(self._module()):
+        self.isolation = isolation = Isolation(self.name, True, functools.cache(note))
+        with isolation:
+            isolation.seed(_IMPORT, 0)
             self._factory = find_factory(source) if isinstance(source, str) else source
             signed = None if self.ready else self._signed()
         self._named, self._takes_any = _keywords(signed) if signed else ((), False)
-        self.isolation.changes.used |= globals_used_by([getattr(signed, "func", signed)])
+        isolation.used |= isolation.drawn_from()
+        isolation.expect([getattr(signed, "func", signed)])
         if isinstance(source, str):
-            self.isolation.continue_from(f"{self._module()} {source} {self.parameters}")
-
-    def _module(self) -> str | None:
-        """What is imported to find it."""
-        if not isinstance(self.source, str):
-            return None
-        place = self.source.removeprefix(GYM).rpartition(":")[0] or self.source
-        return os.path.realpath(place) if place.endswith(".py") else place
+            module = source.removeprefix(GYM).rpartition(":")[0] or source
+            module = os.path.realpath(module) if module.endswith(".py") else module
+            changes = _changes_by_module.get(module, {}) | isolation.changes
+            isolation.changes = _changes_by_module[module] = changes
 
     def _is_gym_name(self) -> bool:
         return isinstance(self.source, str) and self.source.startswith(GYM)
@@ -135,10 +116,7 @@ class Recipe:
         """The callable whose signature says which parameters there are."""
         if not self._is_gym_name():
             return self._factory
-        import gymnasium
-        from gymnasium.envs.registration import load_env_creator
-
-        entry_point = gym_spec(self.source).entry_point
+        entry_point = _gym_spec(self.source).entry_point
         try:
             return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
         except gymnasium.error.DependencyNotInstalled as error:
@@ -197,7 +175,7 @@ class Recipe:
             contents = _pack_registry(), cloudpickle.dumps(fields)
         except Exception as error:
             raise NotPortableError(f"{type(error).__name__}: {error}") from error
-        return pickle.dumps((self.name, self.isolation.changes.used, *contents))
+        return pickle.dumps((self.name, self.isolation.used, *contents))
 
     @staticmethod
     def unpack(packed: bytes, deliver: Callable[[str], None]) -> "Recipe":
@@ -207,10 +185,12 @@ class Recipe:
             importlib.import_module("torch")  # so that it is seeded before the first draw
         recipe = Recipe.__new__(Recipe)
         recipe.isolation = Isolation(name, False, deliver)
-        with recipe.isolation.importing(None):
+        recipe.isolation.used |= used
+        with recipe.isolation:
+            recipe.isolation.seed(_IMPORT, 0)
             for identifier, spec in registry.items():
                 with suppress(Exception):  # it matters only if it is used, and then it is missed
-                    _gymnasium().registry[identifier] = pickle.loads(spec)
+                    gymnasium.registry[identifier] = pickle.loads(spec)
             try:
                 vars(recipe).update(pickle.loads(fields))
             except Exception as error:
@@ -218,7 +198,6 @@ class Recipe:
             if isinstance(recipe.source, str):
                 recipe._factory = find_factory(recipe.source)
                 recipe._signed()
-        recipe.isolation.changes.used |= used
         return recipe
 
 
@@ -251,9 +230,8 @@ def _turn_rendering_on(env: Any) -> None:
 
 
 def _pack_registry() -> dict[str, bytes]:
-    gymnasium = sys.modules.get("gymnasium")
     packed = {}
-    for name, spec in gymnasium.registry.items() if gymnasium else ():
+    for name, spec in gymnasium.registry.items():
         module, _, attribute = str(spec.entry_point).partition(":")
         with suppress(Exception):  # as in `unpack`
             if module == "__main__":

@@ -1,7 +1,9 @@
-"""Steps a run of instances together, checks what they wrote, and counts their episodes."""
+"""Steps a run of copies together, checks what they wrote, and counts their episodes."""
 
 import traceback
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,11 +13,8 @@ from puffer_train.core.errors import RunError
 from puffer_train.core.spaces import SpaceError, Spaces
 from puffer_train.core.spaces.values import Notice
 from puffer_train.environments.adapters import Adapter
-from puffer_train.environments.buffers import (
-    TRUNCATED,
-    TRUNCATED_UNSEEN,
-    StepArrays,
-)
+from puffer_train.environments.buffers import TRUNCATED, TRUNCATED_UNSEEN, StepArrays
+from puffer_train.environments.isolation import Isolation
 
 FAULT_METRIC = "env_faults"  # the share of episodes that a fault ended
 LARGEST_REWARD = float(np.finfo(np.float32).max)
@@ -27,24 +26,20 @@ FAULT_ADVICE = "To end just that episode and go on, set vec.on_fault = reset."
 class Rules:
     name: str
     spaces: Spaces
-    max_episode_steps: int | None = None
-    survive_faults: bool = False
+    max_episode_steps: int | None
+    survive_faults: bool
+    episode_quota: int | None
 
 
-class Episode(NamedTuple):
-    row: int
-    total_reward: float
-    length: int
-    unfinished: bool  # truncated by `max_episode_steps`
-    metrics: dict[str, float]
+class Outcome(NamedTuple):
+    """What a step has to tell beyond its arrays."""
+
+    metrics: list[tuple[int, dict[str, float]]]  # by agent: of its episode, or a PufferEnv's log
+    fault: str | None  # the first that was survived
+    notices: list[Notice]
 
 
-@dataclass
-class Outcome:
-    episodes: list[Episode] = field(default_factory=list)
-    faults: list[str] = field(default_factory=list)  # those that were survived
-    logs: list[dict[str, float]] = field(default_factory=list)  # metrics of no one episode
-    notices: list[Notice] = field(default_factory=list)
+Problems = dict[int, str | BaseException]  # by row
 
 
 def users_traceback(error: BaseException) -> str:
@@ -56,11 +51,18 @@ def users_traceback(error: BaseException) -> str:
 
 
 class Shard:
-    """`out` holds the adapters' rows end to end; `first` is the number of the first instance."""
+    """`out` holds the adapters' rows end to end; `first` is the number of the first copy."""
 
-    def __init__(self, adapters: list[Adapter], first: int, out: StepArrays, rules: Rules) -> None:
+    def __init__(
+        self,
+        adapters: list[Adapter],
+        first: int,
+        out: StepArrays,
+        rules: Rules,
+        isolation: Isolation,
+    ) -> None:
         self.adapters, self.first, self.out, self.rules = adapters, first, out, rules
-        self.width = adapters[0].agents
+        self.isolation, self.width = isolation, adapters[0].agents
         self.spans = [slice(i * self.width, (i + 1) * self.width) for i in range(len(adapters))]
         self.converter = rules.spaces.converter()
         self.logs: list[dict[str, float]] = []
@@ -71,35 +73,37 @@ class Shard:
         self.steps = 0
         self.returns = np.zeros(len(out.rewards))
         self.lengths = np.zeros(len(out.rewards), np.int64)
+        self._finished = [0] * len(out.rewards)  # each agent's episodes
         heads = np.array(rules.spaces.layout.heads, np.int64)
         self._head_starts = np.cumsum(heads) - heads
 
     def begin(self, reset: bool) -> None:
         """Write the first observations: of the resets already made, or of new ones."""
-        self.returns[:] = self.lengths[:] = self.out.endings[:] = self.out.rewards[:] = 0
-        for index, adapter in enumerate(self.adapters):
-            adapter.metrics.clear()
-            try:
+        out = self.out
+        self.returns[:] = self.lengths[:] = out.endings[:] = out.rewards[:] = out.totals[:] = 0
+        for index in range(len(self.adapters)):
+            with self._copy(index) as adapter:
+                adapter.metrics.clear()
                 if reset:
                     adapter.reset(None)
                 adapter.publish()
-            except RAISED as error:
-                raise RunError(self._describe(index * self.width, error)) from error
         for row, problem in self._problems().items():
             raise RunError(self._describe(row, problem))
 
     def step(self) -> Outcome | None:
         """None where there is nothing to tell."""
-        out, rules = self.out, self.rules
+        out, rules, converter = self.out, self.rules, self.converter
         self.steps += 1
-        self.converter.begin_step()
+        converter.begin_step()
         self.lengths += out.acting
         out.rewards.fill(0)
         out.endings.fill(0)
-        batched = self.adapters[0].batched
+        batched, switches = self.adapters[0].batched, self.isolation.swapped
         actions = out.actions if batched else rules.spaces.decode_each(out.actions)
-        faults: dict[int, str | BaseException] = {}
+        faults: Problems = {}
         for adapter, span in zip(self.adapters, self.spans, strict=True):
+            if switches:
+                self.isolation.switch(self.first + span.start // self.width)
             try:
                 adapter.step(actions[span])
             except RAISED as error:
@@ -108,45 +112,54 @@ class Shard:
                 faults.update(dict.fromkeys(range(span.start, span.stop), error))
 
         limit = rules.max_episode_steps
-        unfinished = self._enforce_limit(limit, faults) if limit else set()
+        unfinished = self._enforce_limit(limit, faults) if limit else []
         faults = self._problems() | faults
-        messages = self._survive(faults) if faults else []
+        fault = self._survive(faults) if faults else None
         self.returns += out.rewards
-        if not (messages or self.logs or self.converter.notices or out.endings.any()):
+        metrics = self._finish_episodes(unfinished, faults)
+        if not (metrics or fault or self.logs or converter.notices):
             return None
-        episodes, logs = self._finish_episodes(unfinished, faults), self.logs.copy()
+        metrics += [(0, log) for log in self.logs]
         self.logs.clear()
-        return Outcome(episodes, messages[:1], logs, self.converter.take_notices())
+        return Outcome(metrics, fault, converter.take_notices())
 
-    def _enforce_limit(self, limit: int, faults: dict[int, str | BaseException]) -> set[int]:
+    @contextmanager
+    def _copy(self, index: int) -> Iterator[Adapter]:
+        """It has its own generators, and is named if it raises."""
+        self.isolation.switch(self.first + index)
+        try:
+            yield self.adapters[index]
+        except RAISED as error:
+            raise RunError(self._describe(index * self.width, error)) from error
+
+    def _enforce_limit(self, limit: int, faults: Problems) -> list[int]:
+        """Returns the rows that it has truncated."""
         going = self.out.endings == 0
         over = going & (self.lengths >= limit)
         over[list(faults)] = False
         if not over.any():
-            return set()
+            return []
         if self.adapters[0].turn_based:
             over &= self.out.acting  # so that the others get as many moves, and answer the last
         for index in np.unique(np.flatnonzero(over) // self.width):
-            try:
-                self.adapters[index].truncate(over[self.spans[index]])
-            except RAISED as error:
-                raise RunError(self._describe(index * self.width, error)) from error
-        return set(np.flatnonzero(going & (self.out.endings != 0)).tolist())
+            with self._copy(index) as adapter:
+                adapter.truncate(over[self.spans[index]])
+        return np.flatnonzero(going & (self.out.endings != 0)).tolist()
 
-    def _problems(self) -> dict[int, str | BaseException]:
+    def _problems(self) -> Problems:
         """What is wrong, by row. The rows of those who are not acting are first made harmless."""
         out = self.out
         if False in out.acting.tobytes():  # a tenth of the time that `all` takes on so few
             idle = ~out.acting
             out.features[idle], out.pixels[idle], out.masks[idle] = 0, 0, True
-        problems: dict[int, str | BaseException] = {}
+        problems: Problems = {}
         if out.masks.size:
             legal = np.logical_or.reduceat(out.masks, self._head_starts, axis=1)
-            for row, head in () if legal.all() else np.argwhere(~legal).tolist():
+            for row, head in np.argwhere(~legal).tolist() if False in legal.tobytes() else ():
                 where = f" for discrete action {head}" if legal.shape[1] > 1 else ""
                 problems[row] = f"the action mask allows no action{where}"
-        if not np.abs(out.rewards).max() <= LARGEST_REWARD:
-            for row in np.flatnonzero(~(np.abs(out.rewards) <= LARGEST_REWARD)).tolist():
+        if False in (finite := np.abs(out.rewards) <= LARGEST_REWARD).tobytes():
+            for row in np.flatnonzero(~finite).tolist():
                 problems[row] = f"the reward is {out.rewards[row]}"
         self._check_finite(out.features, "", problems)
         if TRUNCATED in out.endings.tobytes():
@@ -154,11 +167,9 @@ class Shard:
             self._check_finite(out.final_features, "the final ", problems)
         return problems
 
-    def _check_finite(
-        self, features: np.ndarray, which: str, problems: dict[int, str | BaseException]
-    ) -> None:
+    def _check_finite(self, features: np.ndarray, which: str, problems: Problems) -> None:
         finite = np.isfinite(features)
-        if not finite.all():
+        if False in finite.tobytes():
             for row in np.flatnonzero(~finite.all(axis=1)).tolist():
                 column = int(finite[row].argmin())
                 name = self.rules.spaces.name_of_feature(column)
@@ -166,22 +177,19 @@ class Shard:
                 overflow = ", or too large for float32" if np.isinf(value) else ""
                 problems[row] = f"{which}{name} is {value}{overflow}"
 
-    def _survive(self, faults: dict[int, str | BaseException]) -> list[str]:
+    def _survive(self, faults: Problems) -> str:
         """End the faulty episodes without a reward, as if truncated, and start new ones."""
-        messages = [self._describe(row, fault) for row, fault in sorted(faults.items())[:1]]
+        message = self._describe(min(faults), faults[min(faults)])
         if not self.rules.survive_faults:
-            raise RunError(f"{messages[0]} {FAULT_ADVICE}")
+            raise RunError(f"{message} {FAULT_ADVICE}")
         out = self.out
         rows = np.zeros(len(out.rewards), bool)
         rows[list(faults)] = True
         for index in np.unique(np.flatnonzero(rows) // self.width):
-            adapter, span = self.adapters[index], self.spans[index]
-            if not adapter.batched:
-                rows[span] = True  # its agents share a world
-            try:
-                adapter.restart(rows[span])
-            except RAISED as error:
-                raise RunError(self._describe(span.start, error)) from error
+            with self._copy(index) as adapter:
+                if not adapter.batched:
+                    rows[self.spans[index]] = True  # its agents share a world
+                adapter.restart(rows[self.spans[index]])
         out.rewards[rows] = 0
         out.endings[rows] = TRUNCATED_UNSEEN
         faults.update(dict.fromkeys(np.flatnonzero(rows).tolist(), ""))
@@ -189,26 +197,28 @@ class Shard:
         out.acting[list(self._problems())] = False
         self._problems()
         if not out.acting.any():
-            raise RunError(f"{messages[0]} A reset did not cure it.")
-        return messages
+            raise RunError(f"{message} A reset did not cure it.")
+        return message
 
     def _finish_episodes(
-        self, unfinished: set[int], faults: dict[int, str | BaseException]
-    ) -> list[Episode]:
-        episodes = []
-        for row in np.flatnonzero(self.out.endings).tolist():
-            index, own_row = divmod(row, self.width)
-            metrics = self.adapters[index].metrics.pop(own_row, {})
+        self, unfinished: list[int], faults: Problems
+    ) -> list[tuple[int, dict[str, float]]]:
+        """Add those that have ended to the totals, and give their metrics."""
+        found, quota = [], self.rules.episode_quota
+        for row in self.out.endings.nonzero()[0].tolist():
+            metrics = self.adapters[row // self.width].metrics.pop(row % self.width, {})
             if self.rules.survive_faults:
                 if FAULT_METRIC in metrics:
                     self.converter.tell_of_collision(FAULT_METRIC)
                 metrics[FAULT_METRIC] = float(row in faults)
-            total, length = self.returns[row].item(), self.lengths[row].item()
+            total, length = self.returns.item(row), self.lengths.item(row)
             self.returns[row] = self.lengths[row] = 0
-            if length or total:
-                agent = self.first * self.width + row
-                episodes.append(Episode(agent, total, length, row in unfinished, metrics))
-        return episodes
+            self._finished[row] += bool(length or total)
+            if (length or total) and (quota is None or self._finished[row] <= quota):
+                self.out.totals[row] += 1.0, total, total * total, length, row in unfinished
+                if metrics:
+                    found.append((self.first * self.width + row, metrics))
+        return found
 
     def _describe(self, row: int, fault: str | BaseException) -> str:
         index, agent = divmod(row, self.width)

@@ -4,7 +4,7 @@ No step waits for the device: shapes and types are checked at once, and what the
 recorded as flags, which are read at the end of the rollout.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import compress
 from typing import Any
@@ -54,27 +54,25 @@ class Simulator(PythonEnvironment):
         self.tensors = TensorConverter(self.spaces, agents, device)
         self.converter = self.tensors.converter
         adapter.review(self.spaces, self.converter)
-        self.env = adapter.env
+        self._isolation = link.host.isolation
         self._first: Any = adapter.first
         self._never = torch.zeros(agents, dtype=torch.bool, device=device)
         self.terminated = self.truncated = self.unseen = self.valid = self._never
         self._finished = torch.zeros(agents, dtype=torch.int64, device=device)
-        self._steps, self._under_way, self._graph_size = 0, False, 0
-        self._faults: list[
-            tuple[int, str]
-        ] = []  # those looked for in this rollout, with their steps
+        self._steps = self._graph_size = 0
+        self._faults: list[tuple[int, str]] = []  # those looked for in this rollout, by step
         self._found: list[Tensor] = []  # joined, a row of flags for each of them
         # For each set of metrics that has come together: their columns, and which were not finite.
         self._metric_sets: dict[tuple[str, ...], tuple[Tensor, Tensor]] = {}
 
     def begin_rollout(self) -> bool:
-        restarted, self._under_way = not self._under_way, False
+        restarted = self._collecting or self._first is not None
         self._faults, self._found = [], []
+        self._begin_collecting()
         if restarted:
             with self._blamed():
                 first, self._first = self._first, None
-                with torch.enable_grad():
-                    first = first or self.adapter.read_reset(self.env.reset())
+                first = first or self.adapter.read_reset(self._run(self.adapter.env.reset))
                 self.observed, faults = self._observe(*first)
             self._own_device = getattr(self._first_part(first[0]), "device", self.device)
             self._resetting = self._never
@@ -93,7 +91,7 @@ class Simulator(PythonEnvironment):
             observed.copy_(self.observed)
 
     def end_rollout(self) -> None:
-        self._under_way = True
+        super().end_rollout()
         self.tensors.settle()
         for names, (_, infinite) in self._metric_sets.items():
             for name in compress(names, infinite.tolist()):
@@ -123,11 +121,22 @@ class Simulator(PythonEnvironment):
         finally:
             self.pool.watchdog.end()
 
+    def _run(self, method: Callable[..., Any], *args: Any) -> Any:
+        """The simulator's own code has its generators and its settings, and may use autograd."""
+
+        def run() -> Any:
+            self._isolation.switch(0)
+            return method(*args)
+
+        with torch.enable_grad():
+            return self._isolation.step(run)
+
     def _step(self, actions: Tensor) -> Tensor:
         adapter, acted = self.adapter, self.valid
-        parts = [part.to(self._own_device) for part in self.tensors.codec.decode(actions)]
-        with torch.enable_grad():
-            outcome = adapter.read_step(self.env.step(assemble(self.spaces.action, iter(parts))))
+        parts = (part.to(self._own_device) for part in self.tensors.codec.decode(actions))
+        outcome = adapter.read_step(
+            self._run(adapter.env.step, assemble(self.spaces.action, parts))
+        )
         observation, rewards, terminated, truncated, info = outcome
         if self._steps in GRAPH_STEPS:
             self._measure_graph(observation)
@@ -152,8 +161,7 @@ class Simulator(PythonEnvironment):
         unseen, final_faults = self._find_final_observations(info, truncated, unfinished, faults)
         step_faults |= {f"in the final step, {fault}": who for fault, who in final_faults.items()}
         if adapter.mode == DISABLED and done.any():  # the one mode in which the host must wait
-            with torch.enable_grad():
-                restarted = adapter.reset_members(self.env, done.to(self._own_device))
+            restarted = self._run(adapter.reset_members, done.to(self._own_device))
             fresh, fresh_faults = self._observe(*restarted)
             self.observed = _where(done, fresh, self.observed)
             faults = _merged(done, fresh_faults, faults)

@@ -3,7 +3,6 @@
 import faulthandler
 import gc
 import io
-import mmap
 import os
 import pickle
 import select
@@ -25,10 +24,9 @@ import numpy as np
 
 from puffer_train.core.errors import PufferError, RunError
 from puffer_train.core.streams import protect_standard_streams
-from puffer_train.environments.buffers import StepArrays
 from puffer_train.environments.host import Host, OnlyOnceError
 from puffer_train.environments.recipe import NotPortableError, Recipe
-from puffer_train.environments.shard import Rules, users_traceback
+from puffer_train.environments.shard import users_traceback
 
 POLL_SECONDS = 0.25  # how often a wait looks whether the worker is still there
 # Once it is dismissed, a worker has so long for:
@@ -37,7 +35,11 @@ INTERRUPT_SECONDS = 1.5  # that call and the interruption together
 CLOSING_SECONDS = 15.0  # each close(), and then its exit handlers
 LEFTOVER_SECONDS = 3.0  # the threads and processes that the environment leaves running
 
-_CLOSING = -1  # in place of a ticket: the answer is the next task and the seconds that it may take
+# A message begins with one byte. That is all of a step, where it is the group's number, and all of
+# the usual answer to one. After `_MORE` comes a pickle, whose ticket pairs answer and request.
+_NOTHING, _MORE = b"n", b"m"
+_STEP = 0  # every step's ticket
+_CLOSING = -1  # the ticket of an answer that is the next task and the seconds that it may take
 
 # It needs neither fork nor the user's main module, and finds what the trainer finds.
 _BOOTSTRAP = """
@@ -57,7 +59,7 @@ def nameless_file() -> int:
 
 
 def program_settings() -> dict[str, Any]:
-    """What the user's program may have set for its environment's sake, for `Worker.load`."""
+    """What the user's program may have set for its environment's sake, for a worker to set too."""
     import torch
 
     script, dtype = getattr(sys.modules["__main__"], "__file__", None), torch.get_default_dtype()
@@ -70,13 +72,15 @@ def program_settings() -> dict[str, Any]:
 
 
 class WorkerLink:
-    def __init__(self, name: str, memory: int, tell: Callable[[str], None]) -> None:
+    def __init__(self, name: str, shared_file: int, tell: Callable[[str], None]) -> None:
         self._name, self._tell = name, tell
-        self._sent = self._answered = self._forgotten = 0  # tickets
+        self._sent = self._answered = 0
+        self._awaited = _STEP
         self._mid_message = False
         self._connection, theirs = Pipe()
         with theirs:
-            self.process = _launch(theirs.fileno(), memory)
+            self.process = _launch(theirs.fileno(), shared_file)
+        self._descriptor = self._connection.fileno()
         # `Connection.poll` builds a selector at every call, which a quick step would feel.
         self._poller = select.poll()
         self._poller.register(self._connection, select.POLLIN)
@@ -88,11 +92,17 @@ class WorkerLink:
             relay.start()
 
     def send(self, method: str, *args: Any) -> None:
-        dumps = pickle.dumps if method == "step" else cloudpickle.dumps
-        request = dumps((self._sent + 1, method, args))
+        if self._connection.closed:  # its descriptor may be another file's by now
+            raise RunError(f"{self._name} has been closed.")
+        request = None if method == "step" else cloudpickle.dumps((self._sent + 1, method, args))
         self._sent += 1
-        with suppress(ConnectionError):  # `receive` says what became of it
-            self._connection.send_bytes(request)
+        self._awaited = self._sent if request else _STEP
+        try:
+            os.write(self._descriptor, _MORE if request else bytes(args))
+            if request:
+                self._connection.send_bytes(request)
+        except ConnectionError:
+            pass  # `receive` says what became of it
 
     def receive(self) -> Any:
         while True:
@@ -104,7 +114,7 @@ class WorkerLink:
                 ticket, error, result = self._read()
             except (EOFError, OSError):
                 raise self._obituary() from None
-            if ticket > self._forgotten:
+            if ticket == self._awaited:
                 if error is not None:
                     raise error
                 return result
@@ -113,16 +123,16 @@ class WorkerLink:
         if self._mid_message:
             raise RunError(f"{self._name} was interrupted in mid-answer. Resume the run.")
         self._mid_message = True
-        answer = self._connection.recv_bytes()
+        is_empty = os.read(self._descriptor, 1) == _NOTHING
+        answer = None if is_empty else self._connection.recv_bytes()
         self._mid_message = False
+        self._answered += 1
+        if answer is None:
+            return _STEP, None, None
         ticket, error, result, notes = pickle.loads(answer)
-        self._answered = max(self._answered, ticket)
         for message in notes:
             self._tell(message)
         return ticket, error, result
-
-    def forget(self) -> None:
-        self._forgotten = self._sent
 
     def whereabouts(self) -> str:
         if not self._answered:  # it may not have its handler yet
@@ -160,7 +170,7 @@ class WorkerLink:
         self._deadline = time.monotonic() + (INTERRUPT_SECONDS if busy else CLOSING_SECONDS)
         self._has_exited = False
         assert self.process.stdin is not None
-        with suppress(OSError, ValueError):  # it has died
+        with suppress(OSError, ValueError, RunError):  # it has died
             os.write(self.process.stdin.fileno(), b".")
             self.send("leave")
 
@@ -199,7 +209,7 @@ class WorkerLink:
             relay.join(0.2)
 
 
-def _launch(connection: int, memory: int) -> "subprocess.Popen[bytes]":
+def _launch(connection: int, shared_file: int) -> "subprocess.Popen[bytes]":
     """In a process group of its own, which a terminal's Ctrl-C does not reach."""
     one_thread = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
     process = subprocess.Popen(
@@ -209,7 +219,7 @@ def _launch(connection: int, memory: int) -> "subprocess.Popen[bytes]":
         stderr=subprocess.PIPE,
         env=one_thread | dict(os.environ),
         start_new_session=True,
-        pass_fds=(connection, memory),
+        pass_fds=(connection, shared_file),
     )
     assert process.stdin is not None
     pickle.dump((sys.path, sys.argv, connection), process.stdin)
@@ -231,7 +241,7 @@ class Worker:
 
     def __init__(self, descriptor: int) -> None:
         os.set_inheritable(descriptor, False)
-        self._connection = Connection(descriptor)
+        self._descriptor, self._connection = descriptor, Connection(descriptor)
         self._host: Host | None = None
         self._name = "the environment"
         self._notes: list[str] = []
@@ -250,7 +260,7 @@ class Worker:
         sys.stdin = io.TextIOWrapper(io.BufferedReader(_NoInput(self._note_input)))
         with suppress(EOFError, OSError, KeyboardInterrupt):
             while not self._closing and not self._dismissed:
-                self._answer(*pickle.loads(self._connection.recv_bytes()))
+                self._answer(*self._request())
         self._closing = True
         if self._host is not None:
             self._host.close(lambda: self._announce("close()", CLOSING_SECONDS))
@@ -260,28 +270,42 @@ class Worker:
         else:
             self._announce("an exit handler or a child process", CLOSING_SECONDS)
 
+    def _request(self) -> tuple[int, str, tuple[Any, ...]]:
+        first = os.read(self._descriptor, 1)
+        if first and first != _MORE:
+            return _STEP, "step", tuple(first)
+        return self._connection.recv()  # which raises EOFError once the trainer has gone
+
     def _answer(self, ticket: int, method: str, args: tuple[Any, ...]) -> None:
+        answer = None
         try:
-            if method in ("load", "attach", "leave"):
-                result = getattr(self, method)(*args)
+            result = None
+            if method == "leave":
+                self._closing = True
+            elif self._host is None:
+                self._load(*args)
             else:
-                assert self._host is not None
                 result = self._host.serve(method, args)
-            dumps = cloudpickle.dumps if method == "call" else pickle.dumps
-            answer = dumps((ticket, None, result, self._notes))
+            if ticket != _STEP or result or self._notes:
+                dumps = cloudpickle.dumps if method == "call" else pickle.dumps
+                answer = dumps((ticket, None, result, self._notes))
         except (PufferError, OnlyOnceError, NotPortableError) as error:
             answer = pickle.dumps((ticket, error, None, self._notes))
         except BaseException as error:  # sys.exit in the user's code too
             message = f"{self._name} raised an exception:\n{users_traceback(error)}"
             answer = pickle.dumps((ticket, RunError(message), None, self._notes))
-        self._notes.clear()
-        self._connection.send_bytes(answer)
+        self._send(answer)
+
+    def _send(self, answer: bytes | None) -> None:
+        os.write(self._descriptor, _MORE if answer else _NOTHING)
+        if answer:
+            self._notes.clear()
+            self._connection.send_bytes(answer)
 
     def _announce(self, task: str, seconds: float) -> None:
         self._deadline = time.monotonic() + seconds
         with suppress(OSError):
-            self._connection.send((_CLOSING, None, (task, seconds), self._notes))
-        self._notes.clear()
+            self._send(pickle.dumps((_CLOSING, None, (task, seconds), self._notes)))
 
     def _on_signal(self, *_: object) -> None:
         if self._dismissed and not self._closing:
@@ -305,7 +329,7 @@ class Worker:
             "debugger, set vec.num_workers = 0."
         )
 
-    def load(self, packed: bytes, settings: dict[str, Any], *placing: Any) -> None:
+    def _load(self, packed: bytes, settings: dict[str, Any], *placing: Any) -> None:
         np.seterr(**settings["errors"])
         sys.setrecursionlimit(settings["recursion_limit"])
         if settings["dtype"] is not None:
@@ -313,17 +337,6 @@ class Worker:
         recipe = Recipe.unpack(packed, self._notes.append)
         _stand_in_for(settings["script"])
         self._host, self._name = Host(recipe, *placing), recipe.name
-
-    def attach(self, memory: int, agents: int, groups: list[range], rules: Rules) -> None:
-        assert self._host is not None
-        layout = rules.spaces.layout
-        buffers = StepArrays.over(
-            mmap.mmap(memory, StepArrays.size(layout, agents)), layout, agents
-        )
-        self._host.serve("attach", (buffers, groups, rules))
-
-    def leave(self) -> None:
-        self._closing = True
 
 
 class _NoInput(io.FileIO):

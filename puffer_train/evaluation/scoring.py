@@ -19,7 +19,7 @@ from puffer_train.core.errors import RunError, UsageError
 from puffer_train.core.notes import note
 from puffer_train.core.results import Evaluation
 from puffer_train.core.schema import TOTALS
-from puffer_train.environments.recipe import is_native
+from puffer_train.environments import is_native
 from puffer_train.evaluation.player import Player
 from puffer_train.evaluation.watching import check_outputs, watch
 from puffer_train.learn.metrics import metric_key

@@ -17,7 +17,7 @@ from puffer_train.core.environment import Environment
 from puffer_train.core.errors import UsageError
 from puffer_train.core.notes import note
 from puffer_train.core.spaces import Spaces
-from puffer_train.environments.recipe import names_user_code
+from puffer_train.environments import names_user_code
 from puffer_train.policy import Code, Policy, make_policy, with_code
 from puffer_train.runs.checkpoint import (
     Checkpoint,

@@ -14,7 +14,7 @@ from puffer_train.backend.devices import choose_device
 from puffer_train.config import Config
 from puffer_train.core.errors import RunError, UsageError
 from puffer_train.core.notes import note
-from puffer_train.environments.recipe import is_native
+from puffer_train.environments import is_native
 from puffer_train.report import terminal
 from puffer_train.report.text import printable, rounded, short_name, short_path
 from puffer_train.sweep import records

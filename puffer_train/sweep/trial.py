@@ -17,7 +17,7 @@ from puffer_train.config import Config
 from puffer_train.core import notes
 from puffer_train.core.errors import PufferError, RunError, UsageError, did_you_mean
 from puffer_train.core.paths import returning_here
-from puffer_train.environments.recipe import is_native
+from puffer_train.environments import is_native
 from puffer_train.evaluation.scoring import evaluate
 from puffer_train.learn.metrics import metric_key
 from puffer_train.report import Reporter, RunInfo

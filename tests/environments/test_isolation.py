@@ -17,7 +17,7 @@ from scripted import play, playing
 import puffer_train as pt
 from puffer_train.core import notes
 from puffer_train.environments import placement
-from puffer_train.environments.isolation import PROBED_STEPS, globals_used_by
+from puffer_train.environments.isolation import PROBED_STEPS
 
 LATE = PROBED_STEPS + 4
 TINY = {"vec.total_agents": 4, "vec.num_workers": 0, "train.horizon": 8, "base.device": "cpu"}
@@ -69,16 +69,30 @@ def test_a_copy_that_seeds_the_global_generators_gets_their_true_streams():
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_first_draw_that_could_not_be_foreseen_is_told(workers, caplog):
-    seen(Drawing, {"source": "numpy", "start": LATE}, num_workers=workers)
+def test_a_first_draw_that_could_not_be_foreseen_is_told(workers, tmp_path, caplog):
+    (tmp_path / "late.py").write_text(
+        "import python_envs\nfrom numpy.random import rand\n"
+        "class Late(python_envs.Counter):\n"
+        "    def step(self, action):\n"
+        f"        self.steps > {LATE} and rand()\n"
+        "        return super().step(action)\n"
+    )
+    with playing(f"{tmp_path}/late.py:Late", 2, LATE + 3, num_workers=workers) as (_, collector):
+        collector.collect(), collector.collect()
     assert caplog.text.count("drew from the global generator of `np.random`") == 1
 
 
+def test_what_the_program_draws_in_mid_rollout_is_not_blamed_on_the_environment(caplog):
+    with playing("gym:CartPole-v1", agents=2, horizon=LATE) as (_, collector):
+        collector.engine.value = lambda observed, hidden, out: out.fill_(random.random())
+        collector.collect(), collector.collect()
+    assert not caplog.text
+
+
 def test_an_environment_with_its_own_generator_is_not_taken_to_use_the_global_ones():
-    assert not globals_used_by([type(gym.make("CartPole-v1").unwrapped), Counter])
     with playing("gym:CartPole-v1", agents=2, horizon=LATE) as (environment, collector):
         collector.collect()
-        assert not environment.pool.recipe.isolation.changes.used
+        assert not environment.pool.recipe.isolation.used
 
 
 @pytest.mark.parametrize("bits", [np.random.MT19937, np.random.PCG64])
@@ -125,13 +139,17 @@ def project(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize(("how", "folders"), [("each", 1), ("once", 1), ("own", 3)])
-def test_every_copy_is_where_it_moved_to_and_the_program_stays(how, folders, workers, project):
+@pytest.mark.parametrize(
+    ("how", "phrase"),
+    [("once", ""), ("each", "made only once in a process"), ("own", "work in the last one's")],
+)
+def test_copies_work_where_they_moved_and_the_program_stays(how, phrase, workers, project, caplog):
     with playing(Moving, 3, LATE, {"how": how}, num_workers=workers) as (environment, collector):
         assert collector.collect().rewards.unique().tolist() == [7]
         assert Path.cwd() == project
-        found = set(environment.call("folder"))
-    assert (len(found), {one.parent for one in found}, Path.cwd()) == (folders, {project}, project)
+        (folder,) = set(environment.call("folder"))
+    assert project in folder.parents and Path.cwd() == project
+    assert [phrase in note for note in caplog.messages] == [True] * bool(phrase)
 
 
 @pytest.mark.parametrize("at_import", [True, False])

@@ -10,7 +10,7 @@ import torch
 from pettingzoo import ParallelEnv
 from pettingzoo.classic.tictactoe import tictactoe
 from python_envs import NUMBER, Counter, TwoOfEight, number
-from scripted import play, playing
+from scripted import means, play, playing
 
 import puffer_train as pt
 from puffer_train.core.errors import RunError, UsageError
@@ -341,20 +341,17 @@ def test_ales_vector_reports_no_metric_of_the_next_episode(caplog):
         return ale.AtariVectorEnv("breakout", 2, max_num_frames_per_episode=80, **options)
 
     def metrics(mode):
-        with playing(breakout(autoreset_mode=mode)) as (environment, _):
-            shard = environment.pool.links[0].host.shards[0]
-            outcomes = [shard.step() for _ in range(25)]
-        return [
-            one.metrics for outcome in outcomes if outcome for one in outcome.episodes
-        ], outcomes
+        with playing(breakout(autoreset_mode=mode), horizon=25) as (environment, collector):
+            collector.engine.value = lambda observed, hidden, out: out.zero_()  # it has no features
+            collector.collect()
+            return means(environment)
 
-    found, _ = metrics("NextStep")
-    assert [own["episode_frame_number"] >= 80 and "env_id" not in own for own in found] == [
-        True
-    ] * 2
-    found, outcomes = metrics("SameStep")
-    assert found == [{}, {}]
-    assert "same-step mode" in str([outcome.notices for outcome in outcomes if outcome])
+    found = metrics("NextStep")
+    assert (found["episodes"], caplog.messages) == (2, [])
+    assert found["episode_frame_number"] >= 80 and "env_id" not in found
+    found = metrics("SameStep")
+    assert found["episodes"] == 2 and not found.keys() & {"lives", "episode_frame_number"}
+    assert "same-step mode" in caplog.text
     with pytest.raises(UsageError, match="without batch_size"):
         play(breakout(batch_size=1))
 

@@ -14,7 +14,7 @@ from puffer_train.bench.players import random_player
 from puffer_train.check.game import GameCheck, check_native, check_play
 from puffer_train.core import paths
 from puffer_train.core.errors import UsageError
-from puffer_train.environments.recipe import bundled_names
+from puffer_train.environments import bundled_names
 from puffer_train.games.game import CompiledGame
 
 pytestmark = pytest.mark.parametrize("name", bundled_names())

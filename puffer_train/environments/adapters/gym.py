@@ -216,9 +216,9 @@ class VectorAdapter(Adapter):
         self.first = _, info = self.read_reset(outcome)
         self.look_for_masks([info])
 
-    def reset_members(self, env: Any, rows: Any) -> tuple[Any, Mapping[Any, Any]]:
-        """`rows` are flags: a tensor for a batch of tensors. `env` answers for every member."""
-        is_tensor = hasattr(rows, "cpu")
+    def reset_members(self, rows: Any) -> tuple[Any, Mapping[Any, Any]]:
+        """`rows` are flags: a tensor for a batch of tensors. The answer is for every member."""
+        env, is_tensor = self.env, hasattr(rows, "cpu")
         indices = rows.nonzero()[:, 0] if is_tensor else np.flatnonzero(rows)
         if self._manual_mjlab:
             return self.read_reset(env.reset(env_ids=indices))
@@ -311,7 +311,7 @@ class VectorAdapter(Adapter):
         elif self._resets_singly:
             current = self.out.observed()
             fresh = ObservedArrays(*(np.empty_like(array) for array in current))
-            self._observe(*self.reset_members(self.env, rows), fresh)
+            self._observe(*self.reset_members(rows), fresh)
             for array, new in zip(current, fresh, strict=True):
                 array[rows] = new[rows]
             self.out.acting[rows] = True
