@@ -55,17 +55,6 @@ def noise():
     return np.random.normal() + random.random()
 
 
-class DrawingFromTorch(Drawing):
-    def __init__(self):
-        import torch
-
-        self.normal = torch.randn
-        super().__init__("torch")
-
-    def draw(self):
-        return self.normal(()).item()
-
-
 class Closing(Counter):
     """Leaves a file for each close() that gets to its end, and one for each exit handler."""
 

@@ -52,8 +52,8 @@ class RandomPlayer(ActingEngine):
 
     name = "random"
 
-    def __init__(self, layout: Layout, seed: int) -> None:
-        self.layout, self.generator = layout, torch.Generator().manual_seed(seed)
+    def __init__(self, layout: Layout) -> None:
+        self.layout, self.generator = layout, torch.Generator().manual_seed(0)
 
     def act(self, observed: Observed, hidden: HiddenState, rng: RngKey, out: Decision) -> None:
         layout = self.layout
@@ -103,11 +103,11 @@ def check_python(source: Any, parameters: Mapping[str, Any], steps: int, seed: i
     return report
 
 
-def _play(source: Any, env_options: EnvOptions, steps: int, action_seed: int = 0) -> _Play:
+def _play(source: Any, env_options: EnvOptions, steps: int) -> _Play:
     environment = open_python_environment(source, env_options)
     with closing(environment):
         environment.quiet = True
-        player = RandomPlayer(environment.spaces.layout, action_seed)
+        player = RandomPlayer(environment.spaces.layout)
         rng = RngKey(0, torch.zeros(1, dtype=torch.int64))
         state = torch.zeros(environment.num_agents, 0, dtype=torch.float32, device="cpu")
         collector = make_collector(environment, player, rng, state, HORIZON)

@@ -114,8 +114,9 @@ class LockstepCollector(HostCollector):
         record.endings[:, step] = endings
         if TRUNCATED in endings.tobytes():  # a tenth of the time that NumPy takes on so few
             record.next_values[:, step] = actor.final_values()
-        # Whoever sat that step out starts afresh too.
-        np.logical_or(endings, ~record.valid[:, step], out=actor.resets)
+        actor.resets[:] = endings
+        if not self.environment.all_rows_valid:
+            actor.resets |= ~record.valid[:, step]  # whoever sat it out starts afresh too
 
 
 class TurnCollector(HostCollector):

@@ -10,7 +10,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -31,22 +31,8 @@ PATIENCE_SECONDS = 10.0
 GROUPS = 2  # one steps while the policy works on the other
 
 
-class Link(Protocol):
-    """Steps are answered in the order in which they were sent. Any other request comes alone, and
-    drops the answers to all before it.
-    """
-
-    def send(self, method: str, *args: Any) -> None: ...
-
-    def receive(self) -> Any:
-        """The next answer. Raises what the request raised."""
-
-    def whereabouts(self) -> str:
-        """For a warning: what it is busy with. Called from another thread."""
-
-
 class LocalLink:
-    """Does the work when the answer is asked for."""
+    """As a `WorkerLink`, for this process: it does the work when the answer is asked for."""
 
     def __init__(self, host: Host) -> None:
         self.host = host
@@ -79,6 +65,9 @@ class LocalLink:
         if left := [thread for thread in new if not thread.daemon]:
             name = self.host.recipe.name
             threading.Thread(target=_explain_a_stalled_exit, args=(name, left), daemon=True).start()
+
+
+Link = LocalLink | WorkerLink
 
 
 def _explain_a_stalled_exit(name: str, threads: list[threading.Thread]) -> None:
@@ -178,8 +167,7 @@ class Pool:
             raise
 
     def describe(self) -> EnvDescription:
-        self.links[0].send("describe")
-        return self._receive(self.links[0], "being made and reset")
+        return self._ask_first("describe", "being made and reset")
 
     def open(self, copies: int) -> None:
         """Make and reset the copies. It can be tried again with fewer."""
@@ -236,8 +224,11 @@ class Pool:
         self._ask_all("set_parameter", key, value, task=f"setting {key}")
 
     def frame(self) -> np.ndarray:
-        self.links[0].send("frame")
-        return self._receive(self.links[0], "render()")
+        return self._ask_first("frame", "render()")
+
+    def _ask_first(self, method: str, task: str) -> Any:
+        self.links[0].send(method)
+        return self._receive(self.links[0], task)
 
     def _ask_all(self, method: str, *args: Any, task: str) -> list[Any]:
         for link in self.links:

@@ -134,10 +134,8 @@ class Simulator(PythonEnvironment):
     def _step(self, actions: Tensor) -> Tensor:
         adapter, acted = self.adapter, self.valid
         parts = (part.to(self._own_device) for part in self.tensors.codec.decode(actions))
-        outcome = adapter.read_step(
-            self._run(adapter.env.step, assemble(self.spaces.action, parts))
-        )
-        observation, rewards, terminated, truncated, info = outcome
+        outcome = self._run(adapter.env.step, assemble(self.spaces.action, parts))
+        observation, rewards, terminated, truncated, info = adapter.read_step(outcome)
         if self._steps in GRAPH_STEPS:
             self._measure_graph(observation)
         self.observed, faults = self._observe(observation, info)

@@ -72,6 +72,10 @@ def program_settings() -> dict[str, Any]:
 
 
 class WorkerLink:
+    """Steps are answered in the order in which they were sent. Any other request comes alone, and
+    drops the answers to all before it.
+    """
+
     def __init__(self, name: str, shared_file: int, tell: Callable[[str], None]) -> None:
         self._name, self._tell = name, tell
         self._sent = self._answered = 0
@@ -105,6 +109,7 @@ class WorkerLink:
             pass  # `receive` says what became of it
 
     def receive(self) -> Any:
+        """The next answer. Raises what the request raised."""
         while True:
             # A process that the worker has forked may keep the connection open after its death.
             while not self._poller.poll(1000 * POLL_SECONDS):
@@ -135,6 +140,7 @@ class WorkerLink:
         return ticket, error, result
 
     def whereabouts(self) -> str:
+        """For a warning, from another thread."""
         if not self._answered:  # it may not have its handler yet
             return ""
         self.process.send_signal(signal.SIGUSR1)

@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from ordinary_envs import Drawing, DrawingByName, DrawingFromTorch, Moving
+from ordinary_envs import Drawing, DrawingByName, Moving
 from python_envs import NUMBER, Counter
 from scripted import play, playing
 
@@ -22,6 +22,20 @@ from puffer_train.environments.isolation import PROBED_STEPS
 LATE = PROBED_STEPS + 4
 TINY = {"vec.total_agents": 4, "vec.num_workers": 0, "train.horizon": 8, "base.device": "cpu"}
 TINY |= {"train.minibatch_size": 32, "train.total_timesteps": 96, "policy.hidden_size": 16}
+
+
+def drawing_from_torch():
+    class Local(Drawing):  # so that a worker gets it by value, and has not imported torch
+        def __init__(self):
+            import torch
+
+            self.normal = torch.randn
+            super().__init__("torch")
+
+        def draw(self):
+            return self.normal(()).item()
+
+    return Local
 
 
 def seen(source, parameters, **options):
@@ -36,7 +50,7 @@ def seen(source, parameters, **options):
         (Drawing, {"source": "numpy", "own_seed": 0}, 2),
         (Drawing, {"source": "numpy", "start": 2}, 2),
         (DrawingByName, {"source": "both", "start": LATE}, 2),
-        (DrawingFromTorch, {}, 1),
+        (drawing_from_torch(), {}, 1),
     ],
 )
 def test_draws_from_global_generators_repeat_on_any_number_of_workers(
@@ -108,7 +122,7 @@ def test_the_programs_own_generators_go_on_as_if_nothing_had_run(bits):
         return draws(), draws()
 
     def both():
-        seen(DrawingByName, {"source": "both"}), seen(DrawingFromTorch, {})
+        seen(DrawingByName, {"source": "both"}), seen(drawing_from_torch(), {})
 
     usual = np.random.get_bit_generator()
     try:

@@ -18,7 +18,7 @@ _MASK_LOOKALIKES = ("action_masks", "legal_actions", "legal_moves", "valid_actio
 
 
 class Adapter(ABC):
-    """One instance of an environment, and its agents' rows of the buffers.
+    """One copy of an environment, and its agents' rows of the buffers.
 
     Before each `step` the rewards and endings are cleared. An episode that ends is followed by the
     next without being asked.
@@ -56,14 +56,18 @@ class Adapter(ABC):
     def step(self, actions: Any) -> None: ...
 
     def restart(self, rows: np.ndarray) -> None:
-        """Start new episodes for the flagged agents, and for all who share their world."""
-        self.reset(None)
-        self.publish()
+        """Start new episodes for the flagged agents, and for all who share their world.
+
+        A member of a batch that cannot be reset alone plays on, in what counts as a new episode.
+        """
+        if not self.batched or rows.all():
+            self.reset(None)
+            self.publish()
 
     def truncate(self, rows: np.ndarray) -> None:
         """End the flagged agents' episodes as a time limit would, and their whole world's."""
         out = self.out
-        out.truncate(out.acting & (out.endings == 0))
+        out.truncate(rows if self.batched else out.acting & (out.endings == 0))
         self.restart(rows)
 
     def describe(self) -> Spaces:

@@ -15,7 +15,7 @@ from puffer_train.environments.adapters.base import (
     Adapter,
     tell_of_missing_final_observation,
 )
-from puffer_train.environments.buffers import TERMINATED, TRUNCATED, TRUNCATED_UNSEEN, StepArrays
+from puffer_train.environments.buffers import TERMINATED, TRUNCATED, TRUNCATED_UNSEEN
 from puffer_train.environments.wrappers import (
     find_attribute,
     find_layer,
@@ -40,12 +40,10 @@ class GymAdapter(Adapter):
     def own_spaces(self) -> tuple[Any, Any]:
         return self.env.observation_space, self.env.action_space
 
-    def attach(
-        self, spaces: Spaces, out: StepArrays, converter: Converter, logs: list[dict[str, float]]
-    ) -> None:
-        super().attach(spaces, out, converter, logs)
-        self._rows = out.observed(0)
-        self._rewards = out.rewards
+    def attach(self, spaces: Spaces, *others: Any) -> None:
+        super().attach(spaces, *others)
+        self._rows, self._rewards = self.out.observed(0), self.out.rewards
+        self._features = self._rows.features
         # One vector without a mask is most environments' whole observation, and a mere copy.
         part = spaces.observation_parts[0]
         plain = not part.path and part.leaf.use == "numbers" and len(part.leaf.shape) == 1
@@ -91,7 +89,7 @@ class GymAdapter(Adapter):
             and observation.dtype in self.converter.copied_types
             and MASK_KEY not in info
         ):
-            self._rows[0][:] = observation
+            self._features[...] = observation
         else:
             self.converter.write(observation, self.mask(info), self._rows)
 
@@ -299,16 +297,14 @@ class VectorAdapter(Adapter):
             self._end_episodes(ended, terminated)
 
     def truncate(self, rows: np.ndarray) -> None:
-        self.out.truncate(rows)
         info = {key: value for key, value in self._info.items() if key != "final_info"}
         self._keep_metrics(rows, info)
-        self.restart(rows)
+        super().truncate(rows)
 
     def restart(self, rows: np.ndarray) -> None:
-        """A member that cannot be reset alone plays on, in what counts as a new episode."""
-        if rows.all():
+        if rows.all() or not self._resets_singly:
             super().restart(rows)
-        elif self._resets_singly:
+        else:
             current = self.out.observed()
             fresh = ObservedArrays(*(np.empty_like(array) for array in current))
             self._observe(*self.reset_members(rows), fresh)

@@ -63,12 +63,3 @@ class PufferAdapter(Adapter):
                     f"step() returns other {name} than self.{name} holds, and only those are read.",
                     f"Write them there, with self.{name}[:] = ...",
                 )
-
-    def truncate(self, rows: np.ndarray) -> None:
-        self.out.truncate(rows)
-        self.restart(rows)
-
-    def restart(self, rows: np.ndarray) -> None:
-        """One agent cannot be reset alone: it plays on, in what counts as a new episode."""
-        if rows.all():
-            super().restart(rows)
