@@ -67,7 +67,7 @@ _GENERATORS = {
         lambda bits: pickle.dumps(bits.state),
     ),
     "torch": _Generator(
-        r"\btorch\.(rand|normal|multinomial|bernoulli|poisson|distributions)",
+        r"\btorch\.(rand|normal|multinomial|bernoulli|poisson|distributions)|\bnn\.[A-Z]",
         lambda seed: [one.manual_seed(seed) for one in _torch_generators()],
         lambda: [one.get_state() for one in _torch_generators()],
         lambda states: [g.set_state(s) for g, s in zip(_torch_generators(), states, strict=False)],

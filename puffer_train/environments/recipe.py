@@ -55,7 +55,7 @@ def _gym_spec(name: str) -> Any:
     if identifier in registry:
         return registry[identifier]
     if versions:
-        return max(versions, key=lambda spec: spec.version)
+        return max(versions, key=lambda spec: spec.version or 0)
     prefix = name.removesuffix(identifier)
     hint = _closest(identifier, {key: prefix + key for key in registry})
     raise UsageError(

@@ -84,7 +84,6 @@ class WorkerLink:
         self._connection, theirs = Pipe()
         with theirs:
             self.process = _launch(theirs.fileno(), shared_file)
-        self._descriptor = self._connection.fileno()
         # `Connection.poll` builds a selector at every call, which a quick step would feel.
         self._poller = select.poll()
         self._poller.register(self._connection, select.POLLIN)
@@ -96,13 +95,11 @@ class WorkerLink:
             relay.start()
 
     def send(self, method: str, *args: Any) -> None:
-        if self._connection.closed:  # its descriptor may be another file's by now
-            raise RunError(f"{self._name} has been closed.")
         request = None if method == "step" else cloudpickle.dumps((self._sent + 1, method, args))
         self._sent += 1
         self._awaited = self._sent if request else _STEP
         try:
-            os.write(self._descriptor, _MORE if request else bytes(args))
+            os.write(self._connection.fileno(), _MORE if request else bytes(args))
             if request:
                 self._connection.send_bytes(request)
         except ConnectionError:
@@ -128,7 +125,7 @@ class WorkerLink:
         if self._mid_message:
             raise RunError(f"{self._name} was interrupted in mid-answer. Resume the run.")
         self._mid_message = True
-        is_empty = os.read(self._descriptor, 1) == _NOTHING
+        is_empty = os.read(self._connection.fileno(), 1) == _NOTHING
         answer = None if is_empty else self._connection.recv_bytes()
         self._mid_message = False
         self._answered += 1
@@ -176,7 +173,7 @@ class WorkerLink:
         self._deadline = time.monotonic() + (INTERRUPT_SECONDS if busy else CLOSING_SECONDS)
         self._has_exited = False
         assert self.process.stdin is not None
-        with suppress(OSError, ValueError, RunError):  # it has died
+        with suppress(OSError, ValueError):  # it has died
             os.write(self.process.stdin.fileno(), b".")
             self.send("leave")
 
@@ -247,7 +244,7 @@ class Worker:
 
     def __init__(self, descriptor: int) -> None:
         os.set_inheritable(descriptor, False)
-        self._descriptor, self._connection = descriptor, Connection(descriptor)
+        self._connection = Connection(descriptor)
         self._host: Host | None = None
         self._name = "the environment"
         self._notes: list[str] = []
@@ -277,7 +274,7 @@ class Worker:
             self._announce("an exit handler or a child process", CLOSING_SECONDS)
 
     def _request(self) -> tuple[int, str, tuple[Any, ...]]:
-        first = os.read(self._descriptor, 1)
+        first = os.read(self._connection.fileno(), 1)
         if first and first != _MORE:
             return _STEP, "step", tuple(first)
         return self._connection.recv()  # which raises EOFError once the trainer has gone
@@ -303,7 +300,7 @@ class Worker:
         self._send(answer)
 
     def _send(self, answer: bytes | None) -> None:
-        os.write(self._descriptor, _MORE if answer else _NOTHING)
+        os.write(self._connection.fileno(), _MORE if answer else _NOTHING)
         if answer:
             self._notes.clear()
             self._connection.send_bytes(answer)
