@@ -52,7 +52,7 @@ class EnvDescription:
     reset_seconds: float
 
 
-def instance_seed(seed: int, first_agent: int) -> int:
+def copy_seed(seed: int, first_agent: int) -> int:
     """Unrelated for every pair, so that runs with nearby seeds share no episodes.
 
     It leaves room in 31 bits for a vector to add each member's number.
@@ -114,14 +114,14 @@ class Host:
         adapter = self.adapters[number]
         first_agent = self.first_agent + number * adapter.agents
         # Anew, as a constructor may have given every copy the same seed. They differ from reset's.
-        self.isolation.seed(number, instance_seed(~self.seed, first_agent))
+        self.isolation.seed(number, copy_seed(~self.seed, first_agent))
         try:
-            adapter.reset(instance_seed(self.seed, first_agent))
+            adapter.reset(copy_seed(self.seed, first_agent))
         except SpaceError as error:
             raise UsageError(f"{self.recipe.name}: {error}.") from None
 
     def _make(self, number: int) -> Adapter:
-        self.isolation.seed(number, instance_seed(~self.seed, ~(self.first_agent + number)))
+        self.isolation.seed(number, copy_seed(~self.seed, ~(self.first_agent + number)))
         folder = current_folder()
         try:
             env = self.recipe.make(render=self.render and number == 0)

@@ -19,7 +19,7 @@ from puffer_train.core.notes import note
 from puffer_train.environments.buffers import StepArrays
 from puffer_train.environments.host import EnvDescription, Host
 from puffer_train.environments.recipe import Recipe
-from puffer_train.environments.shard import Outcome, Rules, users_traceback
+from puffer_train.environments.shard import Outcome, Rules, blame
 from puffer_train.environments.worker import (
     LEFTOVER_SECONDS,
     WorkerLink,
@@ -51,8 +51,7 @@ class LocalLink:
         try:
             return self.host.serve(method, args)
         except SystemExit as error:
-            name = self.host.recipe.name
-            raise RunError(f"{name} raised an exception:\n{users_traceback(error)}") from error
+            raise RunError(blame(self.host.recipe.name, error)) from error
 
     def whereabouts(self) -> str:
         frame = sys._current_frames().get(self._thread)

@@ -50,6 +50,12 @@ def users_traceback(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
 
 
+def blame(place: str, fault: str | BaseException) -> str:
+    if isinstance(fault, str | SpaceError):
+        return f"{place}: {fault}."
+    return f"{place} raised an exception:\n{users_traceback(fault)}"
+
+
 class Shard:
     """`out` holds the adapters' rows end to end; `first` is the number of the first copy."""
 
@@ -226,7 +232,4 @@ class Shard:
         if self.width > 1 and isinstance(fault, str):
             who += f", agent {agent}"
         when = f"step {self.steps}" if self.steps else "its first reset"
-        place = f"{self.rules.name} ({who}) at {when}"
-        if isinstance(fault, str | SpaceError):
-            return f"{place}: {fault}."
-        return f"{place} raised an exception:\n{users_traceback(fault)}"
+        return blame(f"{self.rules.name} ({who}) at {when}", fault)

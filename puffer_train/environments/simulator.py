@@ -16,7 +16,6 @@ from puffer_train.backend.buffers import Observed
 from puffer_train.core.environment import EnvOptions
 from puffer_train.core.errors import RunError
 from puffer_train.core.schema import TOTALS
-from puffer_train.core.spaces import SpaceError
 from puffer_train.core.spaces.description import assemble
 from puffer_train.core.spaces.tensors import Faults, TensorConverter
 from puffer_train.core.spaces.values import is_listed
@@ -31,7 +30,7 @@ from puffer_train.environments.adapters.gym import (
 from puffer_train.environments.host import EnvDescription
 from puffer_train.environments.hosted import PythonEnvironment
 from puffer_train.environments.pool import LocalLink, Pool
-from puffer_train.environments.shard import FAULT_ADVICE, FAULT_METRIC, RAISED, users_traceback
+from puffer_train.environments.shard import FAULT_ADVICE, FAULT_METRIC, RAISED, blame
 
 GRAPH_STEPS = (8, 64)  # at which the size of autograd's graph is compared
 
@@ -102,7 +101,7 @@ class Simulator(PythonEnvironment):
         self.pass_on(self.converter.take_notices())
         for index, agent in torch.cat(self._found).nonzero()[:1].tolist():
             step, fault = self._faults[index]
-            message = f"{self.name} (agent {agent}) at step {step}: {fault}."
+            message = blame(f"{self.name} (agent {agent}) at step {step}", fault)
             if not self.survives_faults:
                 raise RunError(f"{message} {FAULT_ADVICE}")
             self.note_fault(message)
@@ -113,11 +112,8 @@ class Simulator(PythonEnvironment):
         self.pool.watchdog.begin(self._steps, self.whereabouts)
         try:
             yield
-        except SpaceError as error:
-            raise RunError(f"{self.name} at step {self._steps}: {error}.") from None
         except RAISED as error:
-            place = f"{self.name} at step {self._steps}"
-            raise RunError(f"{place} raised an exception:\n{users_traceback(error)}") from error
+            raise RunError(blame(f"{self.name} at step {self._steps}", error)) from error
         finally:
             self.pool.watchdog.end()
 

@@ -26,7 +26,7 @@ from puffer_train.core.errors import PufferError, RunError
 from puffer_train.core.streams import protect_standard_streams
 from puffer_train.environments.host import Host, OnlyOnceError
 from puffer_train.environments.recipe import NotPortableError, Recipe
-from puffer_train.environments.shard import users_traceback
+from puffer_train.environments.shard import blame
 
 POLL_SECONDS = 0.25  # how often a wait looks whether the worker is still there
 # Once it is dismissed, a worker has so long for:
@@ -295,8 +295,7 @@ class Worker:
         except (PufferError, OnlyOnceError, NotPortableError) as error:
             answer = pickle.dumps((ticket, error, None, self._notes))
         except BaseException as error:  # sys.exit in the user's code too
-            message = f"{self._name} raised an exception:\n{users_traceback(error)}"
-            answer = pickle.dumps((ticket, RunError(message), None, self._notes))
+            answer = pickle.dumps((ticket, RunError(blame(self._name, error)), None, self._notes))
         self._send(answer)
 
     def _send(self, answer: bytes | None) -> None:

@@ -16,13 +16,12 @@ from puffer_train.core.spaces.description import (
     leaves,
 )
 from puffer_train.core.spaces.values import (
-    FLAG_RULE,
     MASK,
     as_numbers,
     check_mask_shapes,
-    is_no_flag,
     is_one_each,
     is_whole_within,
+    misread_flags,
 )
 
 Faults = dict[str, Tensor]  # by what is wrong, a flag for each agent
@@ -193,10 +192,16 @@ class TensorConverter:
 
     def flags(self, value: Any, name: str, faults: Faults) -> Tensor:
         values = self.column(self.converter.false_if_empty(value, name), name)
+        return self._as_flags(values, name, faults)
+
+    def _as_flags(self, values: Tensor, name: str, faults: Faults) -> Tensor:
         if values.dtype == torch.bool:
             return values
-        faults[f"{name} is nan, but must be true or false"] = values.isnan()
-        self.doubt((values != 0) & (values != 1), self.converter.tell_of_numbers_as_flags, name)
+        wrong, rule = misread_flags(values.float(), name)
+        found = "holds a negative or infinite number" if name == MASK else "is nan"
+        faults[f"{name} {found}, but {rule}"] = wrong.reshape(self.agents, -1).any(1)
+        odd = (values != 0) & (values != 1) & ~wrong
+        self.doubt(odd, self.converter.tell_of_numbers_as_flags, name)
         return values != 0
 
     def encode(self, observation: Any) -> tuple[Tensor, Tensor, Faults]:
@@ -240,13 +245,7 @@ class TensorConverter:
         else:
             self.converter.write_mask(mask, flags := np.empty(shape, bool))
             values = torch.from_numpy(flags).to(self.device)
-        masks = values != 0
-        if values.dtype != torch.bool:
-            wrong = is_no_flag(values.float())
-            problem = f"{MASK} holds a negative or infinite number, but must have {FLAG_RULE}"
-            faults[problem] = wrong.any(1)
-            odd = masks & (values != 1) & ~wrong
-            self.doubt(odd, self.converter.tell_of_numbers_as_flags, MASK)
+        masks = self._as_flags(values, MASK, faults).clone()  # the simulator may write to its own
         if f"_{MASK_KEY}" in info:
             masks |= ~self._tensor(info[f"_{MASK_KEY}"], MASK).bool()[:, None]
         legal = torch.stack([head.any(1) for head in masks.split(list(layout.heads), 1)])

@@ -94,9 +94,12 @@ def is_whole_within(values: Any, low: Any, high: Any) -> Any:
     return (values >= low) & (values <= high) & (values.round() == values)
 
 
-def is_no_flag(values: Any) -> Any:
-    """Elementwise, of an array or a tensor: what would be misread as true."""
-    return ~((values >= 0) & (values < math.inf))
+def misread_flags(values: Any, name: str) -> tuple[Any, str]:
+    """Elementwise, of an array or a tensor: what would be misread as true. And what is wanted."""
+    if name != MASK:
+        return values != values, "must be true or false"
+    advice = "For a mask that is added to logits, give `mask == 0`"
+    return ~((values >= 0) & (values < math.inf)), f"must have {FLAG_RULE}. {advice}"
 
 
 def is_regrouped(found: tuple[int, ...], declared: tuple[int, ...]) -> bool:
@@ -121,7 +124,6 @@ class Converter:
         self.observation_parts = observation_parts(observation)
         self.choices = [part for part in action_parts(action) if part.leaf.use == "choice"]
         self._action_keys = {key for part in action_parts(action) for key in part.path}
-        self.heads = [int(count) for part in self.choices for count in part.leaf.counts]
         self.mask_in_observation = has_mask(observation)
         self.notices: list[Notice] = []  # not yet passed on
         self.copied_types = _EXACT_TYPES  # at this step, these need no look before they are copied
@@ -255,7 +257,7 @@ class Converter:
 
     def reject_mask(self) -> None:
         """One has come where the rows have no room for it."""
-        if self.heads:
+        if self.choices:
             raise SpaceError(
                 f"info['{MASK_KEY}'] appeared, though the first reset gave none. "
                 "Return a mask from reset() too"
@@ -275,7 +277,7 @@ class Converter:
         if mask is None:
             out[...] = True
         elif type(mask) is np.ndarray and mask.shape == out.shape and mask.dtype != object:
-            out[...] = self._mask_flags(as_numbers(mask, MASK))
+            out[...] = self._as_flags(as_numbers(mask, MASK), MASK)
         elif out.ndim == 2 and _is_one_for_each(mask, out.shape):
             for own, row in zip(mask, out, strict=True):
                 self.write_mask(own, row)
@@ -315,7 +317,7 @@ class Converter:
                 raise SpaceError(f"{MASK} must have 0 or 1 for a fixed bit and 2 for a free one")
             out[...] = np.stack([flags != 1, flags != 0], axis=-1).reshape(out.shape)
         else:
-            out[...] = self._mask_flags(self._joined(pieces, batch, heads))
+            out[...] = self._as_flags(self._joined(pieces, batch, heads), MASK)
 
     def fixes_bits(
         self, size: int, shape: tuple[int, ...], parts: list[ActionPart] | None = None
@@ -328,16 +330,14 @@ class Converter:
         check_mask_shapes([piece.shape for piece in pieces], batch, heads)
         return np.concatenate([piece.reshape(*batch, -1) for piece in pieces], axis=-1)
 
-    def _mask_flags(self, values: np.ndarray) -> np.ndarray:
+    def _as_flags(self, values: np.ndarray, name: str) -> np.ndarray:
         flags = values.astype(bool, copy=False)
-        if flags is not values and flags.astype(values.dtype).tobytes() != values.tobytes():
-            if (wrong := is_no_flag(values)).any():
-                raise SpaceError(
-                    f"{MASK} holds {values[wrong][0]}, but must have {FLAG_RULE}. For a mask that "
-                    "is added to logits, give `mask == 0`"
-                )
-            if (flags != values).any():
-                self.tell_of_numbers_as_flags(MASK)
+        if flags is not values and True in (flags != values).tobytes():
+            wrong, rule = misread_flags(values, name)
+            if wrong.any():
+                verb = "holds" if name == MASK else "is"
+                raise SpaceError(f"{name} {verb} {values[wrong][0]}, but {rule}")
+            self.tell_of_numbers_as_flags(name)
         return flags
 
     def tell_of_numbers_as_flags(self, name: str) -> None:
@@ -371,12 +371,7 @@ class Converter:
         """(agents,) or, if one stands for all, (1,)."""
         values = as_numbers(self.false_if_empty(value, name), name)
         self.check_column(values.shape, name, agents)
-        flags = values.astype(bool, copy=False)
-        if flags is not values and (flags != values).any():
-            if np.isnan(values).any():
-                raise SpaceError(f"{name} is nan, but must be true or false")
-            self.tell_of_numbers_as_flags(name)
-        return flags.reshape(-1)
+        return self._as_flags(values, name).reshape(-1)
 
     def false_if_empty(self, value: Any, name: str) -> Any:
         if value is None or (isinstance(value, dict | list | str) and not value):

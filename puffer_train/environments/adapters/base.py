@@ -44,9 +44,10 @@ class Adapter(ABC):
     def own_spaces(self) -> tuple[Any, Any]:
         """One agent's observation space and action space."""
 
-    @abstractmethod
     def reset(self, seed: int | None) -> None:
         """Start new episodes, and find out `has_masks`. It may come before `attach`."""
+        self.first = _, info = self.read_reset(self.seeded_reset(seed))
+        self.look_for_masks([info])
 
     @abstractmethod
     def publish(self) -> None:
@@ -104,7 +105,7 @@ class Adapter(ABC):
                 "are those that it has scaled.",
                 "Remove the wrapper, and let train.normalize_rewards do its work.",
             )
-        if converter.heads and not (self.has_masks or converter.mask_in_observation):
+        if converter.choices and not (self.has_masks or converter.mask_in_observation):
             unread = [f"info['{key}']" for key in _MASK_LOOKALIKES if key in self._first_keys]
             if find_attribute(env, MASK_METHOD) is not None:
                 unread.append(f"the attribute {MASK_METHOD}")

@@ -49,12 +49,8 @@ class GymAdapter(Adapter):
         plain = not part.path and part.leaf.use == "numbers" and len(part.leaf.shape) == 1
         self._plain_shape = part.leaf.shape if plain and not self.has_masks else None
 
-    def reset(self, seed: int | None) -> None:
-        self._first = _, info = self.read_reset(self.seeded_reset(seed))
-        self.look_for_masks([info])
-
     def publish(self) -> None:
-        self._observe(*self._first)
+        self._observe(*self.first)
         self.out.acting[0] = True
 
     def step(self, actions: Any) -> None:
@@ -209,10 +205,8 @@ class VectorAdapter(Adapter):
                 "Make one pool in a callable that takes num_envs and seed, and pass --env.seed N.",
             )
 
-    def reset(self, seed: int | None) -> None:
-        outcome = self.seeded_reset(seed) if self._pool is None else self.env.reset()
-        self.first = _, info = self.read_reset(outcome)
-        self.look_for_masks([info])
+    def seeded_reset(self, seed: int | None) -> Any:
+        return super().seeded_reset(seed) if self._pool is None else self.env.reset()
 
     def reset_members(self, rows: Any) -> tuple[Any, Mapping[Any, Any]]:
         """`rows` are flags: a tensor for a batch of tensors. The answer is for every member."""

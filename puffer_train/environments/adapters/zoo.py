@@ -53,12 +53,12 @@ class ParallelAdapter(_ZooAdapter):
     kind = "PettingZoo ParallelEnv"
 
     def reset(self, seed: int | None) -> None:
-        self._first = _, infos = self.read_reset(self.seeded_reset(seed))
+        self.first = _, infos = self.read_reset(self.seeded_reset(seed))
         self._require_agents()
         self.look_for_masks(infos.get(agent) for agent in self.env.agents)
 
     def publish(self) -> None:
-        self._observe(*self._first)
+        self._observe(*self.first)
 
     def step(self, actions: Any) -> None:
         out, row_of, converter = self.out, self._row_of, self.converter
