@@ -72,11 +72,14 @@ class Agent(TrainedPolicy):
         initial = self.policy.initial_state(1)
         if state is None:
             return initial
-        given = torch.as_tensor(state, dtype=initial.dtype)
+        advice = "Pass the second value that `act` returned, or None when an episode begins."
+        try:
+            given = torch.as_tensor(state, dtype=initial.dtype)
+        except (TypeError, ValueError, RuntimeError):
+            raise UsageError(f"The state is no array of numbers. {advice}") from None
         if given.numel() != initial.numel():
             raise UsageError(
-                f"The state has {given.numel()} numbers, not {initial.numel()}. Pass the one that "
-                "`act` returned, or None when an episode begins."
+                f"The state has {given.numel()} numbers, not {initial.numel()}. {advice}"
             )
         return given.reshape(initial.shape).clone()
 

@@ -93,6 +93,7 @@ class Trainer:
                 self._timer.go_on_from(self._run.latest)
             if run_folder:
                 self._recorder.open(home, plan, initial)
+            parts.tensors.lend()
             on_failure.pop_all()
         self._startup_seconds: float | None = None
         self._under_way = self._failed = False
@@ -184,6 +185,7 @@ class Trainer:
                     self._sync()
                 if run.finished or run.stopped_by:
                     self._finish()
+                self._parts.tensors.lend()
             except BaseException as error:
                 self._fail(error)
                 raise
@@ -195,11 +197,16 @@ class Trainer:
             for hook in self._hooks:
                 hook.start(self._run)
             self._under_way = after_pause = True
-        self._parts.take_up_policy()
+        self._take_up_policy()
         if after_pause:
             self._clock.start()
         if self._startup_seconds is None:
             self._startup_seconds = time.perf_counter() - self._origin
+
+    def _take_up_policy(self) -> None:
+        self._parts.take_up_policy()
+        if self._parts.tensors.were_edited():
+            self._recorder.weights_edited()
 
     def _finish(self) -> None:
         self._publish(last=True)
@@ -311,6 +318,8 @@ class Trainer:
         if self.run_dir is None:
             raise UsageError("This Trainer has run_folder=False, so it has nowhere to save.")
         with self._working(RunError):
+            self._take_up_policy()
+            self._parts.tensors.lend()
             return self._recorder.save(kept=True)
 
     def close(self) -> None:
@@ -321,6 +330,7 @@ class Trainer:
             stack.callback(self._close_parts)
             if self._close_parts.alive and self._run.whole and not self._failed:
                 with self._working(RunError):
+                    self._take_up_policy()
                     self._finish()
 
     def __enter__(self) -> Self:

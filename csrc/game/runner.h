@@ -56,7 +56,8 @@ struct World {
 
 // Mirrored in puffer_train/games/interface.py. A limit of 0 is off.
 struct Limits {
-  i32 max_episode_steps, episode_quota, metrics, unused;
+  i32 max_episode_steps, episode_quota, metrics;
+  u32 metric_signature;  // of their names, which `report` is then held to on the host
 };
 
 // What all worlds share: data, so that changing it compiles nothing.
@@ -73,7 +74,7 @@ struct Endings {
 
 // The earliest fault of a run is one word, lowered from kNoFault, that the host reads when it
 // likes.
-enum class Fault { kLongObservation, kLongMask, kUnwritten, kReward, kMask, kObservation };
+enum class Fault { kLongObservation, kLongMask, kUnwritten, kReward, kMask, kObservation, kReport };
 constexpr u64 kNoFault = ~u64(0) >> 1;
 
 // `index` is that of the feature, or of the head with no legal action. For a row that was overrun,
@@ -269,6 +270,25 @@ class Runner {
     if constexpr (HasReport<Game>::value) {
       puffer::Report report(totals + kFirstMetric, limits_.metrics);
       world.game.report(p_, agent, report);
+#ifndef __CUDA_ARCH__
+      if (limits_.metric_signature) check_names(world, agent);
+#endif
+    }
+  }
+
+  // Mirrored in puffer_train/games/interface.py.
+  PT_INLINE void check_names(const World<Game>& world, int agent) const {
+    double ignored[kMaxMetrics] = {};
+    const char* names[kMaxMetrics];
+    puffer::Report report(ignored, kMaxMetrics, names);
+    world.game.report(p_, agent, report);
+    u32 signature = 0;
+    for (int i = 0; i < puffer::min(report.count(), kMaxMetrics); ++i) {
+      for (const char* c = names[i]; *c; ++c) signature = signature * 31 + puffer::u8(*c);
+      signature *= 31;
+    }
+    if ((signature << 1 | 1) != limits_.metric_signature) {
+      record_fault(fault_, Fault::kReport, world.age, 0);
     }
   }
 

@@ -20,7 +20,7 @@ struct ScanArguments {
   i64 batch, steps, width;
 };
 
-// Backward recomputes a chunk's steps from the state that forward saved. As CHUNK in scans.py.
+// Backward recomputes a chunk's steps from the state that forward saved. As CHUNK in mingru.py.
 constexpr int kScanChunk = 8;
 
 template <class T, bool kRough>

@@ -87,6 +87,7 @@ def check_native(name: str, parameters: Mapping[str, Any], steps: int, seed: int
 def check_play(check: GameCheck, seed: int, steps: int) -> None:
     """The part that plays in this process."""
     worlds = Worlds(check.game, check.game.worlds_within(_MOST_BYTES, _WORLDS))
+    worlds.check_metric_names()
     for step in _play(worlds, seed, steps):
         _check_observations(check, worlds, step)
         _check_fault(check, worlds)
@@ -141,6 +142,12 @@ def _check_fault(check: GameCheck, worlds: Worlds) -> None:
     elif kind == "reward":
         check.error(
             "rewards", f"a reward is not finite at step {step}", "Mend what `step.reward` is given."
+        )
+    elif kind == "report":
+        check.error(
+            "metrics",
+            f"`report` adds other names at step {step} than it did at first, so they are mixed up",
+            'Add every name on every call, in one order: report.add("won", won), with no `if`.',
         )
     elif kind == "mask":
         check.error(

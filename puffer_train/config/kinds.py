@@ -142,16 +142,37 @@ def _read_literal(value: Any) -> Any:
         return float(word[-4:])
     if value[:1] not in tuple("[({'\""):
         return str(value)
-    for parse in (ast.literal_eval, json.loads):
+    for parse in (_python_literal, json.loads):
         with contextlib.suppress(*_PARSE_ERRORS), warnings.catch_warnings(action="ignore"):
             return parse(str(value))
     raise BadValueError("Check its brackets, and put quotes round the text inside them.")
 
 
+def _python_literal(text: str) -> Any:
+    """With `inf` as a number."""
+
+    class Infinities(ast.NodeTransformer):
+        def visit_Name(self, node: ast.Name) -> ast.expr:
+            return ast.Constant(math.inf) if node.id == "inf" else node
+
+    return ast.literal_eval(Infinities().visit(ast.parse(text, mode="eval")))
+
+
+def without_arrays(value: Any) -> Any:
+    """As text holds it: arrays are lists, and their numbers Python's."""
+    if type(value) is dict:
+        return dict(map(without_arrays, value.items()))
+    if type(value) in (list, tuple):
+        return type(value)(map(without_arrays, value))
+    return value.tolist() if hasattr(type(value), "tolist") else value
+
+
 def _write_literal(value: Any) -> str:
     """Raises BadValueError for an object that text cannot stand for."""
-    if hasattr(value, "tolist"):
-        value = value.tolist()
+    try:
+        value = without_arrays(value)
+    except RecursionError:
+        raise BadValueError from None
     if value is None or isinstance(value, bool):
         return _word(value)
     if isinstance(value, float) and math.isfinite(value):

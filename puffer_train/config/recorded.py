@@ -13,6 +13,7 @@ from typing import Any
 
 from puffer_train.config import ini
 from puffer_train.config.config import Config, respelt
+from puffer_train.config.kinds import LITERAL, BadValueError, without_arrays
 from puffer_train.core.errors import UsageError
 from puffer_train.core.notes import note
 
@@ -25,6 +26,13 @@ def text_of(config: Config, folder: Path) -> str:
     values = config.to_flat() | {"base.run_dir": None}
     origin = _comment(_ORIGIN, str(folder)) if any(map(_path_in, values.values())) else ""
     return origin + config.to_ini(without=["base.run_dir"])
+
+
+def holds(value: Any) -> bool:
+    """Whether text can stand for this [env] value."""
+    with contextlib.suppress(BadValueError):
+        return bool(LITERAL.write(value))
+    return False
 
 
 def remark_line(reason: str) -> str:
@@ -66,6 +74,7 @@ def read(
             whole, named = _parse(text, file)
             given |= {key for key in named & before.keys() if _same(whole[key], before[key])}
         defaults = Config().to_flat()
+        given |= {f"env.{key}" for key in re.findall(r"^# (\S+) was a Python ", text, re.MULTILINE)}
         if lost := [
             key for key, x in before.items() if key not in given and not _same(defaults.get(key), x)
         ]:
@@ -87,8 +96,7 @@ def _parse(text: str, file: Path) -> tuple[Config, set[str]]:
 
 
 def _same(written: Any, saved: Any) -> bool:
-    """Text holds an array as a list."""
-    return repr(written) == repr(saved.tolist() if hasattr(saved, "tolist") else saved)
+    return repr(written) == repr(without_arrays(saved))
 
 
 def _moved_along(values: dict[str, Any], text: str, file: Path) -> dict[str, str]:

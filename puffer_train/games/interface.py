@@ -1,5 +1,7 @@
 """The structs of csrc/game/, as ctypes sees them."""
 
+import functools
+from collections.abc import Iterable
 from ctypes import (
     CFUNCTYPE,
     POINTER,
@@ -24,10 +26,24 @@ TUNABLE, SIZE, ARRAY = range(3)
 
 def read_fault(word: int) -> tuple[int, str, int]:
     """The step, the kind and the index that `record_fault` in csrc/game/runner.h packed."""
-    kinds = ("long observation", "long mask", "unwritten", "reward", "mask", "observation")
+    kinds = (
+        "long observation",
+        "long mask",
+        "unwritten",
+        "reward",
+        "mask",
+        "observation",
+        "report",
+    )
     if word == NO_FAULT:
         return 0, "none", 0
     return word >> 23, kinds[word >> 20 & 7], word & 0xFFFFF
+
+
+def metric_signature(names: Iterable[str]) -> int:
+    """As `check_names` in csrc/game/runner.h makes it. It is never 0."""
+    text = "".join(f"{name}\0" for name in names).encode()
+    return (functools.reduce(lambda total, byte: total * 31 + byte, text, 0) << 1 | 1) % 2**32
 
 
 class Rows(Structure):
@@ -65,7 +81,7 @@ class Limits(Structure):
         ("max_episode_steps", c_int),
         ("episode_quota", c_int),
         ("metrics", c_int),
-        ("unused", c_int),
+        ("metric_signature", c_uint32),
     )
 
 

@@ -6,7 +6,15 @@ import numpy as np
 
 from puffer_train.core.errors import UsageError
 from puffer_train.games.game import CompiledGame
-from puffer_train.games.interface import FIRST_METRIC, NO_FAULT, GameBatch, Rows, read_fault
+from puffer_train.games.interface import (
+    FIRST_METRIC,
+    NO_FAULT,
+    GameBatch,
+    Limits,
+    Rows,
+    metric_signature,
+    read_fault,
+)
 
 if TYPE_CHECKING:
     from puffer_train.render.window import Window
@@ -45,6 +53,12 @@ class Worlds:
         raise TypeError(
             "a native game's worlds cannot be pickled or copied. Pass a function that makes the "
             "environment, such as functools.partial(pt.make, NAME)."
+        )
+
+    def check_metric_names(self) -> None:
+        """From now on, it is a fault if `report` gives other names than it did at first."""
+        Limits.from_buffer(self._setup.data).metric_signature = metric_signature(
+            self.game.metric_names
         )
 
     def start(self, seed: int) -> None:

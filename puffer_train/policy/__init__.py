@@ -94,6 +94,19 @@ class PolicyTensors:
                 *(module.named_buffers(recurse=False) if module is policy.scaler else ()),
             )
         ]
+        self._lent: Tensor | None = None
+
+    def lend(self) -> None:
+        """The user's code is about to have a turn."""
+        self._lent = self._values()
+
+    def were_edited(self) -> bool:
+        """Since they were lent, and now taken back."""
+        lent, self._lent = self._lent, None
+        return lent is not None and not torch.equal(lent, self._values())
+
+    def _values(self) -> Tensor:
+        return torch.cat([place.flatten().view(torch.uint8) for *_, place in self._places])
 
     def take_back(self) -> None:
         """Put the new values where the old ones lay."""
@@ -103,8 +116,9 @@ class PolicyTensors:
                 if not isinstance(module, nn.RNNBase):  # cuDNN's have a buffer of their own
                     own.data = place
                 setattr(module, name, own)
-        if (trained := list(self._policy.trained())) != self._trained:
-            self._trained = trained
+        if list(self._policy.trained()) != self._trained:
+            for name, weight in self._policy.named_parameters():
+                weight.requires_grad_(name in self._trained)
             note(
                 "Weights cannot be frozen or thawed once a Trainer is made. Do it in an encoder or "
                 "a policy of your own."

@@ -36,7 +36,7 @@ class Parts:
         train, agents = config.train, environment.num_agents
         device = policy.scaler.scale.device
         optimizer = Optimizer(policy.trained(), train.optimizer, Settings(device))
-        self._tensors = PolicyTensors(policy)
+        self.tensors = PolicyTensors(policy)
         self.engine = make_engine(
             config.base.engine, policy, precision=train.precision, optimizer=optimizer
         )
@@ -72,7 +72,7 @@ class Parts:
 
     def take_up_policy(self) -> None:
         """The user's code has had a turn, and may have changed the weights."""
-        self._tensors.take_back()
+        self.tensors.take_back()
         self.engine.refresh()
 
     def close(self) -> None:

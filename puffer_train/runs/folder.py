@@ -161,8 +161,11 @@ class RunFolder:
         self._keep_hold()
         return checkpoint is not None and checkpoint in list_checkpoints(self.path).values()
 
-    def save(self, checkpoint: Checkpoint, keep: int | None) -> Path:
-        """Write a checkpoint, and only then delete the automatic ones but for the newest `keep`."""
+    def save(self, checkpoint: Checkpoint, keep: int | None, edited: bool = False) -> Path:
+        """Write a checkpoint, and only then delete the automatic ones but for the newest `keep`.
+
+        Weights that the user has `edited` do not overwrite those saved at the same step.
+        """
         self._keep_hold()
         path = self.path / CHECKPOINTS / f"step-{checkpoint.step}.safetensors"
         with _writing(self.path, RunError):
@@ -171,6 +174,11 @@ class RunFolder:
             if not path.parent.exists():
                 path.parent.mkdir()
                 note(f"{path.parent} was deleted. It is made again, for {path.name}.")
+            if edited and path.exists():
+                names = (path.with_stem(f"{path.stem}-earlier-{n}") for n in itertools.count(1))
+                aside = next(name for name in names if not name.exists())
+                write_atomically(aside, path.read_bytes())
+                note(f"The weights that were saved at this step before are now in {aside}.")
         checkpoint.kept |= is_kept(path)
         write_checkpoint(path, checkpoint)
         if keep:

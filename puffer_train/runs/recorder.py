@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from puffer_train.backend.clock import Clock
-from puffer_train.config import Config
+from puffer_train.config import Config, recorded
 from puffer_train.core.errors import PufferError
 from puffer_train.core.hooks import Hook, Report, RunState
 from puffer_train.core.notes import note
@@ -42,6 +42,7 @@ class Recorder(Hook):
         self._folder: RunFolder | None = None
         self._remarks: list[str] = []
         self._under_way = False
+        self._edited = False  # the user has changed the weights since the last checkpoint
         self._saved_at, self._saved_step, self._changed = clock.seconds, 0, False
 
     @property
@@ -79,6 +80,10 @@ class Recorder(Hook):
         self.config, self._changes[key], self._changed = config, config[key], True
         self.remark(f"Trainer.set changed {key}")
         self._check_storable(key)
+
+    def weights_edited(self) -> None:
+        self._edited = True
+        self.remark("its weights were changed from Python")
 
     def settle(self, values: dict[str, Any]) -> None:
         """Record what keys that were `auto` have come to."""
@@ -129,6 +134,12 @@ class Recorder(Hook):
 
     def close(self) -> None:
         if self._folder:
+            if self._edited:
+                self._edited = False
+                note(
+                    "The policy's weights were changed after the last step, and are not saved. "
+                    "To keep them, call Trainer.save before closing."
+                )
             self._folder.unlock()
 
     def save(self, *, kept: bool = False) -> Path:
@@ -153,10 +164,11 @@ class Recorder(Hook):
 
         def write() -> Path:
             assert self._folder is not None
-            return self._folder.save(checkpoint, self.config.base.keep_checkpoints)
+            return self._folder.save(checkpoint, self.config.base.keep_checkpoints, self._edited)
 
         self.checkpoint = self._ranks.by_first(write)
         self._saved_at, self._saved_step, self._changed = self._clock.seconds, self._run.step, False
+        self._edited = False
         if not self._under_way:
             self._release()
         return self.checkpoint
@@ -172,7 +184,8 @@ class Recorder(Hook):
 
     def _check_storable(self, key: str) -> None:
         value = self.config[key]
-        if self._path and not storable({key: value}):
-            kind = type(value).__name__
+        kind, stored = type(value).__name__, storable({key: value})
+        if self._path and not stored:
             note(f"A checkpoint cannot hold {key}, a {kind}: give it again to resume or evaluate.")
+        if self._path and not (stored and recorded.holds(value)):
             self.remark(f"its {key} was a Python {kind}")

@@ -8,6 +8,7 @@ from pathlib import Path
 from types import NoneType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -154,6 +155,14 @@ def check_spaces(trained_for: Spaces, source: object, environment: Environment) 
             f"{source} was trained for other spaces than {environment.name} has.\n"
             f"  trained for: {trained_for}\n  environment: {environment.spaces}"
         )
+    for old, new in zip(trained_for.action_parts, environment.spaces.action_parts, strict=False):
+        ranges = [np.stack([part.leaf.low, part.leaf.high]).ravel() for part in (old, new)]
+        if not np.array_equal(*ranges):
+            note(
+                f"{source} was trained for other action bounds than {environment.name} has, so "
+                "its actions are mapped onto the new ones."
+            )
+            break
     if trained_for.layout.masked and not environment.spaces.layout.masked:
         note(f"{source} was trained with action masks, and {environment.name} gives none.")
 

@@ -195,6 +195,25 @@ def test_a_pointer_is_told_by_the_check_and_by_a_resume_which_starts_new_episode
     assert "goes on with new episodes" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("body", "wrong"),
+    [
+        ('r.add(ended ? "won" : "lost", 1)', True),
+        ('if (ended) r.add("won", 1)', True),
+        ('r.add("won", ended), r.add("lost", !ended)', False),
+    ],
+)
+def test_the_check_finds_metrics_whose_names_change(tmp_path, body, wrong):
+    members = (
+        f"bool ended; void report(const Parameters&, int, puffer::Report& r) const {{ {body}; }}"
+    )
+    game = Path(game_with(tmp_path, members))
+    ending = "puffer::Step& step) { ended = true, step.end(); }"
+    game.write_text(game.read_text().replace("puffer::Step&) {}", ending))
+    findings = checker.check_native(str(game), {}, 10, 0).findings
+    assert any("`report` adds other names" in each.problem for each in findings) == wrong
+
+
 def test_the_check_finds_an_address_that_is_kept_as_a_number(tmp_path):
     game = game_with(tmp_path, "long head", "head = long(cells)", "*(float*)head")
     (finding,) = checker.check_native(game, {}, 10, 0).findings

@@ -141,3 +141,24 @@ def test_a_memory_limit_on_a_parent_control_group_is_honoured(tmp_path, monkeypa
     monkeypatch.setattr(cpu.memory_quota, "__defaults__", (tmp_path, tmp_path / "membership"))
     with pytest.raises(pt.UsageError, match="Lower vec.total_agents"):
         pt.Trainer(small(vec__total_agents=600_000), run_folder=False)
+
+
+def test_weights_changed_after_the_last_step_are_told_of(tmp_path, caplog):
+    with pt.Trainer(small(tmp_path)) as trainer:
+        trainer.run()
+        trainer.policy.network.decoder.weight.data.zero_()
+    assert caplog.text.count("changed after the last step, and are not saved") == 1
+    assert tensors(tmp_path)["policy.network.decoder.weight"].any()
+
+
+def test_saving_changed_weights_keeps_those_of_the_same_step(tmp_path, caplog):
+    with pt.Trainer(small(tmp_path)) as trainer:
+        trainer.run()
+        trained = tensors(tmp_path)
+        trainer.policy.network.decoder.weight.data.zero_()
+        path = trainer.save()
+        trainer.save()
+    (earlier,) = set(path.parent.iterdir()) - {path}
+    assert str(earlier) in caplog.text and "not saved" not in caplog.text
+    assert not differing(tensors(earlier), trained)
+    assert not tensors(tmp_path)["policy.network.decoder.weight"].any()

@@ -2,6 +2,7 @@
 
 import random
 import shutil
+import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -64,6 +65,12 @@ def with_own_encoder(folder):
     pt.Trainer(small(folder), encoder=drawing_encoder).run()
 
 
+def with_loaded_weights(folder):
+    with pt.Trainer(small(folder)) as trainer:
+        trainer.policy.network.decoder.weight.data *= 2
+        trainer.run()
+
+
 def merely_resumed(folder):
     with pt.Trainer(small(folder)) as trainer:
         train_until(trainer, 1)
@@ -78,6 +85,7 @@ def merely_resumed(folder):
         (begun_from_weights, "it began with the weights of"),
         (with_new_episodes, "it was resumed with new episodes"),
         (with_own_encoder, "policy.encoder was given from Python"),
+        (with_loaded_weights, "its weights were changed from Python"),
         (merely_resumed, None),
     ],
 )
@@ -166,8 +174,30 @@ def test_weights_loaded_into_the_policy_are_those_that_act(tmp_path, device, eng
     assert not differing(tensors(tmp_path / "found"), tensors(tmp_path / "expected"))
 
 
-def test_freezing_a_weight_too_late_is_told(caplog):
-    with pt.Trainer(small(base__engine="fused"), run_folder=False) as trainer:
+@pytest.mark.parametrize(
+    "value", [[0, np.inf], (-np.inf, {"high": np.inf}), [np.float32(0.5), np.arange(2)]]
+)
+def test_a_runs_config_holds_infinities_and_numpy_numbers(tmp_path, caplog, value):
+    pt.Trainer(small(tmp_path, 1, env=None, env__limits=value), lambda limits: Counter()).run()
+    again = pt.load_config(tmp_path / "config.ini")["env.limits"]
+    np.testing.assert_equal(again, value)
+    pt.load_agent(tmp_path)
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("value", [np.float32, signal.SIGINT, [np.nan]])
+def test_a_value_that_text_cannot_hold_is_remarked_and_not_taken_for_damage(
+    tmp_path, caplog, value
+):
+    pt.Trainer(small(tmp_path, 1, env=None, env__kind=value), lambda kind: Counter()).run()
+    pt.load_agent(tmp_path)
+    pt.load_config(tmp_path / "config.ini")
+    assert "its env.kind was a Python" in caplog.text and "cut short" not in caplog.text
+
+
+@pytest.mark.parametrize("engine", ["fused", "ops"])
+def test_freezing_a_weight_too_late_is_told(caplog, engine):
+    with pt.Trainer(small(base__engine=engine), run_folder=False) as trainer:
         trainer.policy.network.encoder.requires_grad_(False)
         trainer.run()
     assert caplog.text.count("cannot be frozen") == 1
