@@ -47,7 +47,7 @@ def play(root, rank):
     # Rewards vary in rank 1 alone, and episodes terminate in rank 0 alone or nowhere.
     for name, length in {"endless": 1000, "ending": 1000 if rank else 2}.items():
         pays = itertools.count(1, rank)
-        config = small(None, 2, env=None, train__gamma="auto")
+        config = small(None, 2, env=None, train__gamma="auto", vec__max_episode_steps=3)
         with pt.Trainer(config, lambda: Counter(length, next(pays)), run_folder=False) as trainer:  # noqa: B023
             trainer.run()
             seen[name] = trainer.config.train.center_rewards

@@ -179,7 +179,7 @@ class TrainConfig(Section):
     center_rewards: bool | None = key(
         or_none(kinds.FLAG, "auto"),
         "Learns values relative to the typical reward; auto does so where gamma is auto and "
-        "episodes do not terminate.",
+        "short episodes are only truncated.",
     )
     reward_clip: float | None = key(
         or_none(_POSITIVE), "Clamps the rewards that are learned from to this magnitude."

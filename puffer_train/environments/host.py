@@ -109,6 +109,7 @@ class Host:
             self._reset(number)
         for number in spare:
             self._close(number)
+        self.recipe.tell_of_changed_parameters()
 
     def _reset(self, number: int) -> None:
         adapter = self.adapters[number]
@@ -116,6 +117,7 @@ class Host:
         # Anew, as a constructor may have given every copy the same seed. They differ from reset's.
         self.isolation.seed(number, copy_seed(~self.seed, first_agent))
         try:
+            adapter.seed_spaces(copy_seed(self.seed, first_agent))
             adapter.reset(copy_seed(self.seed, first_agent))
         except SpaceError as error:
             raise UsageError(f"{self.recipe.name}: {error}.") from None

@@ -20,10 +20,11 @@ from puffer_train.core.notes import note
 from puffer_train.core.user_code import import_module, load_callable
 from puffer_train.environments import GYM, bundled_names
 from puffer_train.environments.isolation import Isolation
-from puffer_train.environments.wrappers import layers, owner_of, set_attribute
+from puffer_train.environments.wrappers import find_attribute, layers, owner_of, set_attribute
 
 _IMPORT = -1  # the copy whose generators a module draws from as it is imported, in every run alike
 _GYM_MAKE_KEYS = ("max_episode_steps", "disable_env_checker", "render_mode")
+_SCALARS = (bool, int, float)
 # A module runs once, so later runs in this process must be given the settings that it made then.
 _changes_by_module: dict[str, dict[int, Any]] = {}
 
@@ -95,6 +96,7 @@ class Recipe:
                 f"an environment is a name, a callable or a ready environment, not {source!r:.80}."
             )
         self.name = _name_of(source)
+        self._as_given = {key: _contents(value) for key, value in parameters.items()}
         self.isolation = isolation = Isolation(self.name, True, functools.cache(note))
         with isolation:
             isolation.seed(_IMPORT, 0)
@@ -143,9 +145,25 @@ class Recipe:
             if owner_of(env, key) is None and (hint := did_you_mean(key, self._named)):
                 raise UsageError(f"{self.name} has no parameter '{key}'.{hint}")
             set_attribute(env, key, parameters[key])
+        for key in passed.keys() - {*self._named, *_GYM_MAKE_KEYS}:
+            value, kept = passed[key], find_attribute(env, key)
+            if type(kept) in _SCALARS and type(value) in _SCALARS and kept != value:
+                self.isolation.tell(
+                    f"{self.name} took env.{key} = {value} among its **kwargs, yet its attribute "
+                    f"{key} is {kept}. If it ignores the key, give it a parameter of that name."
+                )
         if render:
             _turn_rendering_on(env)
         return env
+
+    def tell_of_changed_parameters(self) -> None:
+        for key, before in self._as_given.items():
+            if _contents(self.parameters[key]) != before:
+                self.isolation.tell(
+                    f"{self.name} changes the value of env.{key}, which the copies in a process "
+                    "share and the run records. Begin its constructor with "
+                    f"{key} = copy.deepcopy({key})."
+                )
 
     def _takes(self, key: str) -> bool:
         by_gym = self._is_gym_name() and key in _GYM_MAKE_KEYS
@@ -199,6 +217,14 @@ class Recipe:
                 recipe._factory = find_factory(recipe.source)
                 recipe._signed()
         return recipe
+
+
+def _contents(value: Any, depth: int = 8) -> Any:
+    """What can be compared of plain data."""
+    if depth and isinstance(value, dict | list | tuple):
+        items = value.items() if isinstance(value, dict) else value
+        return [_contents(item, depth - 1) for item in items]
+    return repr(value) if isinstance(value, (str, *_SCALARS)) else None
 
 
 def _name_of(source: Any) -> str:

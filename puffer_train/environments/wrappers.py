@@ -19,7 +19,8 @@ def layers(env: Any) -> Iterator[Any]:
         seen.add(id(env))
         yield env
         attributes = getattr(env, "__dict__", {})
-        env = attributes.get("env", attributes.get("aec_env"))
+        hidden = attributes.get("_env") if hasattr(type(env), "__getattr__") else None
+        env = attributes.get("env", attributes.get("aec_env", hidden))
 
 
 def find_layer(env: Any, class_name: str) -> Any:
@@ -64,6 +65,8 @@ def set_attribute(env: Any, name: str, value: Any) -> None:
         owner = _required_owner(env, name)
         if inspect.isroutine(getattr(owner, name)):
             raise UsageError(f"'{name}' is a method of the environment, not a parameter.")
+        if isinstance(found := getattr(type(owner), name, None), property) and not found.fset:
+            raise UsageError(f"'{name}' is a read-only property of the environment.")
         setattr(owner, name, value)
     elif members := find_attribute(env, "envs"):
         for member in members:

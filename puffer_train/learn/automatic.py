@@ -48,14 +48,20 @@ class AutoSettings(Hook):
         return _SELF_PLAY_ENT_COEF
 
     def _center_rewards(self) -> bool:
-        """Where nothing terminates, every value is near 100 typical rewards, whatever is done.
+        """Under a short time limit, most of each value is a guess at what would have followed.
 
-        A network learns so large a constant badly, and its errors then outweigh the advantages. A
-        discount that was chosen by hand has been chosen with that in it.
+        A discount that was chosen by hand has been chosen with that in it.
         """
         if self._learner.train.gamma is not None:
             return False
-        rollout, gather = self._rollout, self._learner.group.gather
+        rollout, group = self._rollout, self._learner.group
         rewards = rollout.rewards[rollout.valid]
-        vary = bool((rewards != rewards[:1]).any())
-        return any(gather(vary)) and not any(gather(bool(rollout.terminated.any())))
+        found = [rewards != rewards[:1], rollout.ended & rollout.valid, rollout.terminated]
+        vary, end, terminate = (any(group.gather(bool(flags.any()))) for flags in found)
+        centred = vary and end and not terminate
+        if centred and group.rank == 0:
+            note(
+                "train.center_rewards = auto is true, as episodes are short and only truncated. If "
+                "no reward comes long after its cause, --train.gamma 0.9 may learn more."
+            )
+        return centred

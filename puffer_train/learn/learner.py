@@ -22,9 +22,18 @@ from puffer_train.policy import cuda_statistics
 _GOLDEN = 2_654_435_769  # 2³² over the golden ratio
 _TICKETS = 2.0**30  # of the likeliest sequence
 
+# A final observation is bootstrapped from but never trained on, so under a short time limit its
+# value feeds on itself and drifts. With centred rewards it is drawn towards the typical value, 0.
+_FINAL_VALUE_WEIGHT = 0.5
+
 
 class LearnerState(Buffers, table=schema.LEARNER_STATE):
     pass
+
+
+# A final observation is bootstrapped from but never trained on, so under a short time limit its
+# value feeds on itself and drifts. With centred rewards it is drawn towards the typical value, 0.
+_FINAL_VALUE_WEIGHT = 0.5
 
 
 class Learner:
@@ -138,11 +147,13 @@ class Learner:
         return rewards - torch.where(rollout.terminated, offset, center * rollout.valid), offset
 
     def _advantages(self, rollout: Rollout, rewards: Tensor, ratios: Tensor | None) -> Tensor:
-        settings = self.settings
+        settings, next_values = self.settings, rollout.next_values
+        if self.train.center_rewards:
+            next_values = torch.where(rollout.ended, _FINAL_VALUE_WEIGHT * next_values, next_values)
         return self.engine.ops.advantages(
             rewards,
             rollout.values,
-            rollout.next_values,
+            next_values,
             rollout.ended,
             gamma=settings["gamma"],
             gae_lambda=settings["gae_lambda"],

@@ -157,7 +157,7 @@ def check_spaces(trained_for: Spaces, source: object, environment: Environment) 
         )
     for old, new in zip(trained_for.action_parts, environment.spaces.action_parts, strict=False):
         ranges = [np.stack([part.leaf.low, part.leaf.high]).ravel() for part in (old, new)]
-        if not np.array_equal(*ranges):
+        if not np.array_equal(ranges[0], ranges[1]):
             note(
                 f"{source} was trained for other action bounds than {environment.name} has, so "
                 "its actions are mapped onto the new ones."

@@ -22,7 +22,7 @@ from puffer_train.sweep.display import live_table, plain_lines, plot
 from puffer_train.sweep.jobs import devices_for, sigterm_as_exit, work_in_jobs
 from puffer_train.sweep.ranking import Leader, Standings
 from puffer_train.sweep.records import History, Options, Question, Run, Show, SweepFolder
-from puffer_train.sweep.space import with_ranges
+from puffer_train.sweep.space import with_ranges, with_values
 from puffer_train.sweep.study import Study, open_study
 from puffer_train.sweep.trial import work
 
@@ -137,7 +137,7 @@ def _write_best(study: Study, best: Leader) -> str:
         f"# Trial {best.trial.trial} of a sweep for {study.goal}. On fresh seeds it scored "
         f"{', '.join(map(rounded, best.scores))}, in {best.seconds:.3g} s on {best.trial.device}."
     )
-    config = study.question.config.replace(best.trial.values)
+    config = with_values(study.question.config, best.trial.values)
     text = f"{printable(heading)}\n\n{config.to_ini(without=['base.run_dir'])}"
     return str(study.folder.write(records.BEST, text.encode()))
 

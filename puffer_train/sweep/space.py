@@ -28,6 +28,13 @@ def with_ranges(config: Config) -> Config:
     return config
 
 
+def with_values(config: Config, values: Mapping[str, Any]) -> Config:
+    """A trial's config. An `auto` gamma stays so at its usual value, as other keys follow it."""
+    if config.train.gamma is None and values.get("train.gamma") == USUAL["gamma"]:
+        values = {**values, "train.gamma": None}
+    return config.replace(values)
+
+
 def _own_values(config: Config) -> dict[str, Any]:
     """A key that is searched is a number, so `auto` stands for its usual value."""
     automatic = [key for key in USUAL if getattr(config.train, key) is None]

@@ -24,6 +24,7 @@ from puffer_train.report import Reporter, RunInfo
 from puffer_train.report.loggers import WandbLogger
 from puffer_train.sweep.ranking import QUARTERS, PruningLimits
 from puffer_train.sweep.records import FAILURES, History, Options, Question, Run, Show
+from puffer_train.sweep.space import with_values
 from puffer_train.sweep.study import Study
 from puffer_train.trainer import Trainer
 
@@ -55,7 +56,7 @@ def perform(
     run: Run, question: Question, limits: PruningLimits, logger: Reporter | None, logs: Path
 ) -> None:
     """Fill in `run`, as far as it gets before any exception."""
-    config = question.config.replace({**run.values, "base.seed": run.seed})
+    config = with_values(question.config, {**run.values, "base.seed": run.seed})
     watch = _Watch(run, config, limits, logger, logs)
     with Trainer(config, reporters=[watch], run_folder=False) as trainer:
         watch.trainer = trainer

@@ -1,48 +1,14 @@
 import numpy as np
 import pytest
 from gymnasium import spaces
-from python_envs import NUMBER, number
+from python_envs import number
 from scripted import play, playing
 
 from puffer_train.core.errors import UsageError
 
 pettingzoo = pytest.importorskip("pettingzoo")
 
-
-class SameSpaces:
-    metadata = {"name": "test"}
-    render_mode = None
-
-    def observation_space(self, agent):
-        return NUMBER
-
-    def action_space(self, agent):
-        return spaces.Discrete(2)
-
-
-class Relay(SameSpaces, pettingzoo.ParallelEnv):
-    """`early` dies at time 2, `late` joins at 3, and time runs out at 5."""
-
-    possible_agents = ["steady", "early", "late"]
-
-    def reset(self, seed=None, options=None):
-        self.time, self.agents = 0, ["steady", "early"]
-        return {agent: number(0) for agent in self.agents}, {agent: {} for agent in self.agents}
-
-    def step(self, actions):
-        assert list(actions) == self.agents
-        self.time += 1
-        present = self.agents + ["late"] * (self.time == 3)
-        dead = {agent: agent == "early" and self.time == 2 for agent in present}
-        self.agents = [agent for agent in present if not dead[agent] and self.time < 5]
-        each = lambda value: dict.fromkeys(present, value)  # noqa: E731
-        return (
-            each(number(self.time)),
-            each(1),
-            dead,
-            each(self.time == 5),
-            each({"time": self.time}),
-        )
+from zoo_envs import Relay, SameSpaces  # noqa: E402
 
 
 class Turns(SameSpaces, pettingzoo.AECEnv):
@@ -158,3 +124,13 @@ def test_agents_with_different_spaces_are_refused_with_the_fix():
 
     with pytest.raises(UsageError, match="share one policy.*late.*Pad"):
         play(Uneven)
+
+
+def test_an_info_that_is_no_one_agents_is_the_whole_teams():
+    class Team(Relay):
+        def step(self, actions):
+            *others, infos = super().step(actions)
+            return *others, infos | {"won": 1, "__common__": {"score": 3}}
+
+    found = play(Team, 3, horizon=5)[1]
+    assert (found["won"], found["__common__/score"], found["time"]) == (1, 3, 4)

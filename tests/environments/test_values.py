@@ -1,5 +1,7 @@
 """Each value that an environment gives arrives whole, or is told of, on every path alike."""
 
+from decimal import Decimal
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from python_envs import NUMBER, number
 from scripted import play, playing
 
 from puffer_train.check.python import check_python
-from puffer_train.core.errors import RunError
+from puffer_train.core.errors import RunError, UsageError
 from puffer_train.core.spaces import SpaceError, Spaces
 
 THREE = spaces.Discrete(3)
@@ -335,3 +337,99 @@ def test_a_simulator_may_declare_only_its_batched_spaces():
     env.observation_space, env.action_space = (batch_space(one, AGENTS) for one in (PAIR, THREE))
     with playing(env) as (environment, _):
         assert environment.spaces == Spaces.from_gymnasium(PAIR, THREE)
+
+
+class Plain(gym.Env):
+    def __init__(self):
+        self.observation_space, self.action_space = spaces.Box(-9, 9, (1,)), spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        self.legal = [0, 0, 1]
+        return self.observe(), self.info()
+
+    def step(self, action):
+        return self.observe(), self.pay(), True, False, self.info()
+
+    def observe(self):
+        return number(0)
+
+    def pay(self):
+        return 1.0
+
+    def info(self):
+        return {}
+
+
+def plain(**members):
+    return type("Own", (Plain,), members)
+
+
+class Forwarding:
+    def __init__(self):
+        self._env = plain(action_masks=lambda self: self.legal)()
+
+    def __getattr__(self, name):
+        return getattr(self._env, name)
+
+
+@pytest.mark.parametrize(
+    "make", [Forwarding, plain(info=lambda self: {"action_mask": {2: True, 0: False, 1: False}})]
+)
+def test_a_mask_is_obeyed_behind_a_forwarding_wrapper_and_when_keyed_by_choice(make):
+    assert (play(make)[0].actions == 2).all()
+
+
+def with_observation(extra):
+    space = spaces.Dict(n=NUMBER, **extra)
+    return plain(
+        __init__=lambda self: vars(self).update(observation_space=space, action_space=THREE),
+        observe=lambda self: space.sample(),
+    )
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        plain(action_mask=lambda self: self.legal),
+        plain(action_masks=property(lambda self: self.legal)),
+        with_observation({"action_masks": spaces.MultiBinary(3)}),
+        with_observation({"board": spaces.Dict(action_mask=spaces.MultiBinary(3))}),
+    ],
+)
+def test_a_mask_that_is_given_some_other_way_is_told_of(make, caplog):
+    play(make)
+    assert "is not read, so every action counts as legal" in caplog.text
+
+
+def test_decimals_and_a_number_called_observations_arrive():
+    make = plain(pay=lambda self: Decimal("1.5"), info=lambda self: {"observations": Decimal(3)})
+    found = play(make)[1]
+    assert (found["episode_return"], found["observations"]) == (1.5, 3)
+
+
+def test_draws_from_an_environments_own_spaces_follow_the_seed():
+    make = plain(
+        pay=lambda self: float(self.action_space.sample()),
+        observe=lambda self: self.observation_space.sample(),
+    )
+    first, again, other = (play(make, 2, seed=seed)[0] for seed in (1, 1, 2))
+    assert torch.equal(first.rewards, again.rewards) and torch.equal(first.features, again.features)
+    assert not torch.equal(first.features, other.features)
+    assert not torch.equal(*first.features)
+
+
+@pytest.mark.parametrize(("use", "told"), [(dict.pop, True), (dict.get, False)])
+def test_a_parameter_that_an_environment_changes_is_told_of(caplog, use, told):
+    play(lambda config: (use(config, "size", 1), Plain())[1], 2, parameters={"config": {"size": 7}})
+    assert ("changes the value of env.config" in caplog.text) == told
+
+
+@pytest.mark.parametrize(("gravity", "told"), [(1.6, True), (9.8, False)])
+def test_a_parameter_that_kwargs_swallow_is_told_of(caplog, gravity, told):
+    play(lambda **ignored: plain(gravity=9.8)(), parameters={"gravity": gravity})
+    assert ("its attribute gravity is 9.8" in caplog.text) == told
+
+
+def test_a_read_only_property_is_refused_as_a_parameter():
+    with pytest.raises(UsageError, match="'size' is a read-only property"):
+        play(plain(size=property(lambda self: 1)), parameters={"size": 2})

@@ -196,3 +196,22 @@ def test_a_mask_is_obeyed_by_an_agent_that_trained_without_one(device, engine):
         agent = trainer.agent()
     # TwoOfEight raises at an illegal action.
     assert pt.evaluate(agent, TwoOfEight, episodes=3, device=device, engine=engine).episodes == 3
+
+
+def test_an_agent_that_trained_with_masks_says_once_that_it_has_none(caplog):
+    with pt.Trainer(small(None, 1, env=None), TwoOfEight, run_folder=False) as trainer:
+        agent = trainer.agent()
+    observation = TwoOfEight().reset(seed=0)[0]
+    agent.act(observation, mask=[1] * 8)
+    assert not caplog.text
+    result = agent.act(observation)
+    with pytest.raises(pt.UsageError, match="second value that `act` returned"):
+        agent.act(observation, result)
+    assert caplog.text.count("no mask is given") == 1
+
+
+@pytest.mark.parametrize(("start", "told"), [(-1, False), (5, True)])
+def test_other_action_bounds_than_in_training_are_told_of(counter, caplog, start, told):
+    other = type("Other", (Counter,), {"action_space": gym.spaces.Discrete(3, start=start)})
+    pt.evaluate(counter, other, episodes=1)
+    assert ("other action bounds" in caplog.text) == told

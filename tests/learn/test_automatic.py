@@ -54,14 +54,15 @@ def test_a_short_time_limit_does_not_make_the_agent_impatient():
     ("env", "keys", "centred"),
     [
         (Patience, {}, True),
-        ("pendulum", {}, True),
-        ("pendulum", {"train.gamma": 0.9}, False),
-        ("pendulum", {"train.center_rewards": "off"}, False),
-        ("gym:Acrobot-v1", {}, False),  # every reward is the same
+        (Patience, {"train.gamma": 0.9}, False),
+        (Patience, {"train.center_rewards": "off"}, False),
+        ("pendulum", {}, False),
+        ("pendulum", {"vec.max_episode_steps": 30}, True),
+        ("gym:Acrobot-v1", {"vec.max_episode_steps": 30}, False),  # every reward is the same
         ("gym:Blackjack-v1", {}, False),  # episodes terminate
     ],
 )
-def test_rewards_are_centred_where_nothing_terminates(env, keys, centred):
+def test_rewards_are_centred_where_short_episodes_are_only_truncated(env, keys, centred):
     with pt.Trainer(config(keys), env, run_folder=False) as trainer:
         next(iter(trainer))
         assert trainer.config.train.center_rewards is centred
@@ -73,6 +74,24 @@ def test_centring_leaves_the_values_what_they_are(device, truncates, value):
     keys |= {"base.device": str(device), "train.horizon": 63, "train.minibatch_size": 126}
     with pt.Trainer(config(keys), lambda: Annuity(truncates, 3), run_folder=False) as trainer:
         assert trainer.run().value_mean == pytest.approx(value, rel=0.02)
+
+
+class Alternating(Patience):
+    """Pays 0 and then 2, and is truncated on the very observation that precedes the 2."""
+
+    def step(self, action):
+        self.age += 1
+        return np.array([1, 0], np.float32), 2.0 * (self.age - 1), False, self.age == 2, {}
+
+
+def test_centring_halves_what_a_final_observation_is_worth_beyond_the_typical():
+    # Less the typical reward of 1, the second step is worth v = 1 + γ·v/2, and the first γ·v − 1.
+    gamma, second = 0.8, 1 / (1 - 0.8 / 2)
+    keys = {"train.gamma": gamma, "train.center_rewards": True, "policy.cell": "mlp"}
+    keys |= {"train.total_timesteps": 15_000}
+    with pt.Trainer(config(keys), Alternating, run_folder=False) as trainer:
+        expected = (second + gamma * second - 1) / 2 + 1 / (1 - gamma)
+        assert trainer.run().value_mean == pytest.approx(expected, rel=0.02)
 
 
 def test_what_auto_comes_to_is_recorded_and_repeats_the_run(tmp_path):

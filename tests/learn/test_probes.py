@@ -77,7 +77,7 @@ def test_training_replays_what_acting_did_across_episode_ends(any_lab):
     assert any_lab.worst("approx_kl") < any_lab.rounding
 
 
-@pytest.mark.parametrize("name", ["pettingzoo.classic.tictactoe_v3:env", "test_pettingzoo:Relay"])
+@pytest.mark.parametrize("name", ["pettingzoo.classic.tictactoe_v3:env", "zoo_envs:Relay"])
 def test_training_replays_what_acting_did_when_agents_wait_or_leave(lab, name):
     lab.train(name, 300, vec__total_agents=12)
     assert lab.worst("replay_error") < lab.rounding

@@ -17,7 +17,7 @@ from puffer_train.sweep.display import table
 from puffer_train.sweep.jobs import devices_for
 from puffer_train.sweep.ranking import Goal, PruningLimits, Standings
 from puffer_train.sweep.records import History, Options, Question, Run, SweepFolder
-from puffer_train.sweep.space import Axis, with_ranges
+from puffer_train.sweep.space import Axis, with_ranges, with_values
 from puffer_train.sweep.study import Study, open_study
 
 BEST, FASTEST = Goal("score", 1, None), Goal("score", 1, 100)
@@ -275,3 +275,10 @@ def test_the_live_table_lists_the_best_first_and_marks_the_front():
         ["0", "5", "-", "3", "-", "0.5"],
     ]
     assert [row[1] for row in rows[-3:-1]] == ["failed", "running"]
+
+
+def test_the_usual_gamma_leaves_an_auto_one_as_it_is():
+    auto, own = Config(), Config().replace({"train.gamma": 0.9})
+    assert with_values(auto, {"train.gamma": 0.99}).train.gamma is None
+    assert with_values(auto, {"train.gamma": 0.98}).train.gamma == 0.98
+    assert with_values(own, {"train.gamma": 0.99}).train.gamma == 0.99

@@ -197,6 +197,9 @@ class Spaces:
                 converter.write(observation, mask, rows)
         except FloatingPointError:
             raise SpaceError("the observation has a number too large for float32") from None
+        if layout.masked and converter.find_mask(observation, mask) is None:
+            problem = "no mask is given, though the policy trained with them, so all is legal."
+            converter.tell("masks", problem, "Pass mask=.")
         for notice in converter.take_notices():
             note(f"In Agent.act, {notice.problem} {notice.fix}")
         return rows

@@ -6,6 +6,7 @@ A value arrives whole, or is refused with a `SpaceError`, or is told of in a `No
 import math
 import operator
 from collections.abc import Iterator, Mapping
+from decimal import Decimal
 from itertools import accumulate
 from numbers import Real
 from typing import Any, NamedTuple
@@ -42,9 +43,7 @@ _NUMBERS = (float, int, np.floating, np.integer, np.bool_)
 _REAL_TYPES = frozenset(map(np.dtype, "?bBhHiIlLqQefd"))
 _EXACT_TYPES = frozenset(dtype for dtype in _REAL_TYPES if np.can_cast(dtype, np.float32))
 # The keys of an info that libraries use for other things than metrics.
-_NOT_METRICS = frozenset(
-    (MASK_KEY, "final_obs", "final_observation", "terminal_observation", "observations")
-)
+_NOT_METRICS = frozenset((MASK_KEY, "final_obs", "final_observation", "terminal_observation"))
 
 
 class SpaceError(ValueError):
@@ -80,7 +79,7 @@ def as_numbers(value: Any, name: str) -> np.ndarray:
         array = np.asarray(value)
         if array.dtype == object and array.ndim:
             array = np.array(array.tolist())
-        if array.dtype == object and all(isinstance(entry, Real) for entry in array.flat):
+        if array.dtype == object and all(isinstance(entry, Real | Decimal) for entry in array.flat):
             array = array.astype(np.float64)
         if array.dtype.kind in "biuf":
             return array
@@ -416,7 +415,9 @@ class Converter:
         found, arrays = {}, []
         for name, value in values.items():
             if not isinstance(value, _NUMBERS):
-                if not (isinstance(value, list | tuple | Real) or hasattr(value, "shape")):
+                if not (
+                    isinstance(value, list | tuple | Real | Decimal) or hasattr(value, "shape")
+                ):
                     continue
                 try:
                     value = as_numbers(value, name)
@@ -528,7 +529,10 @@ def _pieces(mask: Any) -> Iterator[Any]:
     if not _is_nested(mask):
         yield mask
         return
-    for entry in mask.values() if isinstance(mask, Mapping) else mask:
+    if isinstance(mask, Mapping):
+        by_choice = all(isinstance(key, _WHOLE) for key in mask)
+        mask = [mask[key] for key in (sorted(mask) if by_choice else mask)]
+    for entry in mask:
         yield from _pieces(entry)
 
 
@@ -564,6 +568,7 @@ def _leaves_of_info(
             yield "/".join(path), value, given
     elif len(path) < DEEPEST_INFO:
         for key, child in value.items():
-            if key not in _NOT_METRICS and not (agents and str(key).startswith("_")):
+            groups = key == "observations" and isinstance(child, Mapping)  # as Isaac Lab has them
+            if not (key in _NOT_METRICS or groups or (agents and str(key).startswith("_"))):
                 who = value.get(f"_{key}", given) if agents else None
                 yield from _leaves_of_info(child, agents, (*path, str(key)), who)

@@ -2,8 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from puffer_train.core.errors import UsageError
@@ -11,7 +13,7 @@ from puffer_train.core.spaces import SpaceError, Spaces
 from puffer_train.core.spaces.description import MASK_KEY
 from puffer_train.core.spaces.values import Converter
 from puffer_train.environments.buffers import StepArrays
-from puffer_train.environments.wrappers import find_attribute, has_attribute
+from puffer_train.environments.wrappers import find_attribute, has_attribute, layers, owner_of
 
 MASK_METHOD = "action_masks"
 _MASK_LOOKALIKES = ("action_masks", "legal_actions", "legal_moves", "valid_actions")
@@ -35,8 +37,10 @@ class Adapter(ABC):
         self.env = env
         self.metrics: dict[int, dict[str, float]] = {}  # by row, of episodes that have just ended
         self.has_masks = False
-        method = find_attribute(env, MASK_METHOD)
-        self.mask_method: Callable[[], Any] | None = method if callable(method) else None
+        self.mask_method: Callable[[], Any] | None = None
+        with suppress(AttributeError):  # a property may need a reset first
+            method = find_attribute(env, MASK_METHOD)
+            self.mask_method = method if callable(method) else None
         self._takes_seed = True
         self._first_keys: set[Any] = set()  # of the info of the first reset
 
@@ -107,8 +111,9 @@ class Adapter(ABC):
             )
         if converter.choices and not (self.has_masks or converter.mask_in_observation):
             unread = [f"info['{key}']" for key in _MASK_LOOKALIKES if key in self._first_keys]
-            if find_attribute(env, MASK_METHOD) is not None:
-                unread.append(f"the attribute {MASK_METHOD}")
+            names = (MASK_KEY, *_MASK_LOOKALIKES)
+            unread += [f"the attribute {key}" for key in names if owner_of(env, key) is not None]
+            unread += [p.name for p in spaces.observation_parts if {*p.path} & {*names}]
             for name in unread[:1]:
                 tell(
                     "masks",
@@ -116,6 +121,17 @@ class Adapter(ABC):
                     f"Give a flag for each choice as info['{MASK_KEY}'], or from a method "
                     f"{MASK_METHOD}().",
                 )
+
+    def sampled_spaces(self) -> list[Any]:
+        """Those that the environment may draw from, as for a random opponent."""
+        names = ("action_space", "observation_space")
+        return [getattr(layer, name, None) for layer in layers(self.env) for name in names]
+
+    def seed_spaces(self, seed: int) -> None:
+        spaces = {id(x): x for x in self.sampled_spaces() if isinstance(x, gymnasium.Space)}
+        for number, space in enumerate(spaces.values(), 1):
+            with suppress(NotImplementedError):
+                space.seed(seed + (number << 32))
 
     def seeded_reset(self, seed: int | None) -> Any:
         if self._takes_seed:

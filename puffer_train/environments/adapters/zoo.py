@@ -39,6 +39,10 @@ class _ZooAdapter(Adapter):
                 )
         return observations(first), actions(first)
 
+    def sampled_spaces(self) -> list[Any]:
+        methods = (self.env.action_space, self.env.observation_space)
+        return [space_of(agent) for agent in self._row_of for space_of in methods]
+
     def _require_agents(self) -> None:
         if not self.env.agents:
             raise SpaceError("`agents` is empty after reset()")
@@ -82,7 +86,7 @@ class ParallelAdapter(_ZooAdapter):
                 out.endings[row] = TRUNCATED_UNSEEN
                 tell_of_missing_final_observation(converter)
             ended.add(agent)
-            self.metrics[row] = converter.metrics(infos.get(agent))
+            self.metrics[row] = self._metrics_of(agent, infos)
         # Some environments say that all are done and yet leave them listed.
         if present <= ended:
             self.restart(out.acting)
@@ -91,9 +95,13 @@ class ParallelAdapter(_ZooAdapter):
 
     def truncate(self, rows: np.ndarray) -> None:
         for agent in self._living:
-            metrics = self.converter.metrics(self._infos.get(agent))
-            self.metrics.setdefault(self._row_of[agent], metrics)
+            self.metrics.setdefault(self._row_of[agent], self._metrics_of(agent, self._infos))
         super().truncate(rows)
+
+    def _metrics_of(self, agent: Any, infos: Mapping[Any, Any]) -> dict[str, float]:
+        """What is keyed by no agent's name is the whole team's."""
+        team = {key: value for key, value in infos.items() if key not in self._row_of}
+        return self.converter.metrics(team) | self.converter.metrics(infos.get(agent))
 
     def _check_keys(self, rewards: Any, terminations: Any, truncations: Any) -> None:
         named = {"rewards": rewards, "terminations": terminations, "truncations": truncations}
