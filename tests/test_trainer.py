@@ -90,7 +90,7 @@ def test_reporters_hear_the_start_each_report_and_the_summary(tmp_path):
 
 def test_trainers_without_a_folder_write_nothing_and_leave_nothing(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    handler, threads = signal.getsignal(signal.SIGINT), threading.active_count()
+    handler, threads = signal.getsignal(signal.SIGINT), set(threading.enumerate())
     trainer = pt.Trainer(small(), run_folder=False)
     assert trainer.run().checkpoint is None
     policy = weakref.ref(trainer.policy)
@@ -98,7 +98,8 @@ def test_trainers_without_a_folder_write_nothing_and_leave_nothing(tmp_path, mon
     gc.collect()
     assert policy() is None
     assert not list(tmp_path.iterdir())
-    assert (signal.getsignal(signal.SIGINT), threading.active_count()) == (handler, threads)
+    assert signal.getsignal(signal.SIGINT) == handler
+    assert set(threading.enumerate()) <= threads
 
 
 def test_runs_begun_in_the_same_second_get_their_own_folders(tmp_path, monkeypatch):

@@ -1,8 +1,10 @@
 """The structs that the fused kernels take, on either device. Every member is eight bytes wide."""
 
+import functools
 import struct
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
 from puffer_train.backend.buffers import Buffers, dtype_of
@@ -10,8 +12,13 @@ from puffer_train.backend.buffers import Buffers, dtype_of
 
 def pack(*members: Tensor | int | None) -> bytes:
     """Numbers, and pointers to contiguous tensors. Structs nest by joining their bytes."""
-    assert all(x.is_contiguous() for x in members if isinstance(x, Tensor))
-    words = [x.data_ptr() if isinstance(x, Tensor) else (x or 0) % 2**64 for x in members]
+    words = []
+    for member in members:
+        if member is None or isinstance(member, int):
+            words.append((member or 0) % 2**64)
+        else:
+            assert member.is_contiguous()
+            words.append(member.data_ptr())
     return struct.pack(f"{len(words)}Q", *words)
 
 
@@ -33,16 +40,25 @@ def check_on_cpu(
 
     `leading` axes come before each field's own. `strided` tensors go to the kernel as `rows`.
     """
-    for name, tensor in buffers.tensors().items():
-        field = buffers.table[name]
-        shape, dtype = (*leading, *field.shape(sizes)), dtype_of(field)
+    kind: type = type(buffers)
+    for name, shape, dtype in _forms(kind, tuple(sizes.items()), leading):
+        if (tensor := getattr(buffers, name)) is None:
+            continue
         dense = _has_dense_rows(tensor) if strided else tensor.is_contiguous()
-        if not (dense and tensor.shape == shape and tensor.dtype == dtype and tensor.is_cpu):
+        if not (dense and tensor.shape == shape and tensor.dtype is dtype and tensor.is_cpu):
             raise ValueError(
                 f"{name} must be a dense {dtype} tensor of shape {shape} on the CPU, not "
                 f"{tensor.dtype} {tuple(tensor.shape)} (strides {tensor.stride()}) on "
                 f"{tensor.device}"
             )
+
+
+@functools.lru_cache
+def _forms(
+    kind: type[Buffers], sizes: tuple[tuple[str, int], ...], leading: tuple[int, ...]
+) -> list[tuple[str, tuple[int, ...], torch.dtype]]:
+    fields, known = kind.table.items(), dict(sizes)
+    return [(name, (*leading, *field.shape(known)), dtype_of(field)) for name, field in fields]
 
 
 def _has_dense_rows(tensor: Tensor) -> bool:

@@ -5,25 +5,23 @@ checks what it points to: that is the caller's job. This module does not import 
 """
 
 import importlib
-import math
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from puffer_train.backend.quotas import cpu_quota
 from puffer_train.core.errors import UsageError
 
 Kernel = Callable[..., Any]
 
 # In the order of `enum class Isa` in csrc/cpu/kernel.h.
 ISAS = ("baseline", "avx2", "avx512")
-
-_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 _forced_isa: str | None = None
 
@@ -165,32 +163,3 @@ def default_threads() -> int:
         return int(asked)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(1, int(min(cores or 1, cpu_quota())))
-
-
-def cpu_quota(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> float:
-    """The cores' worth of time that the tightest control group above this process grants."""
-    limits = _limits("cpu", ("cpu.cfs_quota_us", "cpu.cfs_period_us"), root, membership)
-    return min((time / period for time, period in limits if time > 0), default=math.inf)
-
-
-def memory_quota(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> float:
-    """The bytes that the tightest control group above this process grants."""
-    limits = _limits("memory", ("memory.limit_in_bytes",), root, membership)
-    return min((size for (size,) in limits), default=math.inf)
-
-
-def _limits(
-    controller: str, version_1_files: tuple[str, ...], root: Path, membership: Path
-) -> Iterator[list[int]]:
-    """The numbers of each limit that is set, from this process's own group up to the root."""
-    with suppress(OSError):
-        for line in membership.read_text().splitlines():
-            _, controllers, group = line.split(":", 2)  # only version 1 names its controllers
-            if controllers and controller not in controllers.split(","):
-                continue
-            files = version_1_files if controllers else (f"{controller}.max",)
-            inner = Path(group.lstrip("/"))
-            for level in (inner, *inner.parents):
-                with suppress(OSError, ValueError):  # no such level here, or a limit of "max"
-                    text = " ".join((root / controllers / level / f).read_text() for f in files)
-                    yield [int(number) for number in text.split()]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import psutil
 import torch
 
-from puffer_train.backend import cpu
+from puffer_train.backend import quotas
 from puffer_train.core.errors import PufferError
 
 ROLLOUT_KEYS = "vec.total_agents or train.horizon"
@@ -31,7 +31,7 @@ def require(size: int, device: torch.device, keys: str = ROLLOUT_KEYS) -> None:
         free: float = torch.cuda.get_device_properties(device).total_memory
     else:
         with warnings.catch_warnings(action="ignore"):  # of numbers that some systems lack
-            room = cpu.memory_quota() - psutil.Process().memory_info().rss
+            room = quotas.memory_quota() - psutil.Process().memory_info().rss
             free = min(psutil.virtual_memory().available + psutil.swap_memory().free, room)
     if size > free:
         raise WontFitError(size, max(free, 0), keys)

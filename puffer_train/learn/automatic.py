@@ -22,7 +22,15 @@ class AutoSettings(Hook):
     ) -> None:
         self._learner, self._rollout, self._record = learner, rollout, record
 
+    def start(self, run: RunState) -> None:
+        train = self._learner.train
+        if train.gamma is not None and train.ent_coef is not None:
+            self._settle()  # no rollout is needed, so it costs no training time
+
     def after_rollout(self, run: RunState) -> None:
+        self._settle()
+
+    def _settle(self) -> None:
         train = self._learner.train
         if None in (train.gamma, train.ent_coef, train.center_rewards):
             rules = {

@@ -12,6 +12,7 @@ from puffer_train.core.notes import note
 from puffer_train.learn.learner import Learner
 
 _SAMPLE_VALUES = 1 << 17  # of a rollout's features
+_LOOK_AFTER_SECONDS = 2  # a look takes milliseconds, which a shorter run would feel
 _REPLAY_LIMIT = 0.05  # several times what rounding to bfloat16 explains
 _FAINT = 1e-3  # a scaled feature that varies by less is lost on weights of about 1
 _FAINT_REWARD = 1e-4  # after scaling, beside returns that deviate by 1
@@ -26,6 +27,7 @@ class Diagnosis(Hook):
     def __init__(self, learner: Learner, rollout: Rollout) -> None:
         self._learner, self._rollout = learner, rollout
         self._looked_at = 0  # the iteration
+        self._samples: list[tuple[np.ndarray, ...]] = []
         self._spreads = np.zeros(rollout.features.shape[-1])  # each feature's widest so far
         self._rewards = math.inf, -math.inf  # their usual range so far
         self._returns: dict[int, float] = {}  # by step
@@ -50,10 +52,18 @@ class Diagnosis(Hook):
             agents = slice(max(1, _SAMPLE_VALUES // max(1, rollout.features[0].numel())))
             valid = _on_host(rollout.valid[agents])
             if valid.any():
-                self._check_features(_on_host(rollout.features[agents])[valid])
-                self._check_rewards(_on_host(rollout.rewards[agents])[valid])
+                sample = (rollout.features[agents], rollout.rewards[agents])
+                self._samples.append((*map(_on_host, sample), valid))
+        if run.finished or run.iteration * run.iteration_seconds > _LOOK_AFTER_SECONDS:
+            self._look()
         if run.finished:
             self._check_lag(run)
+
+    def _look(self) -> None:
+        for features, rewards, valid in self._samples:
+            self._check_features(features[valid])
+            self._check_rewards(rewards[valid])
+        self._samples.clear()
 
     def _check_features(self, rows: np.ndarray) -> None:
         scaler, spaces = self._learner.engine.policy.scaler, self._learner.environment.spaces
@@ -120,4 +130,4 @@ def _usual_range(values: np.ndarray) -> tuple[Any, Any]:
 
 def _on_host(tensor: Tensor) -> np.ndarray:
     """A plain copy of contiguous rows: a GPU would stall to load any other kernel mid-run."""
-    return tensor.cpu().numpy()
+    return tensor.to("cpu", copy=True).numpy()

@@ -31,11 +31,6 @@ class LearnerState(Buffers, table=schema.LEARNER_STATE):
     pass
 
 
-# A final observation is bootstrapped from but never trained on, so under a short time limit its
-# value feeds on itself and drifts. With centred rewards it is drawn towards the typical value, 0.
-_FINAL_VALUE_WEIGHT = 0.5
-
-
 class Learner:
     def __init__(
         self, train: TrainConfig, plan: Plan, engine: Engine, environment: Environment, group: Group

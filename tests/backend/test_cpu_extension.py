@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from puffer_train.backend import cpu
+from puffer_train.backend import cpu, quotas
 from puffer_train.core.errors import UsageError
 
 ROOT = Path(__file__).parents[2]
@@ -118,7 +118,7 @@ def test_torch_has_one_thread_while_the_kernels_are_apart_and_all_afterwards(thr
 def test_idle_threads_sleep_and_spare_ones_end():
     code = """
 import threading, time, psutil
-from puffer_train.backend import cpu
+from puffer_train.backend import cpu, quotas
 def helpers():
     try:
         tasks = {thread.id for thread in psutil.Process().threads()} - before
@@ -157,7 +157,7 @@ def test_the_quota_is_that_of_the_tightest_control_group(tmp_path, membership, f
     for name, text in {**files, "membership": membership}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert cpu.cpu_quota(tmp_path, tmp_path / "membership") == cores
+    assert quotas.cpu_quota(tmp_path, tmp_path / "membership") == cores
 
 
 @pytest.mark.parametrize(
@@ -174,7 +174,8 @@ def test_default_threads_respect_affinity_and_quota(monkeypatch, affinity, quota
 @pytest.fixture
 def project(tmp_path):
     """The build script, with two small sources in place of the real ones."""
-    for name in ("setup.py", "puffer_train/core/errors.py", "puffer_train/backend/cpu.py"):
+    modules = ("core/errors", "core/schema", "backend/cpu", "backend/quotas")
+    for name in ("setup.py", *(f"puffer_train/{module}.py" for module in modules)):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, tmp_path / name)
     (tmp_path / "puffer_train/__init__.py").touch()

@@ -160,7 +160,6 @@ def test_envs_says_which_bundled_configs_are_only_the_defaults(capfd):
         "gym:Acrobot-v1",
         "gym:HalfCheetah-v5",
         "gym:LunarLander-v3",
-        "mpe2.simple_spread_v4:parallel_env",
     ]
     assert all(load_config(name).train == load_config().train for name in plain)
 

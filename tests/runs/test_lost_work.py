@@ -9,7 +9,7 @@ import pytest
 from small_runs import STEPS, Counter, differing, reports, small, tensors, train, train_until
 
 import puffer_train as pt
-from puffer_train.backend import cpu
+from puffer_train.backend import quotas
 from puffer_train.runs.folder import list_checkpoints
 
 EVERY_STEP = [STEPS * n for n in range(1, 7)]
@@ -138,7 +138,7 @@ def test_a_memory_limit_on_a_parent_control_group_is_honoured(tmp_path, monkeypa
     (tmp_path / file).parent.joinpath("step").mkdir(parents=True)
     (tmp_path / file).with_name("step").joinpath("memory.max").write_text("max")
     (tmp_path / file).write_text(str(10**9))
-    monkeypatch.setattr(cpu.memory_quota, "__defaults__", (tmp_path, tmp_path / "membership"))
+    monkeypatch.setattr(quotas.memory_quota, "__defaults__", (tmp_path, tmp_path / "membership"))
     with pytest.raises(pt.UsageError, match="Lower vec.total_agents"):
         pt.Trainer(small(vec__total_agents=600_000), run_folder=False)
 
