@@ -30,7 +30,14 @@ def rows(*tensors: Tensor) -> bytes:
 
 def view(buffers: Buffers) -> bytes:
     """Its struct in csrc/schema.h."""
-    return pack(*vars(buffers).values())
+    assert all(x is None or x.is_contiguous() for x in vars(buffers).values())
+    return unchecked_view(buffers)
+
+
+def unchecked_view(buffers: Buffers) -> bytes:
+    """For tensors that `check_on_cpu` has just passed."""
+    words = [0 if x is None else x.data_ptr() for x in vars(buffers).values()]
+    return struct.pack(f"{len(words)}Q", *words)
 
 
 def check_on_cpu(

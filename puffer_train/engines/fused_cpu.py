@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from puffer_train.backend import cpu
-from puffer_train.backend.arguments import check_on_cpu, pack, rows, view
+from puffer_train.backend.arguments import check_on_cpu, pack, rows, unchecked_view, view
 from puffer_train.backend.buffers import Decision, HiddenState, Minibatch, Observed, Rollout
 from puffer_train.engines.base import Engine, RngKey
 from puffer_train.engines.optimizer import Optimizer
@@ -117,12 +117,12 @@ class FusedCpuEngine(Engine):
                 self._kernel("collect")(self._handle, playing, *arguments, first, last)
 
     def gradient(self, rollout: Rollout, minibatch: Minibatch) -> Tensor:
-        agents, horizon, sequences = rollout.agents, rollout.horizon, len(minibatch.rows)
+        agents, horizon, sequences = rollout.agents, rollout.horizon, minibatch.rows.shape[0]
         check_on_cpu(minibatch, {"agents": agents, "horizon": horizon, "sequences": sequences})
         own = minibatch
         if minibatch.ratios is not None:
             own = replace(minibatch, ratios=self._ratios.resize_(sequences, horizon))
-        chosen = view(own) + pack(sequences)
+        chosen = unchecked_view(own) + pack(sequences)
         arguments = self._handle, self._rollout(rollout, agents), chosen
         tiles = self._kernel("gradient_prepare")(*arguments)
         for first, last in _shares(tiles, 3 * sequences * horizon * self._size):
@@ -168,5 +168,7 @@ def _advance(rng: RngKey, steps: int) -> bytes:
 
 def _shares(count: int, work: float) -> list[tuple[int, int]]:
     """Splits `count` items, worth `work` multiply-adds in all, over as few calls as will do."""
+    if count and work <= WORK_PER_CALL:
+        return [(0, count)]
     size = max(1, int(count * WORK_PER_CALL / max(work, 1))) * cpu.thread_count()
     return [(first, min(first + size, count)) for first in range(0, count, size)]

@@ -97,18 +97,18 @@ class Learner:
             rewards = rewards * self.reward_scaler.reward_scale
         ratios = torch.ones_like(rewards) if train.vtrace else None
         turns = in_turn(self._order, iteration, plan.agents).view(plan.updates, -1)
-        for number in range(plan.updates):
+        for number, (rows, statistics) in enumerate(zip(turns, self.statistics, strict=True)):
             if number == 0 or train.vtrace:
                 advantages = self._advantages(rollout, rewards, ratios)
                 returns = advantages + rollout.values
                 moments = self._moments(advantages, rollout.valid)
-            rows, weights = turns[number], self._equal_weights
+            weights = self._equal_weights
             if train.prio_alpha > 0:
                 draw = iteration * plan.updates + number
                 rows, weights = prioritized(advantages, plan.sequences, draw, self.settings)
             count = self._valid_count(rollout, rows)
             minibatch = Minibatch(
-                rows, weights, advantages, returns, moments, count, ratios, self.statistics[number]
+                rows, weights, advantages, returns, moments, count, ratios, statistics
             )
             self.engine.step(self.group.mean_(self.engine.gradient(rollout, minibatch)))
 
