@@ -18,14 +18,10 @@ from puffer_train.core.errors import RunError
 from puffer_train.core.notes import note
 from puffer_train.environments.buffers import StepArrays
 from puffer_train.environments.host import EnvDescription, Host
+from puffer_train.environments.link import WorkerLink, nameless_file, program_settings
 from puffer_train.environments.recipe import Recipe
 from puffer_train.environments.shard import Outcome, Rules, blame
-from puffer_train.environments.worker import (
-    LEFTOVER_SECONDS,
-    WorkerLink,
-    nameless_file,
-    program_settings,
-)
+from puffer_train.environments.worker import LEFTOVER_SECONDS
 
 PATIENCE_SECONDS = 10.0
 GROUPS = 2  # one steps while the policy works on the other

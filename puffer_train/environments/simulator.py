@@ -17,8 +17,8 @@ from puffer_train.core.environment import EnvOptions
 from puffer_train.core.errors import RunError
 from puffer_train.core.schema import TOTALS
 from puffer_train.core.spaces.description import assemble
+from puffer_train.core.spaces.infos import is_listed
 from puffer_train.core.spaces.tensors import Faults, TensorConverter
-from puffer_train.core.spaces.values import is_listed
 from puffer_train.environments.adapters.base import tell_of_missing_final_observation
 from puffer_train.environments.adapters.gym import (
     DISABLED,

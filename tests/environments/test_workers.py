@@ -380,3 +380,11 @@ def test_a_scripts_functions_reach_a_workers_pool_and_a_stalled_exit_is_explaine
             assert "cannot exit while the thread 'physics' runs" in script.stdout.readline()
         finally:
             script.kill()
+
+
+def test_a_worker_that_cannot_be_started_is_told_of(tmp_path):
+    train = "train gym:CartPole-v1 --device cpu --vec.num_workers 8 --train.total_timesteps 1"
+    command = f"ulimit -n 24; exec {sys.executable} -m puffer_train {train} --run-dir {tmp_path}"
+    result = subprocess.run(["sh", "-c", command], capture_output=True, text=True)
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert "Too many open files. Lower vec.num_workers" in result.stderr

@@ -15,11 +15,11 @@ from puffer_train.core.spaces.description import (
     assemble,
     leaves,
 )
+from puffer_train.core.spaces.infos import is_one_each
 from puffer_train.core.spaces.values import (
     MASK,
     as_numbers,
     check_mask_shapes,
-    is_one_each,
     is_whole_within,
     misread_flags,
 )

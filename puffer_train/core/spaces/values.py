@@ -26,11 +26,11 @@ from puffer_train.core.spaces.description import (
     pick,
     spell,
 )
+from puffer_train.core.spaces.infos import leaves_of_info
 
 MASK = "the action mask"
 FLAG_RULE = "1 or True for a legal choice and 0 or False for an illegal one"
 LARGEST_METRIC = 1e300  # so that sums stay finite
-DEEPEST_INFO = 8  # an info may contain itself
 
 # Looking for variation that float32 loses costs more than a quick step, so only some are sampled.
 FIRST_SAMPLES, SAMPLE_EVERY = 32, 256
@@ -42,8 +42,6 @@ _WHOLE = (int, np.integer)
 _NUMBERS = (float, int, np.floating, np.integer, np.bool_)
 _REAL_TYPES = frozenset(map(np.dtype, "?bBhHiIlLqQefd"))
 _EXACT_TYPES = frozenset(dtype for dtype in _REAL_TYPES if np.can_cast(dtype, np.float32))
-# The keys of an info that libraries use for other things than metrics.
-_NOT_METRICS = frozenset((MASK_KEY, "final_obs", "final_observation", "terminal_observation"))
 
 
 class SpaceError(ValueError):
@@ -398,7 +396,7 @@ class Converter:
         Those are None for all. `agents` is for the info of a batch.
         """
         found: dict[str, tuple[Any, Any]] = {}
-        for name, value, given in _leaves_of_info(info, agents):
+        for name, value, given in leaves_of_info(info, agents):
             if name in found:
                 self.tell_of_collision(name)
             found.setdefault(name, (value, given))
@@ -534,41 +532,3 @@ def _pieces(mask: Any) -> Iterator[Any]:
         mask = [mask[key] for key in (sorted(mask) if by_choice else mask)]
     for entry in mask:
         yield from _pieces(entry)
-
-
-def is_listed(value: Any) -> bool:
-    """Whether it holds its members' values one by one, and not as one array of numbers."""
-    return isinstance(value, list) or (isinstance(value, np.ndarray) and value.dtype == object)
-
-
-def is_one_each(value: Any, agents: int | None) -> bool:
-    shape = (len(value),) if isinstance(value, list | tuple) else getattr(value, "shape", ())
-    return tuple(shape[:1]) == (agents,)
-
-
-def as_columns(infos: Any) -> dict[Any, Any]:
-    """A batch's list of infos in Gymnasium's form: an array for each key, and who gave it."""
-    columns: dict[Any, Any] = {}
-    for row, info in enumerate(infos):
-        for key, value in info.items() if isinstance(info, Mapping) else ():
-            if key not in columns:
-                columns[key] = np.full(len(infos), None, object)
-                columns[f"_{key}"] = np.zeros(len(infos), bool)
-            columns[key][row], columns[f"_{key}"][row] = value, True
-    return columns
-
-
-def _leaves_of_info(
-    value: Any, agents: int | None, path: tuple[str, ...] = (), given: Any = None
-) -> Iterator[tuple[str, Any, Any]]:
-    if is_listed(value) and is_one_each(value, agents):
-        value = as_columns(value) or value
-    if not isinstance(value, Mapping):
-        if path:
-            yield "/".join(path), value, given
-    elif len(path) < DEEPEST_INFO:
-        for key, child in value.items():
-            groups = key == "observations" and isinstance(child, Mapping)  # as Isaac Lab has them
-            if not (key in _NOT_METRICS or groups or (agents and str(key).startswith("_"))):
-                who = value.get(f"_{key}", given) if agents else None
-                yield from _leaves_of_info(child, agents, (*path, str(key)), who)

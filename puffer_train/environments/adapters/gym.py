@@ -9,7 +9,8 @@ import numpy as np
 from puffer_train.core.errors import UsageError
 from puffer_train.core.spaces import ObservedArrays, Spaces
 from puffer_train.core.spaces.description import MASK_KEY
-from puffer_train.core.spaces.values import Converter, as_columns, is_listed, is_one_each
+from puffer_train.core.spaces.infos import as_columns, is_listed, is_one_each
+from puffer_train.core.spaces.values import Converter
 from puffer_train.environments.adapters.base import (
     MASK_METHOD,
     Adapter,
