@@ -15,7 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from puffer_train.backend.quotas import cpu_quota
+from puffer_train.backend.quotas import usable_cores
 from puffer_train.core.errors import UsageError
 
 Kernel = Callable[..., Any]
@@ -161,5 +161,4 @@ def default_threads() -> int:
     asked = os.environ.get("OMP_NUM_THREADS", "")
     if asked.isdecimal() and int(asked) > 0:
         return int(asked)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, int(min(cores or 1, cpu_quota())))
+    return max(1, usable_cores())

@@ -153,7 +153,7 @@ class FusedCpuEngine(Engine):
         tensors, (known, packed) = list(vars(rollout).values()), self._checked
         if not (known and rollout.agents == agents and all(map(operator.is_, tensors, known))):
             check_on_cpu(rollout, self._sizes | {"agents": agents, "horizon": rollout.horizon})
-            packed = view(rollout) + pack(agents, rollout.horizon)
+            packed = unchecked_view(rollout) + pack(agents, rollout.horizon)
             self._checked = tensors, packed
         return packed
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from puffer_train.backend import cpu
-from puffer_train.backend.quotas import cpu_quota
+from puffer_train.backend.quotas import usable_cores
 from puffer_train.config import Config
 from puffer_train.core.environment import EnvOptions
 from puffer_train.core.errors import UsageError
@@ -73,8 +73,7 @@ def allowed_cores() -> int:
     if "LOCAL_WORLD_SIZE" not in os.environ:
         return cpu.default_threads()
     # torchrun sets OMP_NUM_THREADS to 1 however large the machine, so its cores are shared out.
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return int(min(cores or 1, cpu_quota())) // int(os.environ["LOCAL_WORLD_SIZE"])
+    return usable_cores() // int(os.environ["LOCAL_WORLD_SIZE"])
 
 
 def _open(recipe: Recipe, env_options: EnvOptions, workers: int, cores: int) -> PythonEnvironment:

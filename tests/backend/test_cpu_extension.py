@@ -166,7 +166,7 @@ def test_the_quota_is_that_of_the_tightest_control_group(tmp_path, membership, f
 )
 def test_default_threads_respect_affinity_and_quota(monkeypatch, affinity, quota, asked, threads):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(affinity)), raising=False)
-    monkeypatch.setattr(cpu, "cpu_quota", lambda: quota)
+    monkeypatch.setattr(quotas, "cpu_quota", lambda: quota)
     monkeypatch.setenv("OMP_NUM_THREADS", asked)
     assert cpu.default_threads() == threads
 
