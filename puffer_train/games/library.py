@@ -2,11 +2,8 @@
 
 import ctypes
 import hashlib
-import os
 import platform
 import re
-import shlex
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -16,6 +13,7 @@ from typing import Any
 
 from puffer_train.backend import cpu
 from puffer_train.backend.cache import cached
+from puffer_train.backend.cxx import cxx_command
 from puffer_train.core import paths
 from puffer_train.core.errors import UsageError, did_you_mean
 from puffer_train.core.notes import note
@@ -68,22 +66,9 @@ def run_compiler(header: Path, *arguments: str) -> subprocess.CompletedProcess[s
     """Run the C++ compiler with the header as PT_GAME_HEADER."""
     if '"' in str(header):
         raise UsageError(f"C++ cannot include a path with a double quote in it. Rename {header}.")
-    command = [*_compiler(), *_LANGUAGE, f"-I{paths.SOURCES}", f'-DPT_GAME_HEADER="{header}"']
+    command = [*cxx_command(), *_LANGUAGE, f"-I{paths.SOURCES}", f'-DPT_GAME_HEADER="{header}"']
     return subprocess.run(
         [*command, *arguments], capture_output=True, text=True, errors="replace", check=False
-    )
-
-
-def _compiler() -> list[str]:
-    chosen = shlex.split(os.environ.get("CXX", ""))
-    for command in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
-        if shutil.which(command[0]):
-            return command
-    missing = f"CXX names '{chosen[0]}', which is not there" if chosen else "none was found"
-    raise UsageError(
-        f"compiling a game's header needs a C++ compiler, and {missing}. Install one: "
-        "`sudo apt install g++` (Debian, Ubuntu, WSL), `sudo dnf install gcc-c++` (Fedora) or "
-        "`xcode-select --install` (macOS); or name yours in the variable CXX."
     )
 
 
@@ -114,7 +99,7 @@ def _compiled(header: Path) -> GameLibrary:
     words = re.findall(r"(?:\\.|\S)+", rule)[1:]
     files = [Path(re.sub(r"\\([ #])", r"\1", word).replace("$$", "$")).resolve() for word in words]
     digest = _digest([file for file in files if not file.is_relative_to(paths.SOURCES)])
-    build = (*_compiler(), *_LANGUAGE, *_LIBRARY, platform.platform())
+    build = (*cxx_command(), *_LANGUAGE, *_LIBRARY, platform.platform())
     key = f"{header.stem}-{_digest([*files, guard], str(header), *build)}"
     if key not in _loaded:
         with tempfile.TemporaryDirectory(prefix="puffer-game-") as folder:
