@@ -7,7 +7,8 @@ Sources are found by where they lie:
     csrc/cpu/*.cpp            compiled once
 
 CXX, CXXFLAGS and LDFLAGS are honoured. A failed build leaves a package without the extension,
-unless PUFFER_WERROR=1, which makes warnings and failures fatal.
+unless PUFFER_WERROR=1, which makes warnings and failures fatal. PUFFER_BUILD_NATIVE=1 leaves out
+the instruction sets that this machine would not use.
 """
 
 import os
@@ -19,7 +20,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,6 +29,7 @@ from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
 STRICT = os.environ.get("PUFFER_WERROR") == "1"
+STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")  # free-threaded Python has none
 SOURCES = Path("csrc/cpu")
 BUNDLED = ("csrc", "envs", "configs", "benchmarks")
 FAILURE_FILE = "_native_failure.txt"  # read by puffer_train/backend/cpu.py
@@ -38,6 +40,7 @@ FLAGS += ["-Wall", "-Wextra", *(["-Werror"] if STRICT else []), "-Icsrc", "-Ienv
 CLANG = ["-Wno-bitwise-instead-of-logical", "-Wno-bitwise-conditional-parentheses"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+INSTRUCTION_SETS = {"baseline": [], "avx2": AVX2, "avx512": AVX512}
 
 
 class BuildError(Exception):
@@ -76,16 +79,20 @@ class Step:
         rule = self.output.with_suffix(".d").read_text().replace("\\\n", " ")
         return [Path(word) for word in shlex.split(rule)[1:]]
 
-    def make(self) -> None:
-        command = [*compiler(), *self.arguments, "-o", str(self.output)]
+    def command(self) -> list[str]:
+        return [*compiler(), *self.arguments, "-o", str(self.output)]
+
+    def is_current(self) -> bool:
         record = self.output.with_suffix(".command")
         try:
             began = record.stat().st_mtime_ns
-            same = self.output.exists() and record.read_text() == shlex.join(command)
-            if same and all(path.stat().st_mtime_ns <= began for path in self.inputs()):
-                return
+            same = self.output.exists() and record.read_text() == shlex.join(self.command())
+            return same and all(path.stat().st_mtime_ns <= began for path in self.inputs())
         except OSError:
-            pass
+            return False
+
+    def make(self) -> None:
+        command, record = self.command(), self.output.with_suffix(".command")
         self.output.parent.mkdir(parents=True, exist_ok=True)
         record.unlink(missing_ok=True)
         # Dated before the command runs, so that an edit made meanwhile is noticed next time.
@@ -95,19 +102,36 @@ class Step:
         pending.replace(record)
 
 
+def instruction_sets(folder: Path) -> list[str]:
+    """Those to build, from the oldest to the newest."""
+    if not re.match("x86_64|amd64", run([*compiler(), "-dumpmachine"])):
+        return ["baseline"]
+    if os.environ.get("PUFFER_BUILD_NATIVE") != "1":
+        return list(INSTRUCTION_SETS)
+    macros = run([*compiler(), "-march=native", "-dM", "-E", "-x", "c++", os.devnull]).split()
+    usable = [
+        name
+        for name, flags in INSTRUCTION_SETS.items()
+        if all(f"__{flag.removeprefix('-m').upper()}__" in macros for flag in flags)
+    ]
+    wanted = (usable[-1], os.environ.get("PUFFER_CPU_ISA"))
+    # One that was built before stays: another machine may share this checkout.
+    return [name for name in INSTRUCTION_SETS if name in wanted or (folder / name).exists()]
+
+
 def compile_steps(folder: Path) -> list[Step]:
     """In link order. Of an inline function that several objects hold, the linker keeps the first
     copy, so the instruction sets go from the oldest to the newest."""
-    import pybind11
-
-    steps = []
+    steps, sets = [], instruction_sets(folder)
     common = FLAGS + (CLANG if "clang" in run([*compiler(), "--version"]) else [])
 
     def add(source: Path, variant: str, flags: list[str]) -> None:
         output = folder / variant / source.relative_to(SOURCES).with_suffix(".o")
         steps.append(Step(output, [*common, *flags, *words("CXXFLAGS"), "-MMD", "-c", str(source)]))
 
-    python = ["-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include"), "-O1"]
+    python = ["-isystem", sysconfig.get_path("include")]
+    python += ["-DPy_LIMITED_API=0x030b0000"] if STABLE_ABI else []
+    python += ["-DPT_BUILT_ISAS=" + ",".join(f"Isa::{name}" for name in sets)]
     exact = ["-ffp-contract=off"]  # a game then plays the same on every processor
     for source in sorted(SOURCES.glob("*.cpp")):
         add(source, "once", python if source.name == "module.cpp" else exact)
@@ -115,13 +139,30 @@ def compile_steps(folder: Path) -> list[Step]:
         for game in sorted(Path("envs").glob("*.h")):
             names = [f"-DPT_GAME_NAME={game.stem}", f'-DPT_GAME_HEADER="{game.name}"']
             add(source, f"game_{game.stem}", exact + names)
-    instruction_sets: dict[str, list[str]] = {"baseline": []}
-    if re.match("x86_64|amd64", run([*compiler(), "-dumpmachine"])):
-        instruction_sets |= {"avx2": AVX2, "avx512": AVX512}
-    for name, flags in instruction_sets.items():
+    for name in sets:
         for source in sorted(SOURCES.glob("kernels/**/*.cpp")):
-            add(source, name, [f"-DPT_ISA={name}", "-ffp-contract=fast", *flags])
+            add(source, name, [f"-DPT_ISA={name}", "-ffp-contract=fast", *INSTRUCTION_SETS[name]])
     return steps
+
+
+def show_progress(done: int, total: int) -> None:
+    """On a terminal, one line that is rewritten; in a log, a line for each quarter."""
+    line = f"Compiled {done} of {total} files."
+    if sys.stderr.isatty():
+        print(f"\r{line}", end="\n" if done == total else "", file=sys.stderr, flush=True)
+    elif 4 * done // total > 4 * (done - 1) // total:
+        print(line, file=sys.stderr, flush=True)
+
+
+def make_all(steps: list[Step]) -> None:
+    pool = ThreadPoolExecutor(int(os.environ.get("MAX_JOBS") or min(os.cpu_count() or 1, 16)))
+    try:
+        jobs = [pool.submit(step.make) for step in steps]
+        for done, job in enumerate(as_completed(jobs), start=1):
+            job.result()
+            show_progress(done, len(jobs))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def write_schema_header() -> None:
@@ -136,13 +177,14 @@ def build_library(folder: Path) -> Path:
         raise BuildError("it needs GCC or Clang on Linux or macOS; on Windows, use WSL")
     write_schema_header()
     steps = compile_steps(folder)
-    with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS") or min(os.cpu_count() or 1, 8))) as pool:
-        list(pool.map(Step.make, steps))
+    # The kernels take longest, so they go first, and the cores finish together.
+    make_all([step for step in reversed(steps) if not step.is_current()])
     mac = platform.system() == "Darwin"
     kind = ["-bundle", "-undefined", "dynamic_lookup"] if mac else ["-shared", "-ldl"]
     objects = [str(step.output) for step in steps]
     link = Step(folder / "native.so", [*objects, "-pthread", *kind, *words("LDFLAGS")])
-    link.make()
+    if not link.is_current():
+        link.make()
     return link.output
 
 
@@ -152,6 +194,8 @@ class BuildExtension(build_ext):
         target.parent.mkdir(parents=True, exist_ok=True)
         failure = target.with_name(FAILURE_FILE)
         failure.unlink(missing_ok=True)
+        for other in set(target.parent.glob("_native.*.so")) - {target}:
+            other.unlink()  # one for a single version of Python would be imported first
         try:
             library = build_library(Path(self.build_temp))
         except BuildError as error:
@@ -178,6 +222,9 @@ class BuildPackage(build_py):
 
 
 setup(
-    ext_modules=[Extension("puffer_train._native", sources=[], optional=True)],
+    ext_modules=[
+        Extension("puffer_train._native", sources=[], optional=True, py_limited_api=STABLE_ABI)
+    ],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}} if STABLE_ABI else {},
     cmdclass={"build_ext": BuildExtension, "build_py": BuildPackage},
 )

@@ -24,57 +24,98 @@ make_venv() {
   fail "puffer-train needs Python 3.11 or newer, and there is none on PATH."
 }
 
+pip_install() {
+  # Python compiles the few modules that get imported in far less time than pip takes for all.
+  local compile=--no-compile
+  if [ -n "${PYTHONDONTWRITEBYTECODE:-}" ]; then compile=--compile; fi
+  "$python" -m pip install --quiet --disable-pip-version-check "$compile" "$@" \
+    -c "$root/requirements/indirect.txt" >&2 ||
+    fail "the install failed. Without a network, set PUFFER_PYTHON to an interpreter that has torch."
+}
+
+pins_state() {
+  cat "$root"/requirements/*.txt | cksum
+}
+
+has_pins() {
+  local stamp="$root/.venv/pins-$1"
+  if [ -n "${PUFFER_PYTHON:-}" ]; then return; fi
+  [ -x "$python" ] && [ -f "$stamp" ] && [ "$(<"$stamp")" = "$(pins_state)" ]
+}
+
 # A stamp is written last, so an install that was cut short is done again.
 install_pins() {
-  local pins="$root/requirements" stamp="$root/.venv/pins-$1" wanted
-  if [ -n "${PUFFER_PYTHON:-}" ]; then return; fi
-  wanted=$(cat "$pins"/*.txt | cksum)
-  if [ -x "$python" ] && [ "$(cat "$stamp" 2>/dev/null)" = "$wanted" ]; then return; fi
-  "$python" -m pip --version >/dev/null 2>&1 || make_venv
+  if has_pins "$1"; then return; fi
   echo "Installing requirements/$1.txt into .venv. The first time, this takes a few minutes." >&2
-  local install=("$python" -m pip install --quiet --disable-pip-version-check)
-  # Python compiles the few modules that get imported in far less time than pip takes for all.
-  if [ -z "${PYTHONDONTWRITEBYTECODE:-}" ]; then install+=(--no-compile); fi
-  "${install[@]}" -r "$pins/$1.txt" -c "$pins/indirect.txt" >&2 ||
-    fail "the install failed. Without a network, set PUFFER_PYTHON to an interpreter that has torch."
+  pip_install -r "$root/requirements/$1.txt"
   # A CUDA build of torch brings its own NVRTC, which must not be replaced.
   if [ "$1" = test ] && "$python" -c 'import torch; exit(torch.version.cuda is not None)'; then
-    "${install[@]}" -r "$pins/nvrtc.txt" >&2 || fail "the install of NVRTC failed."
+    pip_install -r "$root/requirements/nvrtc.txt"
   fi
-  echo "$wanted" >"$stamp"
+  pins_state >"$root/.venv/pins-$1"
 }
 
 # By content, as a checkout or a copy may leave changed files with old dates.
 native_state() {
   echo "$python ${CXX:-} ${CXXFLAGS:-} ${LDFLAGS:-}"
+  cd "$root"
   find setup.py csrc envs puffer_train/core/schema.py puffer_train/_native*.so -type f \
-    ! -name '*.cu' -exec cksum {} + 2>/dev/null | sort || true
+    ! -name '*.cu' ! -path 'envs/*.py*' -exec cksum {} + 2>/dev/null | sort || true
+}
+
+# The tests need every instruction set. A run needs this processor's, which Linux can name.
+native_target() {
+  if [ "$1" = run ] && grep -s -m 1 '^flags' /proc/cpuinfo; then
+    echo "${PUFFER_CPU_ISA:-}"
+  else
+    echo all
+  fi
+}
+
+has_native() {
+  local stamp="$root/build/native-state" built sources
+  [ -f "$stamp" ] || return
+  built=$(<"$stamp") sources=$(native_state)
+  [ "$built" = "all $sources" ] || [ "$built" = "$(native_target "$1") $sources" ]
 }
 
 build_native() (
+  if has_native "$1"; then return; fi
   cd "$root"
-  local stamp=build/native-state
-  if [ "$(cat "$stamp" 2>/dev/null)" = "$(native_state)" ]; then return; fi
+  target=$(native_target "$1")
+  if [ "$target" = all ]; then native=0; else native=1; fi
   echo "Building the native code." >&2
-  "$python" setup.py --quiet build_ext --inplace >&2 ||
-    fail "the build failed. It needs a C++17 compiler, and setuptools and pybind11 in $python."
-  if compgen -G 'puffer_train/_native*.so' >/dev/null; then native_state >"$stamp"; fi
+  PUFFER_BUILD_NATIVE=$native "$python" setup.py --quiet build_ext --inplace >&2 ||
+    fail "the build failed. It needs a C++17 compiler, and setuptools in $python."
+  if compgen -G 'puffer_train/_native*.so' >/dev/null; then
+    echo "$target $(native_state)" >build/native-state
+  fi
 )
 
-prepare() {
-  python=${PUFFER_PYTHON:-$root/.venv/bin/python}
+set_up() {
   if [ -n "${PUFFER_PYTHON:-}" ]; then
-    is_recent "$python" || fail "PUFFER_PYTHON=$python is not Python 3.11 or newer." 2
-    python=$(command -v "$python")
-    [[ $python = /* ]] || python=$PWD/$python
+    is_recent "$python" || fail "PUFFER_PYTHON=$PUFFER_PYTHON is not Python 3.11 or newer." 2
   fi
   mkdir -p "$root/build"
   (
     if command -v flock >/dev/null; then flock 9; fi # two commands may start at once
-    install_pins run
-    install_pins "$1" & # pip uses one core, so the build goes on beside it
-    build_native
+    if ! has_pins run; then
+      "$python" -m pip --version >/dev/null 2>&1 || make_venv
+      pip_install setuptools -c "$root/requirements/run.txt" # all that the build needs
+    fi
+    (install_pins run; install_pins "$1") & # pip uses one core, so the build goes on beside it
+    build_native "$1"
     wait $!
   ) 9>"$root/build/setup.lock"
+}
+
+prepare() {
+  python=$root/.venv/bin/python
+  if [ -n "${PUFFER_PYTHON:-}" ]; then
+    python=$(command -v "$PUFFER_PYTHON" || true)
+    [[ $python = /* ]] || python=$PWD/$python
+  fi
+  # When nothing has changed, no Python is started and nothing is written.
+  if ! { has_pins "$1" && has_native "$1"; }; then set_up "$1"; fi
   export PYTHONPATH="$root${PYTHONPATH:+:$PYTHONPATH}"
 }

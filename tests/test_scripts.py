@@ -1,6 +1,8 @@
 """scripts/puffer on a miniature checkout, whose build and whose pip only record their calls."""
 
 import os
+import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -22,7 +24,8 @@ def checkout(tmp_path):
         "csrc/a.h": "",
         "envs/b.h": "",
         "puffer_train/__main__.py": "import os, sys; print(os.getcwd(), sys.argv[1:])",
-        "setup.py": "print('built'); open('puffer_train/_native.so', 'w')",
+        "setup.py": "import os; print('built', os.environ['PUFFER_BUILD_NATIVE']);"
+        "open('puffer_train/_native.so', 'w')",
         ".venv/bin/python": f'#!/bin/sh\n[ "$2" = pip ] && exec echo "pip $3"\n'
         f'exec "{sys.executable}" "$@"',
     }
@@ -33,9 +36,9 @@ def checkout(tmp_path):
     return root
 
 
-def puffer(root, python=""):
-    env = os.environ | {"PUFFER_PYTHON": python, "PYTHONPATH": ""}
-    command = [root / "scripts/puffer", "a b"]
+def puffer(root, python="", script="puffer", **variables):
+    env = os.environ | {"PUFFER_PYTHON": python, "PYTHONPATH": "", **variables}
+    command = [root / "scripts" / script, "a b"]
     return subprocess.run(command, cwd=root.parent, env=env, capture_output=True, text=True)
 
 
@@ -53,6 +56,22 @@ def test_it_sets_up_only_what_is_stale_and_keeps_standard_output_clean(checkout)
     assert work() == ["built"]
     (checkout / "requirements/run.txt").write_text("rich==1")
     assert work() == ["pip install"]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="others have one instruction set")
+def test_a_run_builds_for_its_processor_and_the_tests_for_all(checkout):
+    (checkout / "pytest.py").touch()
+
+    def built(**options):
+        return re.findall("built (.)", puffer(checkout, sys.executable, **options).stderr)
+
+    assert built() == ["1"]
+    stamp = checkout / "build/native-state"
+    stamp.write_text(stamp.read_text().replace(" sse2 ", " "))  # as another processor left it
+    assert built() == ["1"]
+    assert built(PUFFER_CPU_ISA="baseline") == ["1"]
+    assert built(script="test") == ["0"]
+    assert built() == built(PUFFER_CPU_ISA="baseline") == []
 
 
 def test_puffer_python_installs_nothing(checkout):

@@ -1,18 +1,23 @@
 // The extension: it finds a registered kernel for an instruction set, and calls it from Python.
-#include <pybind11/pybind11.h>
+// It keeps to Python's stable ABI, so one build serves every version from 3.11.
+#include <Python.h>
 
-#include <string>
+#include <stdexcept>
 #include <vector>
 
 #include "cpu/kernel.h"
 
-namespace py = pybind11;
-
 namespace pt {
 namespace {
 
-std::vector<const Kernel*>& kernels() {
-  static std::vector<const Kernel*> registered;
+struct Registered {
+  const Kernel* kernel;
+  PyMethodDef method;
+};
+
+// Complete before Python imports the module, so its elements then stay where they are.
+std::vector<Registered>& kernels() {
+  static std::vector<Registered> registered;
   return registered;
 }
 
@@ -27,6 +32,13 @@ Isa best_isa() {
   return Isa::baseline;
 }
 
+bool is_built(Isa isa) {
+  for (const Isa built : {PT_BUILT_ISAS}) {
+    if (built == isa) return true;
+  }
+  return false;
+}
+
 // Of None, an int, anything with a contiguous buffer (arrays, bytes, ctypes), or a tensor.
 void* address(PyObject* object) {
   if (object == Py_None) return nullptr;
@@ -39,9 +51,11 @@ void* address(PyObject* object) {
     return start;
   }
   static PyObject* const data_ptr = PyUnicode_InternFromString("data_ptr");
-  const auto number =
-      py::reinterpret_steal<py::object>(PyObject_CallMethodNoArgs(object, data_ptr));
-  return number ? PyLong_AsVoidPtr(number.ptr()) : nullptr;
+  PyObject* number = PyObject_CallMethodObjArgs(object, data_ptr, nullptr);
+  if (!number) return nullptr;
+  void* start = PyLong_AsVoidPtr(number);
+  Py_DECREF(number);
+  return start;
 }
 
 // Leaves a Python error set if the object is not of the kind.
@@ -52,64 +66,106 @@ Value from_python(Kind kind, PyObject* object) {
   } else if (kind == Kind::integer) {
     value.integer = i64(PyLong_AsUnsignedLongLongMask(object));
   } else if (kind == Kind::text && PyUnicode_Check(object)) {
-    value.pointer = const_cast<char*>(PyUnicode_AsUTF8(object));
+    value.pointer = const_cast<char*>(PyUnicode_AsUTF8AndSize(object, nullptr));
   } else {
     value.pointer = address(object);
   }
   return value;
 }
 
-py::object to_python(Kind kind, Value value) {
-  if (kind == Kind::integer) return py::int_(value.integer);
-  if (kind == Kind::real) return py::float_(value.real);
-  if (kind == Kind::pointer) return py::int_(reinterpret_cast<size_t>(value.pointer));
-  if (kind == Kind::text && value.pointer) return py::str(static_cast<char*>(value.pointer));
-  return py::none();
+PyObject* to_python(Kind kind, Value value) {
+  if (kind == Kind::integer) return PyLong_FromLongLong(value.integer);
+  if (kind == Kind::real) return PyFloat_FromDouble(value.real);
+  if (kind == Kind::pointer) return PyLong_FromVoidPtr(value.pointer);
+  if (kind == Kind::text && value.pointer) {
+    return PyUnicode_FromString(static_cast<char*>(value.pointer));
+  }
+  return Py_NewRef(Py_None);
 }
 
-py::object call(const Kernel& kernel, const py::args& arguments) {
-  if (arguments.size() != size_t(kernel.count)) {
-    throw py::type_error(std::string(kernel.name) + " takes " + std::to_string(kernel.count) +
-                         " arguments, not " + std::to_string(arguments.size()));
+// Replaces the error that `from_python` left with one that names the place too.
+PyObject* refuse_argument(const Kernel& kernel, int index) {
+  PyObject *type, *cause, *traceback;
+  PyErr_Fetch(&type, &cause, &traceback);
+  PyErr_NormalizeException(&type, &cause, &traceback);
+  PyErr_Format(PyExc_TypeError, "%s, argument %d: a value of the wrong kind (%S)", kernel.name,
+               index, cause);
+  for (PyObject* fetched : {type, cause, traceback}) Py_XDECREF(fetched);
+  return nullptr;
+}
+
+struct WithoutGil {
+  PyThreadState* const state = PyEval_SaveThread();
+  // Taking the GIL back ends a daemon thread at exit, by unwinding it.
+  ~WithoutGil() noexcept(false) { PyEval_RestoreThread(state); }
+};
+
+// `self` is the kernel's address.
+PyObject* call(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
+  const Kernel& kernel = *static_cast<const Kernel*>(PyLong_AsVoidPtr(self));
+  if (count != kernel.count) {
+    return PyErr_Format(PyExc_TypeError, "%s takes %d arguments, not %zd", kernel.name,
+                        kernel.count, count);
   }
-  Value values[kMaxKernelArguments];
+  Value values[kMaxKernelArguments], result;
   for (int i = 0; i < kernel.count; ++i) {
-    values[i] = from_python(kernel.kinds[i + 1], PyTuple_GET_ITEM(arguments.ptr(), i));
-    if (PyErr_Occurred()) {
-      const std::string place = std::string(kernel.name) + ", argument " + std::to_string(i);
-      py::raise_from(PyExc_TypeError, (place + ": a value of the wrong kind").c_str());
-      throw py::error_already_set();
-    }
+    values[i] = from_python(kernel.kinds[i + 1], arguments[i]);
+    if (PyErr_Occurred()) return refuse_argument(kernel, i);
   }
-  Value result;
-  {
-    py::gil_scoped_release released;
+  try {
+    const WithoutGil released;
     result = kernel.call(values);
+  } catch (const std::bad_alloc&) {
+    return PyErr_NoMemory();
+  } catch (const std::logic_error& error) {
+    return PyErr_Format(PyExc_ValueError, "%s", error.what());
+  } catch (const std::exception& error) {
+    return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
   }
   return to_python(kernel.kinds[0], result);
 }
 
-// Every kernel by name, each in its newest form that is no newer than `isa`.
-py::dict kernels_for(int isa) {
-  py::dict found;
-  for (int level = 0; level <= isa && level <= int(best_isa()); ++level) {
-    for (const Kernel* kernel : kernels()) {
-      if (int(kernel->isa) != level) continue;
-      found[kernel->name] =
-          py::cpp_function([kernel](const py::args& arguments) { return call(*kernel, arguments); },
-                           py::name(kernel->name));
+bool add_kernel(PyObject* found, Registered& entry) {
+  PyObject* self = PyLong_FromVoidPtr(const_cast<Kernel*>(entry.kernel));
+  PyObject* function = self ? PyCFunction_New(&entry.method, self) : nullptr;
+  const bool added = function && !PyDict_SetItemString(found, entry.kernel->name, function);
+  Py_XDECREF(function);
+  Py_XDECREF(self);
+  return added;
+}
+
+// Every kernel by name, in its form for an instruction set or else the one that all share. There
+// are none for a set that the processor lacks or that was not built.
+PyObject* kernels_for(PyObject*, PyObject* number) {
+  const Isa wanted = Isa(PyLong_AsLong(number));
+  PyObject* found = PyErr_Occurred() ? nullptr : PyDict_New();
+  if (!found || wanted > best_isa() || !is_built(wanted)) return found;
+  for (const Isa isa : {Isa::baseline, wanted}) {
+    for (Registered& entry : kernels()) {
+      if (entry.kernel->isa == isa && !add_kernel(found, entry)) {
+        Py_DECREF(found);
+        return nullptr;
+      }
     }
   }
   return found;
 }
 
+PyMethodDef functions[] = {
+    {"best_isa", [](PyObject*, PyObject*) { return PyLong_FromLong(long(best_isa())); },
+     METH_NOARGS, nullptr},
+    {"kernels_for", kernels_for, METH_O, nullptr},
+    {}};
+
+PyModuleDef module{PyModuleDef_HEAD_INIT, "_native", nullptr, 0, functions, {}, {}, {}, {}};
+
 }  // namespace
 
-void register_kernel(const Kernel* kernel) { kernels().push_back(kernel); }
+void register_kernel(const Kernel* kernel) {
+  const auto function = reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call));
+  kernels().push_back({kernel, {kernel->name, function, METH_FASTCALL, nullptr}});
+}
 
 }  // namespace pt
 
-PYBIND11_MODULE(_native, module) {
-  module.def("best_isa", [] { return int(pt::best_isa()); });
-  module.def("kernels_for", pt::kernels_for);
-}
+PyMODINIT_FUNC PyInit__native() { return PyModuleDef_Init(&pt::module); }

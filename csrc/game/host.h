@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstddef>
-#include <memory>
 #include <type_traits>
 #include <utility>
 
@@ -172,9 +171,10 @@ class Host {
     double ignored[kMaxMetrics] = {};
     puffer::Report report(ignored, puffer::min(capacity, kMaxMetrics), names);
     if constexpr (HasReport<Game>::value) {
-      const auto world = std::make_unique<World<Game>>();
+      auto* const world = new World<Game>();  // <memory> would add a quarter to a game's compile
       GameRunner(setup_at(setup), nullptr).start(*world, 0, 0);
       world->game.report(setup_at(setup).parameters, 0, report);
+      delete world;
     }
     return report.count();
   }

@@ -1,4 +1,6 @@
 // The user's game, compiled on demand with its path as PT_GAME_HEADER. guard.cpp exports it.
+#include <memory>  // a header may count on the standard names that this brings
+
 #include "guard.h"
 #include "host.h"
 

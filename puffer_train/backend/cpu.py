@@ -30,7 +30,7 @@ _forced_isa: str | None = None
 def _extension() -> ModuleType | str:
     """The module, or why there is none."""
     try:
-        return importlib.import_module("puffer_train._native")
+        module = importlib.import_module("puffer_train._native")
     except ImportError as error:
         record = Path(__file__).parent.with_name("_native_failure.txt")
         lines = record.read_text().splitlines() if record.exists() else [str(error)]
@@ -39,6 +39,12 @@ def _extension() -> ModuleType | str:
             f"the CPU extension is not built ({cause}). "
             "Install GCC or Clang, then install puffer-train again"
         )
+    if not any(map(module.kernels_for, range(len(ISAS)))):
+        return (
+            "the CPU extension was built for another processor. Run scripts/puffer on this "
+            "machine, or `pip install .`, which builds it for all"
+        )
+    return module
 
 
 def unavailable() -> str | None:
@@ -55,8 +61,8 @@ def _module() -> ModuleType:
 
 
 def supported_isas() -> tuple[str, ...]:
-    """The instruction sets that this processor has, the fastest last."""
-    return ISAS[: _module().best_isa() + 1]
+    """The instruction sets that this processor has and that were built, the fastest last."""
+    return tuple(name for name in ISAS[: _module().best_isa() + 1] if _kernels(name))
 
 
 @cache
@@ -65,8 +71,8 @@ def _chosen_isa() -> str:
     chosen = os.environ.get("PUFFER_CPU_ISA") or supported[-1]
     if chosen not in supported:
         raise UsageError(
-            f"PUFFER_CPU_ISA is '{chosen}', but this processor has only {', '.join(supported)}. "
-            "Name one of those, or unset it."
+            f"PUFFER_CPU_ISA is '{chosen}', but this processor and this build have only "
+            f"{', '.join(supported)}. Name one of those, or unset it."
         )
     return chosen
 
@@ -103,7 +109,7 @@ class _Threads(threading.local):
     def give(self, count: int, shared: bool) -> None:
         self.count, self.shared = count, shared
         own_pool = not shared or os.environ.get("PUFFER_CPU_POOL") == "own"
-        _kernels(ISAS[0])["set_threads"](count, not own_pool)
+        _kernels(isa())["set_threads"](count, not own_pool)
 
 
 _threads = _Threads()

@@ -1,9 +1,11 @@
 """The extension's build, its binding, its instruction sets and its threads."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 import threading
 from contextlib import nullcontext
 from pathlib import Path
@@ -61,7 +63,7 @@ def test_the_variable_forces_an_instruction_set(isa):
 def test_an_instruction_set_that_the_processor_lacks_is_refused(monkeypatch):
     monkeypatch.setenv("PUFFER_CPU_ISA", "avx1024")
     cpu._chosen_isa.cache_clear()
-    with pytest.raises(UsageError, match="PUFFER_CPU_ISA is 'avx1024'.*baseline"):
+    with pytest.raises(UsageError, match=f"is 'avx1024'.*{cpu.supported_isas()[-1]}"):
         cpu.kernel("simd_lanes")
 
 
@@ -199,6 +201,29 @@ def test_a_changed_header_rebuilds_only_what_includes_it(project):
     before = build()
     (project / "csrc/number.h").write_text("constexpr int kNumber = 2;\n")
     assert {name for name, time in build().items() if time != before[name]} == {"a", "_native"}
+
+
+@pytest.mark.skipif(cpu.isa() == "baseline", reason="needs a second instruction set")
+def test_a_native_build_has_only_the_instruction_sets_in_use(project):
+    for name in ("cpu/module.cpp", "cpu/kernel.h", "portable.h"):
+        shutil.copy(ROOT / "csrc" / name, project / "csrc" / name)
+    (project / "csrc/cpu/kernels").mkdir()
+    (project / "csrc/cpu/kernels/which.cpp").write_text(
+        '#include "cpu/kernel.h"\nstatic int which() { return int(pt::Isa::PT_ISA); }\n'
+        'PT_KERNEL("which", which);'
+    )
+    older = project / f"puffer_train/_native{sysconfig.get_config_var('EXT_SUFFIX')}"
+    older.write_text("would be imported first")
+
+    def built(forced):
+        build = python(BUILD, project, PUFFER_BUILD_NATIVE="1", PUFFER_CPU_ISA=forced)
+        assert re.search(r"Compiled (\d) of \1 files", build.stderr)
+        code = "from puffer_train.backend import cpu\n"
+        code += "print(*(cpu.ISAS[cpu._kernels(x)['which']()] for x in cpu.supported_isas()))"
+        return python(["-S", "-c", code], project).stdout.split()
+
+    assert built("") == [cpu.supported_isas()[-1]]
+    assert built("baseline") == ["baseline", cpu.supported_isas()[-1]]
 
 
 def test_without_a_compiler_the_build_goes_on_and_the_package_says_why(project):
