@@ -45,7 +45,7 @@ _HOMES = {
     "RunError": "core.errors",
     "UsageError": "core.errors",
 }
-_MODULES = ("nn", "ops")
+_MODULES = ("games", "nn", "ops")
 
 __all__ = list(_HOMES)
 

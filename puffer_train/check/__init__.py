@@ -12,7 +12,7 @@ class Finding:
 
 
 @dataclass
-class Report:
+class CheckReport:
     environment: str
     facts: dict[str, object] = field(default_factory=dict)  # shown as they are, a line each
     findings: list[Finding] = field(default_factory=list)

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from puffer_train.backend import nvrtc
-from puffer_train.check import Report
+from puffer_train.check import CheckReport
 from puffer_train.core import paths
 from puffer_train.core.errors import UsageError
 from puffer_train.games.game import CompiledGame
@@ -36,7 +36,7 @@ class GameCheck:
     """Keeps the first finding of each kind."""
 
     def __init__(self, game: CompiledGame) -> None:
-        self.game, self.report = game, Report(game.name)
+        self.game, self.report = game, CheckReport(game.name)
         self.report.facts |= {
             "kind": "native",
             "observations": str(game.spaces.observation_space),
@@ -51,7 +51,7 @@ class GameCheck:
             self.report.error(topic, problem, fix)
 
 
-def check_native(name: str, parameters: Mapping[str, Any], steps: int, seed: int) -> Report:
+def check_native(name: str, parameters: Mapping[str, Any], steps: int, seed: int) -> CheckReport:
     """Plays `steps` steps in each of 16 worlds, or fewer if they are very large."""
     check = GameCheck(CompiledGame(name, parameters))
     if pointer := check.game.library.pointer:

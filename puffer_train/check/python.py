@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from puffer_train.backend.buffers import Decision, HiddenState, Observed
-from puffer_train.check import Report
+from puffer_train.check import CheckReport
 from puffer_train.collect.choice import make_collector
 from puffer_train.core.environment import EnvOptions
 from puffer_train.core.errors import RunError
@@ -80,9 +80,9 @@ class _Play:
     steps_per_second: float
 
 
-def check_python(source: Any, parameters: Mapping[str, Any], steps: int, seed: int) -> Report:
+def check_python(source: Any, parameters: Mapping[str, Any], steps: int, seed: int) -> CheckReport:
     recipe = Recipe(source, parameters)
-    report = Report(recipe.name)
+    report = CheckReport(recipe.name)
     # A fresh process for each play, so that a crash is reported and no state is carried over.
     workers = 0 if recipe.ready or recipe.asks_for("num_envs") else 1
     env_options = EnvOptions(AGENTS, seed, torch.device("cpu"), parameters, num_workers=workers)
@@ -130,7 +130,7 @@ def _play(source: Any, env_options: EnvOptions, steps: int) -> _Play:
         return _Play(environment, first, lowest, highest, paid, len(paid) / seconds)
 
 
-def _state_facts(report: Report, play: _Play) -> None:
+def _state_facts(report: CheckReport, play: _Play) -> None:
     environment = play.environment
     episodes, total_reward, _, length = environment.totals.sum(0).tolist()[:4]
     report.facts |= {
@@ -147,7 +147,7 @@ def _state_facts(report: Report, play: _Play) -> None:
         report.facts["episode_length"] = length / episodes
 
 
-def _check_spaces(report: Report, spaces: Spaces) -> None:
+def _check_spaces(report: CheckReport, spaces: Spaces) -> None:
     for unused in spaces.unused:
         report.warning(
             "spaces",
@@ -164,7 +164,7 @@ def _check_spaces(report: Report, spaces: Spaces) -> None:
             )
 
 
-def _check_observations(report: Report, play: _Play) -> None:
+def _check_observations(report: CheckReport, play: _Play) -> None:
     spaces = play.environment.spaces
     for part in spaces.observation_parts:
         if part.leaf.use != "numbers":
@@ -188,7 +188,7 @@ def _check_observations(report: Report, play: _Play) -> None:
         )
 
 
-def _check_rewards_and_speed(report: Report, play: _Play, steps: int) -> None:
+def _check_rewards_and_speed(report: CheckReport, play: _Play, steps: int) -> None:
     sizes = np.abs(play.rewards[play.rewards != 0])
     if not len(sizes):
         report.warning(
@@ -225,7 +225,7 @@ def _check_rewards_and_speed(report: Report, play: _Play, steps: int) -> None:
         )
 
 
-def _check_seeding(report: Report, source: Any, env_options: EnvOptions, play: _Play) -> None:
+def _check_seeding(report: CheckReport, source: Any, env_options: EnvOptions, play: _Play) -> None:
     def repeats(**changes: Any) -> bool:
         again = _play(source, replace(env_options, **changes), HORIZON)
         return all(map(torch.equal, again.first_rollout, play.first_rollout))

@@ -20,7 +20,7 @@ if TYPE_CHECKING:  # it loads Gymnasium, which a native game does without
 WORTH_THREADS = 1 << 22
 
 
-class Record:
+class StepRecord:
     """Some agents' rows of the host's rollout, as a NumPy array for each of its fields."""
 
     def __init__(self, rollout: Rollout, endings: np.ndarray, rows: slice) -> None:
@@ -59,7 +59,7 @@ class HostCollector(Collector):
         if state.is_cuda:
             self._host = self.rollout.map(lambda tensor: tensor.cpu().pin_memory())
         self._endings = np.zeros(self.rollout.ended.shape, np.uint8)
-        self.records = [Record(self._host, self._endings, rows) for rows in self.pool.groups]
+        self.records = [StepRecord(self._host, self._endings, rows) for rows in self.pool.groups]
         buffers, turns = self.pool.buffers, environment.steps_by == "turns"
         self.actors = [
             Actor(self.engine, buffers[rows], state[rows], self.rng, rows.start, turns)
@@ -108,7 +108,7 @@ class LockstepCollector(HostCollector):
                     following += [np.column_stack((record.values[:, 1:], actor.current_values()))]
         return np.concatenate(following)
 
-    def _record_outcome(self, actor: Actor, record: Record, step: int) -> None:
+    def _record_outcome(self, actor: Actor, record: StepRecord, step: int) -> None:
         endings = actor.buffers.endings
         record.rewards[:, step] = actor.buffers.rewards
         record.endings[:, step] = endings
@@ -165,7 +165,7 @@ class TurnCollector(HostCollector):
 class _Turns:
     """Where each agent of a group stands in its rows."""
 
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: StepRecord) -> None:
         self.record = record
         self.latest = np.full(len(record.valid), -1)  # the agent's newest row
         self.is_open = np.zeros(len(record.valid), bool)  # which still gathers rewards

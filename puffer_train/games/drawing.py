@@ -11,16 +11,13 @@ from puffer_train.core.errors import UsageError
 from puffer_train.games.interface import Shape
 from puffer_train.render import Label, LabelledFrame
 
-# In the order of Shape::Kind in csrc/game/canvas.h.
-BACKGROUND, RECTANGLE, CIRCLE, LINE, TEXT, CENTERED_TEXT = range(6)
-
 _LARGEST_SIDE = 4096
 _FINE = 2  # Pillow does not smooth edges, so shapes are painted this much larger
 
 
 def paint(shapes: Sequence[Shape], game: str) -> LabelledFrame:
     """A (height, width, 3) uint8 frame."""
-    first = shapes[0] if shapes and shapes[0].kind == BACKGROUND else None
+    first = shapes[0] if shapes and shapes[0].kind == Shape.BACKGROUND else None
     if not first or not (1 <= first.x2 <= _LARGEST_SIDE and 1 <= first.y2 <= _LARGEST_SIDE):
         raise UsageError(
             f"`draw` of {game} must begin with canvas.background(width, height, color), "
@@ -34,14 +31,14 @@ def paint(shapes: Sequence[Shape], game: str) -> LabelledFrame:
         if all(abs(length) <= 16 * _LARGEST_SIDE for length in lengths):
             _paint_shape(pen, shape, *lengths)
     frame = np.array(image.reduce(_FINE)).view(LabelledFrame)
-    texts = (TEXT, CENTERED_TEXT)
+    texts = (Shape.TEXT, Shape.CENTERED_TEXT)
     frame.labels = [_label(shape) for shape in shapes if shape.kind in texts]
     frame.paint_without_labels = lambda: paint([s for s in shapes if s.kind not in texts], game)
     return frame
 
 
 def _label(shape: Shape) -> Label:
-    centred = shape.kind == CENTERED_TEXT
+    centred = shape.kind == Shape.CENTERED_TEXT
     text = shape.text.decode(errors="replace").replace("\n", " ")
     return Label(text, shape.x, shape.y + (0 if centred else shape.size / 2), centred, _rgb(shape))
 
@@ -54,18 +51,18 @@ def _paint_shape(
     pen: ImageDraw.ImageDraw, shape: Shape, x: float, y: float, x2: float, y2: float, size: float
 ) -> None:
     color = _rgb(shape)
-    if shape.kind == LINE:
+    if shape.kind == Shape.LINE:
         pen.line((x, y, x2, y2), color, max(1, round(size)))
-    elif shape.kind in (TEXT, CENTERED_TEXT):
+    elif shape.kind in (Shape.TEXT, Shape.CENTERED_TEXT):
         font = _font(min(max(1, round(size)), _LARGEST_SIDE))
-        anchor = "la" if shape.kind == TEXT else "mm"
+        anchor = "la" if shape.kind == Shape.TEXT else "mm"
         pen.text((x, y), _label(shape).text, color, font, anchor=anchor)
     else:
-        if shape.kind == CIRCLE:
+        if shape.kind == Shape.CIRCLE:
             x, y, x2, y2 = x - size, y - size, x + size, y + size
         (left, right), (top, bottom) = sorted((round(x), round(x2))), sorted((round(y), round(y2)))
         if left < right and top < bottom:
-            fill = pen.ellipse if shape.kind == CIRCLE else pen.rectangle
+            fill = pen.ellipse if shape.kind == Shape.CIRCLE else pen.rectangle
             fill((left, top, right - 1, bottom - 1), color)
 
 

@@ -3,79 +3,26 @@
 import ctypes
 import hashlib
 import math
-import numbers
 import os
 import re
-import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from puffer_train.backend import cpu
-from puffer_train.core.errors import RunError, UsageError, did_you_mean
+from puffer_train.core.errors import RunError, UsageError
 from puffer_train.core.spaces import Layout, Spaces
 from puffer_train.games import interface as c
+from puffer_train.games.keys import GameKey, checked_values, find_key
 from puffer_train.games.library import GameLibrary, load_library
 
 _WORLD_VERSION = 1  # of pt::World in csrc/game/runner.h, whose bytes checkpoints hold
 _LARGEST_LIMIT = 2**31 - 1
 
 
-@dataclass(frozen=True)
-class Parameter:
-    name: str
-    kind: int  # TUNABLE, SIZE or ARRAY
-    dtype: np.dtype[Any]  # an array's is that of its elements
-    offset: int  # in the setup's bytes
-    default: Any  # an array's is a path or None
-    low: float
-    high: float
-    help: str
-
-    @property
-    def fixed(self) -> bool:
-        return self.kind != c.TUNABLE
-
-    @property
-    def allowed(self) -> str:
-        if self.kind == c.ARRAY:
-            return "the path of a file"
-        if self.dtype == bool:
-            return "true or false"
-        if self.low == self.high:
-            return f"{self.low:.10g}"
-        noun = "a number" if self.dtype.kind == "f" else "a whole number"
-        return f"{noun} from {self.low:.7g} to {self.high:.7g}"
-
-    def checked(self, value: Any, game: str) -> Any:
-        """A number of the parameter's own type, or an array's table."""
-        if self.kind == c.ARRAY:
-            if value is None:
-                return np.zeros((0, 0), self.dtype)
-            if isinstance(value, str | os.PathLike):
-                return _read_table(Path(value), self.dtype, f"env.{self.name}")
-        elif isinstance(value, numbers.Real | np.bool_):
-            number: Any = value
-            if self.dtype.kind != "f":
-                if self.low <= number <= self.high and number == int(number):
-                    return self.dtype.type(number).item()
-            # As float32, so that a limit such as 0.1 is itself within the limits.
-            elif abs(number) < 3.5e38 and _single(self.low) <= _single(number) <= _single(
-                self.high
-            ):
-                return float(number)
-        raise UsageError(f"env.{self.name} of {game} must be {self.allowed}, not {value!r}.")
-
-
-def _single(number: float) -> float:
-    return ctypes.c_float(number).value
-
-
-def _declared_parameters(library: GameLibrary) -> tuple[dict[str, Parameter], np.ndarray]:
+def _declared_parameters(library: GameLibrary) -> tuple[dict[str, GameKey], np.ndarray]:
     """The parameters by name, and the bytes of a setup that holds their defaults."""
     interface = library.interface
     setup = np.zeros(interface.setup_bytes, np.uint8)
@@ -91,34 +38,10 @@ def _declared_parameters(library: GameLibrary) -> tuple[dict[str, Parameter], np
         else:
             stored = setup[offset : offset + dtype.itemsize].view(dtype)[0]
             default = float(str(stored)) if dtype.kind == "f" else stored.item()
-        parameters[name] = Parameter(
+        parameters[name] = GameKey(
             name, each.kind, dtype, offset, default, each.low, each.high, each.help.decode()
         )
     return parameters, setup
-
-
-def _read_table(path: Path, dtype: np.dtype[Any], key: str) -> np.ndarray:
-    """A .npy file; else a row a line, of characters for bytes and of numbers for other types."""
-    try:
-        if path.suffix == ".npy":
-            table = np.load(path, allow_pickle=False)
-        elif dtype == np.uint8:
-            lines = path.read_bytes().splitlines()
-            width = max(map(len, lines), default=0)
-            table = np.array([list(line.ljust(width)) for line in lines], np.uint8)
-        else:
-            with warnings.catch_warnings(action="ignore"):  # about an empty file, refused below
-                table = np.loadtxt(path.read_text().replace(",", " ").splitlines(), ndmin=2)
-    except (OSError, ValueError, EOFError) as error:
-        raise UsageError(f"{key}: {path} cannot be read as a table: {error}") from error
-    if table.dtype.kind not in "biuf" or not 0 < table.size < 2**31:
-        raise UsageError(f"{key}: {path} must hold at least one number, and fewer than 2^31.")
-    with np.errstate(all="ignore"):
-        converted = np.ascontiguousarray(table, dtype)
-    fits = np.isfinite(converted) if dtype.kind == "f" else converted == table
-    if not fits.all():
-        raise UsageError(f"{key}: {path} holds a number that is no finite {dtype.name}.")
-    return converted.reshape(len(converted), -1)
 
 
 class CompiledGame:
@@ -129,11 +52,7 @@ class CompiledGame:
         self.name, self.interface = self.library.name, self.library.interface
         # `setup` is the bytes of pt::Setup, with the addresses that the arrays have on the host.
         self.parameters, self.setup = _declared_parameters(self.library)
-        chosen = {key: parameter.default for key, parameter in self.parameters.items()}
-        self.values = {
-            key: self._parameter(key).checked(value, self.name)
-            for key, value in {**chosen, **values}.items()
-        }
+        self.values = checked_values(self.parameters, values, self.name)
         for key, value in self.values.items():
             _write(self.setup, self.parameters[key], value)
 
@@ -198,7 +117,7 @@ class CompiledGame:
 
     def set(self, key: str, value: Any) -> None:
         """Change a parameter under running worlds. A refused value changes nothing."""
-        parameter = self._parameter(key)
+        parameter = find_key(self.parameters, key, self.name)
         value = parameter.checked(value, self.name)
         if np.array_equal(value, self.values[key]):
             return
@@ -267,15 +186,8 @@ class CompiledGame:
             return problem, "Write one flag for each choice, head after head."
         return None
 
-    def _parameter(self, key: str) -> Parameter:
-        if key not in self.parameters:
-            known = ", ".join(self.parameters) or "none"
-            hint = did_you_mean(key, self.parameters) or f" It has: {known}."
-            raise UsageError(f"{self.name} has no parameter '{key}' (env.{key}).{hint}")
-        return self.parameters[key]
-
-    def _specify(self, setup: np.ndarray) -> c.Spec:
-        spec = c.Spec()
+    def _specify(self, setup: np.ndarray) -> c.GameSpec:
+        spec = c.GameSpec()
         self.interface.specify(setup.ctypes.data, spec)
         if spec.error:
             raise UsageError(f"the parameters of {self.name} do not fit: {spec.error.decode()}.")
@@ -310,19 +222,19 @@ class CompiledGame:
         return names
 
 
-def point_array(setup: np.ndarray, parameter: Parameter, address: int) -> None:
-    c.Array.from_buffer(setup.data, parameter.offset).data = address
+def point_array(setup: np.ndarray, parameter: GameKey, address: int) -> None:
+    c.TableView.from_buffer(setup.data, parameter.offset).data = address
 
 
-def _write(setup: np.ndarray, parameter: Parameter, value: Any) -> None:
+def _write(setup: np.ndarray, parameter: GameKey, value: Any) -> None:
     if parameter.kind == c.ARRAY:
-        raw = bytes(c.Array(value.ctypes.data, *value.shape))
+        raw = bytes(c.TableView(value.ctypes.data, *value.shape))
     else:
         raw = parameter.dtype.type(value).tobytes()
     setup[parameter.offset : parameter.offset + len(raw)] = np.frombuffer(raw, np.uint8)
 
 
-def _structure(spec: c.Spec) -> tuple[Any, ...]:
+def _structure(spec: c.GameSpec) -> tuple[Any, ...]:
     actions = list(spec.heads), spec.continuous, spec.action_low, spec.action_high
     return spec.features, actions, spec.agents, spec.time_limit > 0
 

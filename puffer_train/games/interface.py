@@ -85,7 +85,7 @@ class Limits(Structure):
     )
 
 
-class Array(Structure):
+class TableView(Structure):
     _fields_ = (("data", c_void_p), ("rows", c_int), ("columns", c_int))
 
 
@@ -102,7 +102,7 @@ class Declaration(Structure):
     )
 
 
-class Spec(Structure):
+class GameSpec(Structure):
     _fields_ = (
         ("features", c_int),
         ("low", c_float),
@@ -120,6 +120,8 @@ class Spec(Structure):
 
 
 class Shape(Structure):
+    BACKGROUND, RECTANGLE, CIRCLE, LINE, TEXT, CENTERED_TEXT = range(6)  # its kinds
+
     _fields_ = (
         ("kind", c_int),
         ("color", c_uint32),
@@ -145,7 +147,7 @@ class GameInterface(Structure):
         ("declare", CFUNCTYPE(c_int, c_void_p, POINTER(Declaration), c_int)),
         ("name_metrics", CFUNCTYPE(c_int, c_void_p, POINTER(c_char_p), c_int)),
         ("draw", CFUNCTYPE(c_int, c_void_p, c_void_p, POINTER(Shape), c_int)),
-        ("specify", CFUNCTYPE(None, c_void_p, POINTER(Spec))),
+        ("specify", CFUNCTYPE(None, c_void_p, POINTER(GameSpec))),
         ("world_bytes", c_int),
         ("setup_bytes", c_int),
         ("parameters_offset", c_int),

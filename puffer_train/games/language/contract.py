@@ -1,0 +1,173 @@
+"""The objects that a game's methods are given, as csrc/game/contract.h has them."""
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from puffer_train.games.interface import Shape
+from puffer_train.games.keys import single
+from puffer_train.games.language.maths import count_bits, lowest_bit
+
+LARGEST = single(3.402823466e38)
+_MOST_TEXT_BYTES = 56
+
+
+@dataclass(slots=True)
+class Spec:
+    """A game's spaces and limits under its parameters."""
+
+    features: int = 0  # floats in one agent's observation
+    heads: Sequence[int] = ()  # the number of choices of each discrete action
+    _: KW_ONLY
+    low: float = -LARGEST  # the features' bounds
+    high: float = LARGEST
+    continuous: int = 0  # continuous action values
+    action_low: float = -1
+    action_high: float = 1
+    agents: int = 1  # in a world
+    time_limit: int = 0  # steps after which an episode is truncated; 0: never
+    steps_per_second: float = 30  # of a video
+    error: str | None = field(default=None, init=False)
+
+    def add_head(self, choices: int) -> None:
+        self.heads = [*self.heads, choices]
+
+    def require(self, condition: object, message: str) -> None:
+        """Refuse parameters that do not go together. The message should say what to change."""
+        if not condition:
+            self.error = message
+
+
+class Random:
+    """A world's random numbers: the same ones, compiled or not."""
+
+    def __init__(self, state: int = 0x853C49E6748FEA9B) -> None:
+        self.state = state % 2**64
+
+    def bits(self) -> int:
+        """32 bits: 0 to 2**32 - 1."""
+        old = self.state
+        self.state = (old * 6364136223846793005 + 1442695040888963407) % 2**64
+        mixed, turn = ((old >> 18 ^ old) >> 27) % 2**32, old >> 59
+        return (mixed >> turn | mixed << (32 - turn)) % 2**32
+
+    def below(self, count: int) -> int:
+        """One of 0 to `count` - 1."""
+        if operator.index(count) < 1:
+            raise ValueError(f"random.below needs a count of 1 or more, not {count}")
+        return self.bits() * count >> 32
+
+    def one_of(self, mask: int) -> int:
+        """The place of one of the set bits."""
+        if not mask:
+            raise ValueError("random.one_of needs a mask with a bit set")
+        for _ in range(self.below(count_bits(mask))):
+            mask &= mask - 1
+        return lowest_bit(mask)
+
+    def uniform(self, low: float = 0.0, high: float = 1.0) -> float:
+        """From `low` up to `high`."""
+        span = single(single(high) - single(low))
+        return single(single(low) + single(span * (self.bits() >> 8) / 2**24))
+
+    def chance(self, probability: float) -> bool:
+        return self.uniform() < single(probability)
+
+    def normal(self) -> float:
+        """Mean 0, deviation 1."""
+        radius = math.sqrt(-2 * math.log(1 - self.uniform()))
+        return single(radius * math.cos(single(single(math.tau) * self.uniform())))
+
+
+def _within(index: int, count: int, what: str) -> int:
+    if not 0 <= index < count:
+        raise IndexError(f"there is no {what} {index}: the game has {count}")
+    return index
+
+
+class Step:
+    """One step of a world: the agents' actions come in, and rewards and endings go out.
+
+    A test makes one as `Step([2])`, with a choice for each head, or `Step([[2], [0]])` for two
+    agents; `values` are the continuous ones likewise. It then reads `rewards` and `alive()`.
+    """
+
+    def __init__(
+        self, choices: Sequence[Any] = (), values: Sequence[Any] = (), random: Random | None = None
+    ) -> None:
+        self._choices, self._values = (
+            rows if rows and isinstance(rows[0], Sequence) else [rows] for rows in (choices, values)
+        )
+        agents = max(len(self._choices), len(self._values))
+        self.random = random or Random()
+        self.rewards = [0.0] * agents
+        self._alive = [True] * agents
+
+    def choice(self, head: int = 0, agent: int = 0) -> int:
+        """The discrete action: always in range, but not always legal under `mask`."""
+        row = self._choices[_within(agent, len(self._choices), "agent")]
+        return int(row[_within(head, len(row), "head")])
+
+    def value(self, index: int = 0, agent: int = 0) -> float:
+        """A continuous action, within its bounds."""
+        row = self._values[_within(agent, len(self._values), "agent")]
+        return float(row[_within(index, len(row), "continuous action")])
+
+    def reward(self, amount: float, agent: int = 0) -> None:
+        """Add to the agent's reward for this step."""
+        self.rewards[_within(agent, len(self.rewards), "agent")] += amount
+
+    def end(self) -> None:
+        """End the episode of every agent. The method that calls this goes on."""
+        self._alive = [False] * len(self._alive)
+
+    def remove(self, agent: int) -> None:
+        """End one agent's episode. The world resets once none is left."""
+        self._alive[_within(agent, len(self._alive), "agent")] = False
+
+    def alive(self, agent: int = 0) -> bool:
+        return self._alive[_within(agent, len(self._alive), "agent")]
+
+
+class Report:
+    """The metrics of an agent's finished episode, which are averaged over episodes."""
+
+    def __init__(self) -> None:
+        self.metrics: dict[str, float] = {}
+
+    def add(self, name: str, amount: float) -> None:
+        """Add the same names in the same order every time."""
+        self.metrics[name] = float(amount)
+
+
+class Canvas:
+    """Lengths are pixels from the top left corner, colours 0xRRGGBB. Later shapes lie on top."""
+
+    def __init__(self) -> None:
+        self.shapes: list[Shape] = []
+
+    def background(self, width: float, height: float, color: int) -> None:
+        """The picture's size and colour: the first call of `draw`."""
+        self.shapes.append(Shape(Shape.BACKGROUND, color, 0, 0, width, height))
+
+    def rectangle(self, x: float, y: float, width: float, height: float, color: int) -> None:
+        self.shapes.append(Shape(Shape.RECTANGLE, color, x, y, x + width, y + height))
+
+    def circle(self, x: float, y: float, radius: float, color: int) -> None:
+        self.shapes.append(Shape(Shape.CIRCLE, color, x, y, 0, 0, radius))
+
+    def line(self, x: float, y: float, x2: float, y2: float, width: float, color: int) -> None:
+        self.shapes.append(Shape(Shape.LINE, color, x, y, x2, y2, width))
+
+    def text(
+        self, x: float, y: float, height: float, color: int, words: str, number: int | None = None
+    ) -> None:
+        """From its top left corner: the words, then the number."""
+        text = words.encode()[:_MOST_TEXT_BYTES] + (b"" if number is None else b"%d" % number)
+        self.shapes.append(Shape(Shape.TEXT, color, x, y, 0, 0, height, text))
+
+    def number(self, x: float, y: float, height: float, color: int, number: int) -> None:
+        """Around its centre."""
+        self.shapes.append(Shape(Shape.CENTERED_TEXT, color, x, y, 0, 0, height, b"%d" % number))
