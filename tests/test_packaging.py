@@ -36,6 +36,26 @@ def test_an_install_from_git_trains_breakout_from_another_folder(tmp_path):
     subprocess.run(race, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, check=True)
 
 
+@pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="only Linux lists the flags")
+def test_the_extension_finds_the_instruction_sets_that_linux_lists():
+    from puffer_train import _native
+
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    avx2, avx512 = {"avx2", "fma"}, {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+    assert _native.best_isa() == (avx2 <= flags) + (avx512 <= flags)
+
+
+@pytest.mark.slow
+def test_an_extension_that_zig_builds_has_this_processors_kernels(tmp_path):
+    pytest.importorskip("ziglang")
+    folders = ("--build-lib", tmp_path, "--build-temp", tmp_path / "objects")
+    no_compiler = {"PATH": "", "CXX": "", "PUFFER_BUILD_NATIVE": "1", "PUFFER_WERROR": "1"}
+    build = [sys.executable, "setup.py", "build_ext", *folders]
+    subprocess.run(build, cwd=ROOT, env=os.environ | no_compiler, check=True)
+    ask = "import _native as n, sys; sys.exit(not n.kernels_for(n.best_isa()))"
+    subprocess.run([sys.executable, "-c", ask], cwd=tmp_path / "puffer_train", check=True)
+
+
 def test_no_class_name_is_used_twice():
     sources = (ROOT / "puffer_train").rglob("*.py")
     names = [name for file in sources for name in re.findall(r"(?m)^class (\w+)", file.read_text())]

@@ -5,6 +5,10 @@
 #include <stdexcept>
 #include <vector>
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 #include "cpu/kernel.h"
 
 namespace pt {
@@ -21,13 +25,23 @@ std::vector<Registered>& kernels() {
   return registered;
 }
 
+// Not by __builtin_cpu_supports, which may find nothing in a library that Zig has linked.
 Isa best_isa() {
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+  constexpr unsigned kYmmState = 0x06, kZmmState = 0xE6;  // registers that the system must save
+  const auto all = [](unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; };
+  unsigned basic, extended, saved, unused[3];
+  if (!__get_cpuid(1, unused, unused + 1, &basic, unused + 2) ||
+      !__get_cpuid_count(7, 0, unused, &extended, unused + 1, unused + 2) ||
+      !all(basic, bit_OSXSAVE | bit_FMA | bit_F16C)) {
+    return Isa::baseline;
+  }
+  asm volatile("xgetbv" : "=a"(saved), "=d"(unused[0]) : "c"(0));
+  if (all(saved, kZmmState) &&
+      all(extended, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL)) {
     return Isa::avx512;
   }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return Isa::avx2;
+  if (all(saved, kYmmState) && all(extended, bit_AVX2)) return Isa::avx2;
 #endif
   return Isa::baseline;
 }
