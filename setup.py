@@ -11,6 +11,7 @@ unless PUFFER_WERROR=1, which makes warnings and failures fatal. PUFFER_BUILD_NA
 the instruction sets that this machine would not use.
 """
 
+import importlib.util
 import os
 import platform
 import re
@@ -47,12 +48,27 @@ class BuildError(Exception):
     pass
 
 
-def words(variable: str, default: str = "") -> list[str]:
-    return shlex.split(os.environ.get(variable) or default)
+def words(variable: str) -> list[str]:
+    return shlex.split(os.environ.get(variable, ""))
+
+
+def system_compiler() -> list[str]:
+    return words("CXX") or [name for name in ("c++", "g++", "clang++") if shutil.which(name)][:1]
 
 
 def compiler() -> list[str]:
-    return words("CXX", "c++")
+    """As puffer_train/backend/cxx.py chooses, which cannot be imported before the install."""
+    if found := system_compiler():
+        return found
+    if (wheel := importlib.util.find_spec("ziglang")) and wheel.origin:
+        return [str(Path(wheel.origin).with_name("zig")), "c++", "-mcpu=baseline", "-g0"]
+    raise BuildError("there is no C++ compiler")
+
+
+def build_requirements() -> list[str]:
+    """pip asks for these with `egg_info`, and installs them for the build alone."""
+    needed = "egg_info" in sys.argv and platform.system() != "Windows" and not system_compiler()
+    return ["ziglang>=0.17.1"] if needed else []
 
 
 def run(command: list[str]) -> str:
@@ -226,5 +242,6 @@ setup(
         Extension("puffer_train._native", sources=[], optional=True, py_limited_api=STABLE_ABI)
     ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}} if STABLE_ABI else {},
+    setup_requires=build_requirements(),
     cmdclass={"build_ext": BuildExtension, "build_py": BuildPackage},
 )

@@ -102,6 +102,10 @@ set_up() {
     if ! has_pins run; then
       "$python" -m pip --version >/dev/null 2>&1 || make_venv
       pip_install setuptools -c "$root/requirements/run.txt" # all that the build needs
+      if ! command -v "${CXX:-c++}" g++ clang++ >/dev/null; then
+        echo "There is no C++ compiler, so Zig's goes into .venv." >&2
+        pip_install -r "$root/requirements/compiler.txt"
+      fi
     fi
     (install_pins run; install_pins "$1") & # pip uses one core, so the build goes on beside it
     build_native "$1"

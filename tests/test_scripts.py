@@ -74,6 +74,17 @@ def test_a_run_builds_for_its_processor_and_the_tests_for_all(checkout):
     assert built() == built(PUFFER_CPU_ISA="baseline") == []
 
 
+def test_on_a_machine_with_no_compiler_it_installs_one_before_the_build(checkout, tmp_path):
+    programs = tmp_path / "bin"
+    programs.mkdir()
+    for name in ("bash", "cat", "cksum", "dirname", "echo", "find", "mkdir", "readlink", "sort"):
+        (programs / name).symlink_to(shutil.which(name))
+    said = puffer(checkout, PATH=str(programs), CXX="").stderr
+    assert re.search("Zig's goes into .venv.\npip install.*built", said, re.DOTALL)
+    (checkout / ".venv/pins-run").unlink()
+    assert "Zig" not in puffer(checkout, PATH=str(programs), CXX="cat").stderr
+
+
 def test_puffer_python_installs_nothing(checkout):
     shutil.rmtree(checkout / ".venv")
     assert puffer(checkout, sys.executable).returncode == 0

@@ -37,7 +37,8 @@ def _extension() -> ModuleType | str:
         cause = next((line for line in lines if "error:" in line), lines[0])
         return (
             f"the CPU extension is not built ({cause}). "
-            "Install GCC or Clang, then install puffer-train again"
+            "Install GCC or Clang and Python's headers (python3-dev), then install "
+            "puffer-train again"
         )
     if not any(map(module.kernels_for, range(len(ISAS)))):
         return (

@@ -288,6 +288,8 @@ def _summary(report: str, status: int) -> str:
     """What went wrong, and where."""
     if undefined := re.search(r"^(.+?:\d+):\d+: runtime error: (.*)", report, re.MULTILINE):
         return f"{undefined[2]}, at {undefined[1]}"
+    if panic := re.search(r"panic: (.*)[\s\S]*?^(.+?(?<!\.zig):\d+):\d+: 0x", report, re.MULTILINE):
+        return f"{panic[1]}, at {panic[2]}"  # Zig's form of the same
     if kind := re.search(r"AddressSanitizer: ([\w-]+)", report):
         return kind[1] + _place(report)
     ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"

@@ -13,7 +13,7 @@ from typing import Any
 
 from puffer_train.backend import cpu
 from puffer_train.backend.cache import cached
-from puffer_train.backend.cxx import cxx_command
+from puffer_train.backend.cxx import cxx_command, expected_wait
 from puffer_train.core import paths
 from puffer_train.core.errors import UsageError, did_you_mean
 from puffer_train.core.notes import note
@@ -106,7 +106,7 @@ def _compiled(header: Path) -> GameLibrary:
             file = Path(folder, f"{key}.so")
 
             def compile_game() -> bytes:
-                note(f"compiling {header.name}")
+                note(f"compiling {header.name}{expected_wait()}")
                 compiler_output(header, *_LIBRARY, str(source), str(guard), "-o", str(file))
                 return file.read_bytes()
 

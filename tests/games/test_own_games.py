@@ -83,13 +83,6 @@ def test_a_compile_error_shows_the_users_line(new_game, old, new, message):
         pt.make(new_game)
 
 
-def test_without_a_compiler_it_says_what_to_install(new_game, monkeypatch):
-    monkeypatch.setenv("PATH", "")
-    monkeypatch.delenv("CXX", raising=False)
-    with pytest.raises(UsageError, match="apt install g"):
-        pt.make(new_game)
-
-
 @pytest.mark.parametrize(
     ("game", "fault", "problem"),
     [
