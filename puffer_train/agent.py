@@ -1,27 +1,80 @@
 """A trained policy on its own: raw observations in, the environment's own actions out."""
 
-from typing import Any
+import threading
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from puffer_train.backend.buffers import Observed
+from puffer_train.backend import arrays, cpu
+from puffer_train.backend.buffers import Decision, HiddenState, Observed
 from puffer_train.backend.devices import own_defaults
 from puffer_train.config import Config
+from puffer_train.core import lazy_torch
+from puffer_train.core.device import CPU
 from puffer_train.core.errors import UsageError
-from puffer_train.core.spaces import SpaceError, Spaces
-from puffer_train.ops import reference
-from puffer_train.policy import Code, Policy
+from puffer_train.core.spaces import ObservedArrays, SpaceError, Spaces
+from puffer_train.engines import fused_cpu
+from puffer_train.engines.base import Engine, RngKey
+from puffer_train.policy import Code
+from puffer_train.policy.weights import Weights
 from puffer_train.runs.saved import RunPath, TrainedPolicy, open_run
+
+if TYPE_CHECKING:
+    from puffer_train.policy.module import Policy
+
+
+class StateArray(np.ndarray):
+    """A hidden state in a program without torch. Asked for a tensor's method, it imports torch."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(arrays.tensor(np.asarray(self)), name)
+
+
+class _OneAgent:
+    """An engine, with the rows in which it finds and leaves one agent's step."""
+
+    def __init__(self, weights: Weights, rng: RngKey) -> None:
+        self.weights, self.by_module = weights, weights.has_module
+        engine: Engine
+        if self.by_module or cpu.unavailable() or fused_cpu.unsupported(weights):
+            from puffer_train.engines.torch_engine import TorchEngine
+
+            engine, self.by_module = TorchEngine("reference", weights, None), True
+            weights.module.eval()
+        else:
+            engine = fused_cpu.FusedCpuEngine(weights, None)
+        self.engine, self.initial = engine.name, weights.initial_state(1)
+        self.observed = Observed.allocate(weights.layout, (1,), CPU)
+        self.hidden = HiddenState(self.initial.copy(), np.zeros(1, bool))
+        self.decision = Decision.of_sizes(weights.layout.sizes(), CPU, (1,))
+        self.act = engine.prepared_act(self.observed, self.hidden, rng, self.decision)
+
+
+_ACTING = threading.RLock()  # an agent's rows serve one call at a time
 
 
 class Agent(TrainedPolicy):
-    """Acts in plain PyTorch on the CPU. `seed` keys its sampled actions."""
+    """Acts on the CPU. `seed` keys its sampled actions."""
 
-    def __init__(self, policy: Policy, spaces: Spaces, config: Config, seed: int = 0) -> None:
-        super().__init__(policy.eval(), spaces, config)
-        self._seed, self._step = seed, torch.zeros(1, dtype=torch.int64, device="cpu")
+    def __init__(
+        self, policy: "Policy | Weights", spaces: Spaces, config: Config, seed: int = 0
+    ) -> None:
+        weights = policy if isinstance(policy, Weights) else Weights.of(policy, spaces)
+        super().__init__(weights, spaces, config)
+        if weights.has_module:
+            weights.module.eval()
+        self._rng = RngKey(seed, np.zeros(1, np.int64))
+        self._prepared: _OneAgent | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_prepared": None}
+
+    @property
+    def engine(self) -> str:
+        """`fused`, or `reference` if that cannot run the policy, or once `policy` has been used."""
+        return self._one().engine
 
     @property
     def observation_space(self) -> Any:
@@ -31,32 +84,27 @@ class Agent(TrainedPolicy):
     def action_space(self) -> Any:
         return self.spaces.action_space
 
-    @torch.no_grad()
-    @own_defaults()
     def act(
         self, observation: Any, state: Any = None, *, greedy: bool = False, mask: Any = None
-    ) -> tuple[Any, Tensor]:
+    ) -> tuple[Any, Any]:
         """One agent's action and its next state. `state` is None when an episode begins."""
-        observed = self._encode(observation, mask)
-        head, state = self.policy.step(observed, self._checked(state))
-        layout = self.spaces.layout
-        row, unused = torch.empty(1, layout.action_size), torch.empty(2, 1)
-        reference.sample_actions(
-            head,
-            torch.zeros(1),
-            row,
-            unused[0],
-            unused[1],
-            self._seed,
-            self._step,
-            heads=layout.heads,
-            log_std=self.policy.log_std,
-            masks=observed.masks,
-            greedy=greedy,
-        )
-        return self.spaces.decode(row[0].numpy()), state
+        rows = self._encode(observation, mask)
+        with _ACTING, own_defaults():
+            one, self._rng.greedy = self._one(), bool(greedy)
+            one.observed.features[0], one.observed.pixels[0], one.observed.masks[0] = rows
+            one.hidden.state[:] = one.initial if state is None else _checked(state, one.initial)
+            one.act()
+            action, state = one.decision.actions[0].copy(), one.hidden.state.copy()
+        state = arrays.tensor(state) if lazy_torch.loaded() else state.view(StateArray)
+        return self.spaces.decode(action), state
 
-    def _encode(self, observation: Any, mask: Any) -> Observed:
+    def _one(self) -> _OneAgent:
+        one, weights = self._prepared, self.weights
+        if one is None or one.weights is not weights or one.by_module != weights.has_module:
+            one = self._prepared = _OneAgent(weights, self._rng)
+        return one
+
+    def _encode(self, observation: Any, mask: Any) -> ObservedArrays:
         try:
             rows = self.spaces.encode(observation, mask)
         except SpaceError as error:
@@ -66,27 +114,25 @@ class Agent(TrainedPolicy):
         ends = np.cumsum(self.spaces.layout.heads)[:-1]
         if rows.masks.size and not all(part.any() for part in np.split(rows.masks, ends)):
             raise UsageError("The agent cannot act: the mask leaves no legal action.")
-        return Observed(*(torch.from_numpy(row)[None] for row in rows))
+        return rows
 
-    def _checked(self, state: Any) -> Tensor:
-        initial = self.policy.initial_state(1)
-        if state is None:
-            return initial
-        advice = "Pass the second value that `act` returned, or None when an episode begins."
-        try:
-            given = torch.as_tensor(state, dtype=initial.dtype)
-        except (TypeError, ValueError, RuntimeError):
-            raise UsageError(f"The state is no array of numbers. {advice}") from None
-        if given.numel() != initial.numel():
-            raise UsageError(
-                f"The state has {given.numel()} numbers, not {initial.numel()}. {advice}"
-            )
-        return given.reshape(initial.shape).clone()
+
+def _checked(state: Any, initial: np.ndarray) -> np.ndarray:
+    advice = "Pass the second value that `act` returned, or None when an episode begins."
+    torch = lazy_torch.loaded()
+    try:
+        given = arrays.on_host(state.float()) if torch and torch.is_tensor(state) else state
+        given = np.asarray(given).astype(initial.dtype, casting="same_kind", copy=False)
+    except (TypeError, ValueError, RuntimeError):
+        raise UsageError(f"The state is no array of numbers. {advice}") from None
+    if given.size != initial.size:
+        raise UsageError(f"The state has {given.size} numbers, not {initial.size}. {advice}")
+    return given.reshape(initial.shape)
 
 
 def load_agent(run: RunPath, *, encoder: Code = None, policy: Code = None, seed: int = 0) -> Agent:
     """From a run folder or a checkpoint file. It needs no environment, compiler or GPU."""
     trained = open_run(run).load_policy(encoder, policy)
-    agent = Agent(trained.policy, trained.spaces, trained.config, seed)
+    agent = Agent(trained.weights, trained.spaces, trained.config, seed)
     agent.config_file = trained.config_file
     return agent

@@ -1,19 +1,20 @@
 """A run, from its config to its last checkpoint. `Trainer._loop` is where training happens."""
 
 import contextlib
-import copy
 import math
 import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from puffer_train.agent import Agent
 from puffer_train.backend import cpu, memory
 from puffer_train.backend.clock import Clock, PhaseTimer, startup_origin
 from puffer_train.backend.devices import choose_device, selected
 from puffer_train.config import Config
+from puffer_train.core.device import CPU
 from puffer_train.core.errors import PufferError, RunError, UsageError
 from puffer_train.core.hooks import Hook, Report, RunState
 from puffer_train.core.notes import note
@@ -34,6 +35,11 @@ from puffer_train.runs.recorder import Recorder
 from puffer_train.runs.resume import Resumption, plan_resume, restore
 from puffer_train.runs.saved import RunPath, open_run
 from puffer_train.runs.signals import Abandoned, Interruptions, pass_on
+
+if TYPE_CHECKING:
+    import torch
+
+    from puffer_train.policy.module import Policy
 
 
 class Trainer:
@@ -72,7 +78,7 @@ class Trainer:
                 "[base], or in Python pass env=."
             )
         device = choose_device(config.base.device, ranks.local_rank, native_game=is_native(source))
-        self.device, config = device, config.for_device(device)
+        self._device, config = device, config.for_device(device)
         initial = None if init is None else ranks.by_first(lambda: open_run(init))
         if initial:
             config = initial.lend_policy_shape(config, device)
@@ -80,7 +86,7 @@ class Trainer:
         cpu.set_threads(config.vec.num_threads)
         with self._working(UsageError), contextlib.ExitStack() as on_failure:
             parts = assemble(in_force, source, encoder, policy, device, ranks, initial, plan.saved)
-            self._parts, self.policy = parts, parts.policy
+            self._parts = parts
             self._close_parts = weakref.finalize(self, parts.close)
             on_failure.callback(self._close_parts)
             self._run = RunState(parts.learner.plan.steps, parts.learner.total_iterations)
@@ -93,7 +99,7 @@ class Trainer:
                 self._timer.go_on_from(self._run.latest)
             if run_folder:
                 self._recorder.open(home, plan, initial)
-            parts.tensors.lend()
+            parts.lend_policy()
             on_failure.pop_all()
         self._startup_seconds: float | None = None
         self._under_way = self._failed = False
@@ -101,7 +107,7 @@ class Trainer:
     def _add_hooks(self, reporters: Sequence[Reporter], saves: bool) -> None:
         parts, ranks, clock = self._parts, self._ranks, self._clock
         self._timer = PhaseTimer(
-            self.device, parts.learner.graph.enabled and parts.environment.native
+            self._device, parts.learner.graph.enabled and parts.environment.native
         )
         self._interruptions = Interruptions(parts, ranks, clock)
         self._metrics = MetricsReader(parts.learner, clock, self._timer)
@@ -185,7 +191,7 @@ class Trainer:
                     self._sync()
                 if run.finished or run.stopped_by:
                     self._finish()
-                self._parts.tensors.lend()
+                self._parts.lend_policy()
             except BaseException as error:
                 self._fail(error)
                 raise
@@ -205,7 +211,7 @@ class Trainer:
 
     def _take_up_policy(self) -> None:
         self._parts.take_up_policy()
-        if self._parts.tensors.were_edited():
+        if self._parts.policy_was_edited():
             self._recorder.weights_edited()
 
     def _finish(self) -> None:
@@ -258,6 +264,18 @@ class Trainer:
         """The settings in force."""
         return self._recorder.config
 
+    @cached_property
+    def policy(self) -> "Policy":
+        """The live torch module. Asking for it imports torch."""
+        return self._parts.policy
+
+    @property
+    def device(self) -> "torch.device":
+        """Asking for it imports torch. `summary().device` is its name."""
+        import torch
+
+        return torch.device(self._device)
+
     @property
     def step(self) -> int:
         return self._run.step
@@ -280,7 +298,7 @@ class Trainer:
             "sps": run.step / seconds if seconds else None,
             "episode_return": run.latest.get("episode_return"),
             "engine": self._parts.engine.name,
-            "device": str(self.device),
+            "device": str(self._device),
             "run_dir": self.run_dir and str(self.run_dir),
             "checkpoint": checkpoint and str(checkpoint),
             "stopped_by": run.stopped_by and run.stopped_by.name,
@@ -293,7 +311,7 @@ class Trainer:
         self._check_usable()
         environment, learner = self._parts.environment, self._parts.learner
         name, config = checked_change(self.config, key, value)
-        with selected(self.device):
+        with selected(self._device):
             if name.startswith("env."):
                 environment.set_parameter(name.removeprefix("env."), config[name])
             else:
@@ -310,7 +328,8 @@ class Trainer:
 
     def agent(self) -> Agent:
         """A copy of the policy as it is now."""
-        return Agent(copy.deepcopy(self.policy).cpu(), self._parts.environment.spaces, self.config)
+        weights = self._parts.weights
+        return Agent(weights.copy_to(CPU), weights.spaces, self.config)
 
     def save(self) -> Path:
         """Write a checkpoint, which `keep_checkpoints` never deletes."""
@@ -319,7 +338,7 @@ class Trainer:
             raise UsageError("This Trainer has run_folder=False, so it has nowhere to save.")
         with self._working(RunError):
             self._take_up_policy()
-            self._parts.tensors.lend()
+            self._parts.lend_policy()
             return self._recorder.save(kept=True)
 
     def close(self) -> None:
@@ -346,10 +365,10 @@ class Trainer:
         return RunInfo(
             env_name=environment.name,
             engine=self._parts.engine.name,
-            device=str(self.device),
+            device=str(self._device),
             total_steps=self._run.total_iterations * self._run.steps_per_iteration,
             first_step=self.step,
-            parameters=sum(weight.numel() for weight in self.policy.parameters()),
+            parameters=self._parts.weights.count,
             agents=environment.num_agents * self._ranks.size,
             run_dir=self.run_dir,
             config=storable(self.config.to_flat()),
@@ -364,5 +383,9 @@ class Trainer:
 
     @contextlib.contextmanager
     def _working(self, failure: type[PufferError]) -> Iterator[None]:
-        with selected(self.device), self._ranks.together(), memory.explained(self.device, failure):
+        with (
+            selected(self._device),
+            self._ranks.together(),
+            memory.explained(self._device, failure),
+        ):
             yield

@@ -1,4 +1,4 @@
-// One iteration's row of the metrics ring (metrics.py). Block (share, column) sums its share of one
+// One iteration's row of the metrics ring (ring.py). Block (share, column) sums its share of one
 // column, and the host adds the shares up, so that no block waits for another.
 //
 // Example constants: PT_THREADS=256
@@ -29,9 +29,10 @@ PT_INLINE double sum_of_share(i64 count, Read read) {
 extern "C" __global__ void record_metrics(double* ring, i64 ring_size, const i64* iteration,
                                           const float* statistics, i64 statistics_count,
                                           const float* rate, const float* reward_scale,
-                                          const float* rewards, const float* values,
-                                          const bool* valid, i64 rows, double* totals, i64 agents) {
-  const i64 column = blockIdx.y, columns = gridDim.y, copied = statistics_count + 2;
+                                          const float* value_offset, const float* rewards,
+                                          const float* values, const bool* valid, i64 rows,
+                                          double* totals, i64 agents) {
+  const i64 column = blockIdx.y, columns = gridDim.y, copied = statistics_count + 3;
   double* row = ring + *iteration % ring_size * (copied + gridDim.x * columns);
   double sum;
   if (column < 2) {
@@ -49,8 +50,8 @@ extern "C" __global__ void record_metrics(double* ring, i64 ring_size, const i64
   }
   if (threadIdx.x == 0) row[copied + blockIdx.x * columns + column] = sum;
   if (blockIdx.x == 0 && column == columns - 1) {
-    for (i64 i = threadIdx.x; i < copied; i += PT_THREADS) {
-      row[i] = i < statistics_count ? statistics[i] : i == statistics_count ? *rate : *reward_scale;
-    }
+    for (i64 i = threadIdx.x; i < statistics_count; i += PT_THREADS) row[i] = statistics[i];
+    if (threadIdx.x == 0)
+      row[copied - 3] = *rate, row[copied - 2] = *reward_scale, row[copied - 1] = *value_offset;
   }
 }

@@ -1,10 +1,10 @@
 // The running statistics of observations, returns and advantages, in float64 and a fixed order.
-// policy/scaling.py, reward_scaling.py and learner.py define them.
+// puffer_train/learn/ defines them, in observation_scaling.py, reward_scaling.py and targets.py.
 #include "cuda/operators.h"
 
 using namespace pt;
 
-constexpr int kThreads = 256;  // as in cuda_statistics.py
+constexpr int kThreads = 256;  // as in learn/moments.py
 constexpr int kBelow = 0, kInside = 1, kAbove = 2;
 
 // A count, a sum and a sum of squares. In memory they are `columns` apart.
@@ -139,18 +139,47 @@ extern "C" __global__ void update_features(const double* own, const double* zone
   scale[column] = adapts[column] && deviation > 0.0 ? float(1.0 / deviation) : 1.0f;
 }
 
+// A block takes some rows. Magnitudes are compared as integers, which keeps a NaN.
+extern "C" __global__ void __launch_bounds__(kThreads)
+    largest_magnitudes(const float* x, i64 rows, i64 columns, i64 lanes, u32* largest) {
+  const int teams = kThreads / int(lanes);
+  const i64 column = smaller(blockIdx.x * lanes + threadIdx.x % int(lanes), columns - 1);
+  u32 found = 0;
+#pragma unroll 8
+  for (i64 row = blockIdx.y * teams + threadIdx.x / int(lanes); row < rows;
+       row += i64(gridDim.y) * teams) {
+    const u32 bits = float_bits(x[row * columns + column]) & 0x7FFFFFFFu;
+    found = bits > found ? bits : found;
+  }
+  if (found > largest[column]) atomicMax(largest + column, found);
+}
+
+// Leaves `magnitudes` zero.
+extern "C" __global__ void update_range(float* magnitudes, i64 columns, const bool* adapts,
+                                        float* largest, float* scale) {
+  const i64 column = thread_in_grid();
+  if (column >= columns) return;
+  const float seen = adapts[column] ? magnitudes[column] : 0.0f;
+  if (!(seen <= largest[column])) largest[column] = seen;
+  const float inverse = 1.0f / largest[column];
+  scale[column] = inverse < infinity() ? inverse : 1.0f;
+  magnitudes[column] = 0.0f;
+}
+
 // A thread takes an agent.
 extern "C" __global__ void discount_past(const float* __restrict__ rewards,
                                          const bool* __restrict__ resets, i64 agents, i64 steps,
-                                         const float* gamma, float* running,
+                                         const float* gamma, const double* moments,
+                                         const double* first_limit, float* running,
                                          float* __restrict__ returns) {
   const i64 agent = thread_in_grid();
   if (agent >= agents) return;
-  const float discount = *gamma;
+  const double squares = Moments::at(moments, 1).squares;
+  const float discount = *gamma, limit = float(squares > 0.0 ? sqrt(squares) : *first_limit);
   float sum = running[agent];
 #pragma unroll 16
   for (i64 i = agent * steps; i < (agent + 1) * steps; ++i) {
-    returns[i] = sum = rewards[i] + (resets[i] ? 0.0f : discount) * sum;
+    returns[i] = sum = clamped(rewards[i], -limit, limit) + (resets[i] ? 0.0f : discount) * sum;
   }
   running[agent] = sum;
 }

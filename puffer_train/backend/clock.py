@@ -1,6 +1,7 @@
 """The times that a run reports, measured without making the host wait for a GPU."""
 
 import contextlib
+import ctypes
 import itertools
 import os
 import time
@@ -9,12 +10,37 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import psutil
-import torch
+from puffer_train.backend import devices, driver
+from puffer_train.core import lazy_torch
+from puffer_train.core.device import Device
 
 _runs_begun = itertools.count()
 
-Mark = float | torch.cuda.Event
+
+class _Event:
+    """A place in a GPU's queue, which the GPU dates when it comes to it."""
+
+    def __init__(self, device: Device) -> None:
+        self._by_torch = None
+        if not devices.by_driver(device):
+            self._by_torch = lazy_torch.loaded().cuda.Event(enable_timing=True)
+            self._by_torch.record()
+            return
+        with driver.entered(device.index) as stream:
+            self._handle = driver.result("cuEventCreate", 0)
+            driver.release_with(self, "cuEventDestroy_v2", self._handle, device.index)
+            driver.call("cuEventRecord", self._handle, stream)
+
+    def __sub__(self, earlier: "_Event") -> float:
+        """In seconds, once both have been passed."""
+        if earlier._by_torch:
+            return float(earlier._by_torch.elapsed_time(self._by_torch)) / 1000
+        between = ctypes.c_float()
+        driver.call("cuEventElapsedTime", ctypes.byref(between), earlier._handle, self._handle)
+        return between.value / 1000
+
+
+Mark = Any  # a time on the host, or an event: subtracting one from another gives seconds
 
 
 def startup_origin() -> float:
@@ -28,13 +54,15 @@ def _process_age() -> float:
         ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
         return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
     except (OSError, AttributeError):
+        import psutil
+
         return time.time() - psutil.Process().create_time()
 
 
 class Clock:
     """Wall time spent training. A mark dates queued GPU work without waiting for it."""
 
-    def __init__(self, device: torch.device, seconds: float = 0.0) -> None:
+    def __init__(self, device: Device, seconds: float = 0.0) -> None:
         self.seconds = seconds  # at the latest `settle`
         self.queues = device.type == "cuda"
         self._device = device
@@ -46,29 +74,17 @@ class Clock:
         self._origin = time.perf_counter() - self.seconds
 
     def mark(self) -> Mark:
-        if not self.queues:
-            return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._device))
-        return event
+        return _Event(self._device) if self.queues else time.perf_counter()
 
     def settle(self, marks: list[Mark]) -> list[float]:
         """Wait for the device, and give the seconds at which it passed each mark."""
         last = self.mark()
         self.wait()
         self.seconds = time.perf_counter() - self._origin
-        return [self.seconds - _between(mark, last) for mark in marks]
+        return [self.seconds - (last - mark) for mark in marks]
 
     def wait(self) -> None:
-        if self.queues:
-            torch.cuda.synchronize(self._device)
-
-
-def _between(earlier: Mark, later: Mark) -> float:
-    if isinstance(earlier, float) and isinstance(later, float):
-        return later - earlier
-    assert isinstance(earlier, torch.cuda.Event) and isinstance(later, torch.cuda.Event)
-    return float(earlier.elapsed_time(later)) / 1000
+        devices.synchronize(self._device)
 
 
 _SAMPLE_EVERY = 16  # iterations: an event between two graphs costs a GPU a few microseconds
@@ -77,11 +93,11 @@ _SAMPLE_EVERY = 16  # iterations: an event between two graphs costs a GPU a few 
 class PhaseTimer:
     """Where the time goes."""
 
-    def __init__(self, device: torch.device, queued: bool) -> None:
+    def __init__(self, device: Device, queued: bool) -> None:
         """`queued` says that the phases only queue work on a GPU."""
         self.seconds: dict[str, float] = {}
         self._device, self._queued = device, queued
-        self._samples: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {}
+        self._samples: dict[str, list[tuple[_Event, _Event]]] = {}
         self._calls = Counter[str]()  # since the last `settle`
 
     def go_on_from(self, report: Mapping[str, Any]) -> None:
@@ -92,30 +108,23 @@ class PhaseTimer:
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
         if self._queued:
-            start = None if self._calls[name] % _SAMPLE_EVERY else _now()
+            start = None if self._calls[name] % _SAMPLE_EVERY else _Event(self._device)
             yield
             self._calls[name] += 1
             if start is not None:
-                self._samples.setdefault(name, []).append((start, _now()))
+                self._samples.setdefault(name, []).append((start, _Event(self._device)))
         else:
             began = time.perf_counter()
             yield
-            if self._device.type == "cuda":
-                torch.cuda.synchronize(self._device)
+            devices.synchronize(self._device)
             self._add(name, time.perf_counter() - began)
 
     def settle(self) -> None:
         """Bring `seconds` up to date, once the device has caught up."""
         for name, samples in self._samples.items():
-            mean = sum(start.elapsed_time(end) for start, end in samples) / 1e3 / len(samples)
+            mean = sum(end - start for start, end in samples) / len(samples)
             self._add(name, mean * self._calls[name])
         self._samples, self._calls = {}, Counter()
 
     def _add(self, name: str, seconds: float) -> None:
         self.seconds[name] = self.seconds.get(name, 0.0) + seconds
-
-
-def _now() -> torch.cuda.Event:
-    event = torch.cuda.Event(enable_timing=True)
-    event.record()
-    return event

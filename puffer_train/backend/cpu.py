@@ -6,7 +6,6 @@ checks what it points to: that is the caller's job. This module does not import 
 
 import importlib
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from puffer_train.backend.quotas import usable_cores
+from puffer_train.core import lazy_torch
 from puffer_train.core.errors import UsageError
 
 Kernel = Callable[..., Any]
@@ -24,6 +24,7 @@ Kernel = Callable[..., Any]
 ISAS = ("baseline", "avx2", "avx512")
 
 _forced_isa: str | None = None
+_asked_threads = 0
 
 
 @cache
@@ -121,7 +122,7 @@ def kernel(name: str, instruction_set: str | None = None) -> Kernel:
 
     Once torch is loaded, it runs on torch's threads.
     """
-    torch = sys.modules.get("torch")
+    torch = lazy_torch.loaded()
     if torch is not None and not _threads.apart:
         if (count := torch.get_num_threads()) != _threads.count or not _threads.shared:
             _threads.give(count, shared=True)
@@ -132,12 +133,29 @@ def kernel(name: str, instruction_set: str | None = None) -> Kernel:
 
 def set_threads(count: int | None) -> int:
     """Give torch and the kernels this many threads, or `default_threads()`. Returns the count."""
-    count = count or default_threads()
-    if (torch := sys.modules.get("torch")) is not None:
-        torch.set_num_threads(count)
-    elif unavailable() is None:
+    global _asked_threads
+    _asked_threads = count = count or default_threads()
+    lazy_torch.when_imported(_tell_torch)
+    if not lazy_torch.loaded() and unavailable() is None:
         _threads.give(count, shared=False)
     return count
+
+
+def _tell_torch() -> None:
+    lazy_torch.loaded().set_num_threads(_asked_threads)
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    torch = lazy_torch.loaded()
+    before = torch.get_num_threads() if torch else _asked_threads or default_threads()
+    try:
+        if before != 1:
+            set_threads(1)
+        yield
+    finally:
+        if before != 1:
+            set_threads(before)
 
 
 @contextmanager

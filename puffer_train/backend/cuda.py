@@ -1,44 +1,43 @@
-"""Loads CUDA kernels and launches them on torch's current stream."""
+"""Compiles CUDA kernels side by side, loads them, and launches them on the current stream."""
 
 import contextlib
 import ctypes
 import functools
+import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from puffer_train.backend import nvrtc
+from puffer_train.backend import driver, nvrtc
+from puffer_train.backend.driver import Card as Card
+from puffer_train.backend.quotas import usable_cores
+from puffer_train.core import lazy_torch, paths
+from puffer_train.core.device import Device
 from puffer_train.core.errors import RunError, UsageError
 
 OLDEST_ARCHITECTURE = 80
+WARP = 32
 _PLAIN_SHARED_BYTES = 48 * 1024  # a kernel must ask for more than this
+_MOST_SHARED_BYTES = 8  # of CUfunction_attribute
 Shape = int | Sequence[int]
+AnyDevice = Any  # a Device, or torch's own
 
 
-@dataclass(frozen=True)
-class Card:
-    """What kernels are sized by."""
-
-    architecture: int  # 90 for compute capability 9.0
-    multiprocessors: int
-    shared_bytes: int  # the most that one block can have
+def card(device: AnyDevice) -> Card:
+    return driver.card(_index(device))
 
 
-@functools.cache
-def card(device: torch.device) -> Card:
-    found: Any = torch.cuda.get_device_properties(device)
-    architecture = 10 * found.major + found.minor
-    return Card(architecture, found.multi_processor_count, found.shared_memory_per_block_optin)
+def _index(device: AnyDevice) -> int:
+    return int(lazy_torch.loaded().cuda.current_device() if device.index is None else device.index)
 
 
-def unavailable(device: torch.device) -> str | None:
+def unavailable(device: AnyDevice) -> str | None:
     """Why the CUDA kernels cannot run on this device, if they cannot."""
     if device.type != "cuda":
         return f"there are no GPU kernels for {device.type}"
-    if torch.version.hip:
+    if lazy_torch.build().hip:
         return "the kernels need an NVIDIA GPU, and this is a ROCm build of PyTorch"
     if (architecture := card(device).architecture) < OLDEST_ARCHITECTURE:
         return (
@@ -47,9 +46,36 @@ def unavailable(device: torch.device) -> str | None:
         )
     if reason := nvrtc.unavailable():
         # The bindings look for the NVRTC of their own major version, and torch brings its own.
-        major = (torch.version.cuda or "13").split(".")[0]
+        major = (lazy_torch.build().cuda or "13").split(".")[0]
         return f"{reason}; `pip install 'cuda-bindings=={major}.*'` mends that"
     return None
+
+
+def serves(device: Device) -> bool:
+    """Whether the trainer's own arithmetic runs as kernels there. Else its definition does."""
+    return unavailable(device) is None
+
+
+class _Rehearsal(threading.local):
+    under_way = False
+
+
+_rehearsal = _Rehearsal()
+
+
+@contextlib.contextmanager
+def rehearsal() -> Iterator[None]:
+    """Within it a launch only sets its kernel compiling, so that several compile at once."""
+    before, _rehearsal.under_way = _rehearsal.under_way, True
+    try:
+        yield
+    finally:
+        _rehearsal.under_way = before
+
+
+@functools.cache
+def _compilers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(max(1, usable_cores()), "puffer-nvrtc")
 
 
 class Module:
@@ -57,19 +83,20 @@ class Module:
 
     def __init__(self, source: nvrtc.Source) -> None:
         self.source = source
-        self._loaded: dict[int, Any] = {}
-        self._functions: dict[tuple[int, str], Any] = {}
+        self._compiling: dict[int, Future[bytes]] = {}
+        self._loaded: dict[int, int] = {}
+        self._functions: dict[tuple[int, str], int] = {}
 
     def launch(
         self,
         name: str,
-        device: torch.device,
+        device: AnyDevice,
         grid: Shape,
         block: Shape,
         *arguments: object,
         shared_bytes: int = 0,
     ) -> None:
-        """Pass a tensor as a pointer, None as null, an int as i64 and a float as float.
+        """Pass an array as a pointer, None as null, an int as i64 and a float as float.
 
         Bytes and ctypes objects go by value. An empty grid launches nothing.
         """
@@ -80,32 +107,51 @@ class Module:
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         self._launch(name, device, sizes, shared_bytes, ctypes.addressof(pointers))
 
+    def launch_over(self, count: int, name: str, device: AnyDevice, *arguments: object) -> None:
+        """With at least `count` threads, in whole warps."""
+        block = min(-(-count // WARP), 4) * WARP
+        self.launch(name, device, count and -(-count // block), block, *arguments)
+
     def _launch(
-        self, name: str, device: torch.device, sizes: Sequence[int], shared: int, arguments: int
+        self, name: str, device: AnyDevice, sizes: Sequence[int], shared: int, arguments: int
     ) -> None:
         if not self._loaded and (reason := unavailable(device)):
             raise UsageError(f"{self.source.file} cannot run, as {reason}. Use --device cpu.")
-        driver = _driver()
-        index = torch.cuda.current_device() if device.index is None else device.index
-        stream = torch.cuda.current_stream(index).cuda_stream
-        with _context(index):
+        index = _index(device)
+        if index not in self._loaded and index not in self._compiling:
+            architecture = card(device).architecture
+            self._compiling[index] = _compilers().submit(nvrtc.compiled, self.source, architecture)
+        if _rehearsal.under_way:
+            return
+        with driver.entered(index) as stream:
             function = self._function(name, index)
             if shared > _PLAIN_SHARED_BYTES // 2:  # its static shared memory counts too
-                limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                _checked(driver.cuFuncSetAttribute(function, limit, shared), f"sizing {name}")
-            launched = driver.cuLaunchKernel(function, *sizes, shared, stream, arguments, 0)
-            _checked(launched, f"launching {name}")
+                limit = (_MOST_SHARED_BYTES, shared)
+                driver.call("cuFuncSetAttribute", function, *limit, doing=f"sizing {name}")
+            launch = (function, *sizes, shared, stream, arguments, 0)
+            driver.call("cuLaunchKernel", *launch, doing=f"launching {name}")
 
-    def _function(self, name: str, index: int) -> Any:
+    def _function(self, name: str, index: int) -> int:
+        if index not in self._loaded:
+            self._loaded[index] = self._load(self._compiling.pop(index).result())
         if (index, name) not in self._functions:
-            driver = _driver()
-            if index not in self._loaded:
-                code = nvrtc.compiled(self.source, card(torch.device("cuda", index)).architecture)
-                loaded = driver.cuModuleLoadData(code)
-                self._loaded[index] = _checked(loaded, f"loading {self.source.file}")
-            found = driver.cuModuleGetFunction(self._loaded[index], name.encode())
-            self._functions[index, name] = _checked(found, f"finding {name}")
+            wanted = (self._loaded[index], name.encode())
+            found = driver.result("cuModuleGetFunction", *wanted, doing=f"finding {name}")
+            self._functions[index, name] = found
         return self._functions[index, name]
+
+    def _load(self, code: bytes) -> int:
+        try:
+            return driver.result("cuModuleLoadData", code, doing=f"loading {self.source.file}")
+        except driver.CudaError as error:
+            if not any(word in error.name for word in ("IMAGE", "PTX", "BINARY")):
+                raise
+            raise RunError(
+                "{} The driver, which runs CUDA {}.{}, may be older than NVRTC: update it. ".format(
+                    error, *driver.version()
+                )
+                + f"If NVRTC has been replaced since, delete {paths.cache_dir()}."
+            ) from None
 
 
 def module(file: str, **constants: object) -> Module:
@@ -120,44 +166,15 @@ def _three(shape: Shape) -> tuple[int, ...]:
     return (shape, 1, 1) if isinstance(shape, int) else (*shape, 1, 1)[:3]
 
 
-def _by_value(argument: object) -> Any:
+def _by_value(argument: Any) -> Any:
     if argument is None:
         return ctypes.c_void_p()
-    if isinstance(argument, Tensor):
-        return ctypes.c_void_p(argument.data_ptr())
     if isinstance(argument, int):
         return ctypes.c_int64(argument)
     if isinstance(argument, float):
         return ctypes.c_float(argument)
     if isinstance(argument, bytes | bytearray):
         return (ctypes.c_char * len(argument)).from_buffer_copy(argument)
-    return argument
-
-
-@contextlib.contextmanager
-def _context(index: int) -> Iterator[None]:
-    # Another device may be current, or none at all on one of autograd's threads.
-    _checked(_driver().cuCtxPushCurrent(_primary_context(index)), "entering the device")
-    try:
-        yield
-    finally:
-        _driver().cuCtxPopCurrent()
-
-
-@functools.cache
-def _primary_context(index: int) -> Any:
-    handle = _checked(_driver().cuDeviceGet(index), "finding the device")
-    return _checked(_driver().cuDevicePrimaryCtxRetain(handle), "opening the device")
-
-
-@functools.cache
-def _driver() -> Any:
-    from cuda.bindings import driver
-
-    return driver
-
-
-def _checked(result: tuple[Any, ...], doing: str) -> Any:
-    if int(result[0]):
-        raise RunError(f"CUDA failed while {doing}: {result[0].name}.")
-    return result[-1]
+    if isinstance(argument, np.ndarray):  # under an emulator
+        return ctypes.c_void_p(argument.ctypes.data)
+    return ctypes.c_void_p(argument.data_ptr()) if hasattr(argument, "data_ptr") else argument

@@ -1,45 +1,84 @@
 """Turns a function's GPU work into a CUDA graph."""
 
 import contextlib
+import ctypes
 import functools
 import gc
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
-import torch
-from torch import Tensor
+from puffer_train.backend import arrays, driver
+from puffer_train.backend.arrays import Array
+from puffer_train.core.device import Device
+
+_NON_BLOCKING = _THREAD_LOCAL = 1  # of CUstream_flags and CUstreamCaptureMode
 
 
 class Replayed:
     """Runs one function again and again: if `enabled`, as a graph once it has run."""
 
-    def __init__(self, enabled: bool) -> None:
-        self.enabled = enabled
+    def __init__(self, device: Device, capturable: bool, *, uses_torch: bool) -> None:
+        self.enabled = capturable and device.type == "cuda"
+        self._device, self._uses_torch = device, uses_torch
         self._replay: Callable[[], None] | None = None
 
     def run(self, function: Callable[[], object]) -> None:
         (self._replay or function)()
         if self.enabled and self._replay is None:
-            self._replay = capture(function)
+            self._replay = self._captured(function, warm=True)
 
     def capture(self, function: Callable[[], object]) -> None:
         """Pay for the first run now. The caller puts back what two runs change."""
         if self.enabled:
-            self._replay = capture(function, [])
+            self._replay = self._captured(function, warm=False)
             self._replay()  # the first replay uploads it
 
     def forget(self) -> None:
         self._replay = None
 
+    def _captured(self, function: Callable[[], object], warm: bool) -> Callable[[], None]:
+        if self._uses_torch:
+            return capture(function, None if warm else [])
+        if not warm:
+            function()
+        return _Graph(function, self._device)
+
+
+class _Graph:
+    """Of a function that has run before, and now only launches kernels, copies and fills."""
+
+    def __init__(self, function: Callable[[], object], device: Device) -> None:
+        self._index, graph = device.index, ctypes.c_uint64()
+        with driver.entered(self._index), _no_garbage_collection():
+            stream = driver.result("cuStreamCreate", _NON_BLOCKING)
+            driver.call("cuStreamBeginCapture_v2", stream, _THREAD_LOCAL)
+            driver.capturing.stream = stream
+            try:
+                function()
+            finally:
+                driver.capturing.stream = 0
+                driver.call("cuStreamEndCapture", stream, ctypes.byref(graph))
+                driver.call("cuStreamDestroy_v2", stream)
+            self._handle = driver.result("cuGraphInstantiateWithFlags", graph, 0)
+            driver.call("cuGraphDestroy", graph)
+        driver.release_with(self, "cuGraphExecDestroy", self._handle, self._index)
+
+    def __call__(self) -> None:
+        with driver.entered(self._index) as stream:
+            driver.call("cuGraphLaunch", self._handle, stream, doing="replaying a graph")
+
 
 def capture(
-    function: Callable[[], object], preserved: Iterable[Tensor] | None = None
+    function: Callable[[], object], preserved: Iterable[Array] | None = None
 ) -> Callable[[], None]:
-    """A callable that repeats `function`'s work on the current device.
+    """A callable that repeats `function`'s work on the current device, torch's own included.
 
     Capturing runs nothing, and `function` must have run before, so that its libraries are set up.
-    Given `preserved`, it is run here once for that, and those tensors are then put back.
+    Given `preserved`, it is run here once for that, and those arrays are then put back.
     """
-    ambient, stream = torch.cuda.current_stream(), _capture_stream(torch.cuda.current_device())
+    import torch
+
+    ambient, stream = torch.cuda.current_stream(), _torch_stream(torch.cuda.current_device())
     graph = torch.cuda.CUDAGraph()
     stream.wait_stream(ambient)
     with torch.cuda.stream(stream):
@@ -59,19 +98,19 @@ def capture(
 
 
 @contextlib.contextmanager
-def preserving(tensors: Iterable[Tensor]) -> Iterator[None]:
-    """Put the tensors' values back afterwards."""
-    saved = [(tensor.detach(), tensor.detach().clone()) for tensor in tensors]
+def preserving(kept: Iterable[Array]) -> Iterator[None]:
+    """Put the arrays' values back afterwards."""
+    saved = [(array, arrays.clone(array)) for array in kept]
     try:
         yield
     finally:
-        for tensor, before in saved:
-            tensor.copy_(before)
+        for array, before in saved:
+            arrays.copy(array, before)
 
 
 @contextlib.contextmanager
 def _no_garbage_collection() -> Iterator[None]:
-    # Destroying an old graph in the middle of a capture spoils the capture.
+    # Freeing memory or an old graph in the middle of a capture spoils the capture.
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -82,6 +121,8 @@ def _no_garbage_collection() -> Iterator[None]:
 
 
 @functools.cache
-def _capture_stream(index: int) -> torch.cuda.Stream:
+def _torch_stream(index: int) -> Any:
+    import torch
+
     # One for good, as cuBLAS keeps a workspace for every stream that it has seen.
     return torch.cuda.Stream(index)

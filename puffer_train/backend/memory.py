@@ -4,10 +4,9 @@ import contextlib
 import warnings
 from collections.abc import Iterator
 
-import psutil
-import torch
-
-from puffer_train.backend import quotas
+from puffer_train.backend import devices, driver, quotas
+from puffer_train.core import lazy_torch
+from puffer_train.core.device import Device
 from puffer_train.core.errors import PufferError
 
 ROLLOUT_KEYS = "vec.total_agents or train.horizon"
@@ -23,13 +22,16 @@ class WontFitError(MemoryError):
         )
 
 
-def require(size: int, device: torch.device, keys: str = ROLLOUT_KEYS) -> None:
+def require(size: int, device: Device, keys: str = ROLLOUT_KEYS) -> None:
     """Call it before a large allocation: a host grants too much, and later kills the process."""
     if size < _WORTH_ASKING:
         return
-    if device.type == "cuda":  # a GPU itself refuses what is not free
-        free: float = torch.cuda.get_device_properties(device).total_memory
-    else:
+    free: float = size
+    if devices.by_driver(device):  # a GPU itself refuses what is not free
+        free = driver.free_and_total_bytes(device.index)[1]
+    elif device.type == "cpu":
+        import psutil
+
         with warnings.catch_warnings(action="ignore"):  # of numbers that some systems lack
             room = quotas.memory_quota() - psutil.Process().memory_info().rss
             free = min(psutil.virtual_memory().available + psutil.swap_memory().free, room)
@@ -37,19 +39,30 @@ def require(size: int, device: torch.device, keys: str = ROLLOUT_KEYS) -> None:
         raise WontFitError(size, max(free, 0), keys)
 
 
+def could_hold(size: int) -> bool:
+    """Whether the host has so much memory at all."""
+    if size < _WORTH_ASKING:
+        return True
+    import psutil
+
+    return bool(size <= psutil.virtual_memory().total)
+
+
 @contextlib.contextmanager
-def explained(device: torch.device, failure: type[PufferError]) -> Iterator[None]:
+def explained(device: Device, failure: type[PufferError]) -> Iterator[None]:
     """Turn an allocation that fails into advice."""
     try:
         yield
     except WontFitError as error:
         raise failure(str(error)) from None
     except (MemoryError, RuntimeError) as error:
-        failed = isinstance(error, MemoryError | torch.OutOfMemoryError)
+        torch = lazy_torch.loaded()
+        failed = isinstance(error, (MemoryError, torch.OutOfMemoryError) if torch else MemoryError)
         if isinstance(error, PufferError) or not (failed or "can't allocate memory" in str(error)):
             raise
         detail = ". ".join(str(error).split(". ")[:2]).rstrip(".") or "an allocation failed"
+        others = ", or see in nvidia-smi what else holds it" if device.type == "cuda" else ""
         raise failure(
             f"The run needs more memory than {device} has free ({detail}). "
-            f"Lower train.minibatch_size, {ROLLOUT_KEYS}."
+            f"Lower train.minibatch_size, {ROLLOUT_KEYS}{others}."
         ) from error

@@ -2,18 +2,22 @@
 
 import functools
 import hashlib
+import importlib.util
+import json
 import re
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from puffer_train.backend.cache import cached
-from puffer_train.core import paths
+from puffer_train.core import lazy_torch, paths
 from puffer_train.core.errors import RunError, UsageError
 
 # Games are plain C++, so a function with no annotation is a device function.
 _OPTIONS = ("--std=c++17", "-default-device")
 _INCLUDE = re.compile(r'^\s*#\s*include\s+(?:"([^"]+)"|(\w+))', re.MULTILINE)
+_LOADING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -57,12 +61,32 @@ def include_folders() -> tuple[Path, ...]:
 
 def compiled(source: Source, architecture: int) -> bytes:
     """What a GPU of an architecture such as 90 can load, from the cache if it is there."""
-    key = source.digest(_target(architecture), _OPTIONS, _checked(_library().nvrtcVersion()))
+    key = source.digest(_target(architecture), _OPTIONS, _facts()["version"])
     return cached(f"{source.file}-{key}", lambda: compile_source(source, architecture)[0])
 
 
 def known_architectures() -> list[int]:
-    return list(*_checked(_library().nvrtcGetSupportedArchs()))
+    return _facts()["architectures"]
+
+
+@functools.cache
+def _facts() -> dict[str, list[int]]:
+    """Kept for each installation: loading NVRTC takes longer than a short run whose kernels are
+    all in the cache."""
+
+    def ask() -> bytes:
+        library = _library()
+        version, known = library.nvrtcVersion(), library.nvrtcGetSupportedArchs()
+        facts = {"version": _checked(version), "architectures": list(*_checked(known))}
+        return json.dumps(facts).encode()
+
+    spec = importlib.util.find_spec("cuda.bindings")
+    if spec is None or spec.origin is None:
+        raise ModuleNotFoundError("No module named 'cuda.bindings'")
+    installation = spec.origin, Path(spec.origin).stat().st_mtime_ns, lazy_torch.build()
+    key = hashlib.sha256(repr(installation).encode()).hexdigest()
+    facts: dict[str, list[int]] = json.loads(cached(f"nvrtc-{key}", ask))
+    return facts
 
 
 def _target(architecture: int) -> str:
@@ -103,20 +127,26 @@ def compile_source(source: Source, architecture: int, *options: str) -> tuple[by
 def unavailable() -> str | None:
     """Why NVRTC cannot be used, if it cannot."""
     try:
-        from cuda.bindings import nvrtc
-
-        nvrtc.nvrtcVersion()
-    except (ImportError, RuntimeError, OSError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        return f"NVRTC, which compiles the GPU kernels, did not load ({cause})"
+        _facts()
+    except (ImportError, UsageError) as error:
+        return _did_not_load(error.__cause__ or error)
     return None
 
 
-def _library() -> Any:
-    if reason := unavailable():
-        raise UsageError(f"{reason}. Run: pip install 'cuda-bindings[all]'")
-    from cuda.bindings import nvrtc
+def _did_not_load(error: BaseException) -> str:
+    cause = str(error).strip().partition("\n")[0]
+    return f"NVRTC, which compiles the GPU kernels, did not load ({cause})"
 
+
+def _library() -> Any:
+    try:
+        with _LOADING:
+            from cuda.bindings import nvrtc
+
+            nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError, OSError) as error:
+        advice = "Run: pip install 'cuda-bindings[all]'"
+        raise UsageError(f"{_did_not_load(error)}. {advice}") from error
     return nvrtc
 
 

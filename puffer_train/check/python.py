@@ -7,12 +7,12 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from puffer_train.backend.arrays import Array
 from puffer_train.backend.buffers import Decision, HiddenState, Observed
 from puffer_train.check import CheckReport
 from puffer_train.collect.choice import make_collector
+from puffer_train.core.device import CPU
 from puffer_train.core.environment import EnvOptions
 from puffer_train.core.errors import RunError
 from puffer_train.core.spaces import Layout, Spaces
@@ -53,19 +53,18 @@ class RandomPlayer(ActingEngine):
     name = "random"
 
     def __init__(self, layout: Layout) -> None:
-        self.layout, self.generator = layout, torch.Generator().manual_seed(0)
+        self.layout, self.generator = layout, np.random.default_rng(0)
 
     def act(self, observed: Observed, hidden: HiddenState, rng: RngKey, out: Decision) -> None:
         layout = self.layout
-        noise = torch.rand(len(out.actions), layout.head_size, generator=self.generator)
+        noise = self.generator.random((len(out.actions), layout.head_size))
         if layout.masked:
             noise[:, : layout.logits] += observed.masks
-        *heads, continuous = noise.split([*layout.heads, layout.continuous], 1)
-        choices = [head.argmax(1, keepdim=True) for head in heads]
-        out.actions.copy_(torch.cat([*choices, 2 * continuous - 1], 1))
+        *heads, continuous = np.split(noise, np.cumsum(layout.heads, dtype=int), axis=1)
+        out.actions[:] = np.column_stack([*(head.argmax(1) for head in heads), 2 * continuous - 1])
 
-    def value(self, observed: Observed, hidden: HiddenState, out: Tensor) -> None:
-        out.zero_()
+    def value(self, observed: Observed, hidden: HiddenState, out: Array) -> None:
+        out[:] = 0
 
 
 @dataclass
@@ -73,7 +72,7 @@ class _Play:
     """What some random play showed."""
 
     environment: PythonEnvironment
-    first_rollout: list[Tensor]  # its observations and rewards
+    first_rollout: list[np.ndarray]  # its observations and rewards
     lowest: np.ndarray  # of each feature, and then of each pixel
     highest: np.ndarray
     rewards: np.ndarray
@@ -85,7 +84,7 @@ def check_python(source: Any, parameters: Mapping[str, Any], steps: int, seed: i
     report = CheckReport(recipe.name)
     # A fresh process for each play, so that a crash is reported and no state is carried over.
     workers = 0 if recipe.ready or recipe.asks_for("num_envs") else 1
-    env_options = EnvOptions(AGENTS, seed, torch.device("cpu"), parameters, num_workers=workers)
+    env_options = EnvOptions(AGENTS, seed, CPU, parameters, num_workers=workers)
     try:
         play = _play(source, env_options, steps)
         _state_facts(report, play)
@@ -108,11 +107,11 @@ def _play(source: Any, env_options: EnvOptions, steps: int) -> _Play:
     with closing(environment):
         environment.quiet = True
         player = RandomPlayer(environment.spaces.layout)
-        rng = RngKey(0, torch.zeros(1, dtype=torch.int64))
-        state = torch.zeros(environment.num_agents, 0, dtype=torch.float32, device="cpu")
+        rng = RngKey(0, np.zeros(1, np.int64))
+        state = np.zeros((environment.num_agents, 0), np.float32)
         collector = make_collector(environment, player, rng, state, HORIZON)
-        first: list[Tensor] = []
-        extremes: list[Tensor] = []
+        first: list[np.ndarray] = []
+        extremes: list[np.ndarray] = []
         rewards, seconds = [], 0.0
         for _ in range(0, steps, HORIZON):
             start = perf_counter()
@@ -122,11 +121,12 @@ def _play(source: Any, env_options: EnvOptions, steps: int) -> _Play:
             rewards.append(rollout.rewards[rollout.valid])
             first = first or [seen.features, seen.pixels, seen.masks, rewards[0]]
             if len(rewards[-1]):
-                extremes += torch.cat([seen.features, seen.pixels], 1).aminmax(dim=0)
+                rows = np.hstack([seen.features, seen.pixels])
+                extremes += [rows.min(0), rows.max(0)]
             if seconds > LONGEST_SECONDS:
                 break
-        lowest, highest = (bound.numpy() for bound in torch.stack(extremes).aminmax(dim=0))
-        paid = torch.cat(rewards).double().numpy()
+        lowest, highest = np.min(extremes, 0), np.max(extremes, 0)
+        paid = np.concatenate(rewards, dtype=np.float64)
         return _Play(environment, first, lowest, highest, paid, len(paid) / seconds)
 
 
@@ -228,7 +228,7 @@ def _check_rewards_and_speed(report: CheckReport, play: _Play, steps: int) -> No
 def _check_seeding(report: CheckReport, source: Any, env_options: EnvOptions, play: _Play) -> None:
     def repeats(**changes: Any) -> bool:
         again = _play(source, replace(env_options, **changes), HORIZON)
-        return all(map(torch.equal, again.first_rollout, play.first_rollout))
+        return all(map(np.array_equal, again.first_rollout, play.first_rollout))
 
     if not repeats():
         report.error(

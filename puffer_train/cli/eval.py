@@ -3,6 +3,7 @@
 import argparse
 from typing import Any
 
+from puffer_train.backend import devices
 from puffer_train.cli import flags
 from puffer_train.config import Config
 from puffer_train.report.text import listing, rounded
@@ -46,6 +47,7 @@ def policy_code_from(args: argparse.Namespace) -> tuple[str | None, str | None]:
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
+    devices.open_meanwhile(args.device)
     from puffer_train.backend import cpu
     from puffer_train.evaluation.scoring import evaluate
     from puffer_train.runs.saved import open_run

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import puffer_train
+from puffer_train.backend import devices
 from puffer_train.cli import flags
 from puffer_train.core.errors import UsageError
 from puffer_train.core.notes import note
@@ -37,7 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
+    devices.open_meanwhile(args.device)
     config = _config(args)
+    if config and not args.device:
+        devices.open_meanwhile(config.base.device)
     is_first_rank = os.environ.get("RANK", "0") == "0"
     loggers = _loggers(args) if is_first_rank else []
     display = progress_display() if is_first_rank and not args.plain else PlainLines()
@@ -75,7 +79,7 @@ def show(result: Mapping[str, Any]) -> None:
 
 
 def _config(args: argparse.Namespace) -> "Config | None":
-    """None for a resumed run, which has its own. Mistakes are found here, before torch loads."""
+    """None for a resumed run, which has its own. Mistakes are found before the trainer loads."""
     if args.env and args.env_flag:
         raise UsageError("name the environment once, as ENV or with --env.")
     args.env = args.env or args.env_flag

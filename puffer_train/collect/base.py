@@ -2,9 +2,8 @@
 
 from abc import ABC, abstractmethod
 
-import torch
-from torch import Tensor
-
+from puffer_train.backend import arrays
+from puffer_train.backend.arrays import Array
 from puffer_train.backend.buffers import HiddenState, Rollout
 from puffer_train.core.environment import Environment
 from puffer_train.engines.base import ActingEngine, RngKey
@@ -18,13 +17,14 @@ class Collector(ABC):
         environment: Environment,
         engine: ActingEngine,
         rng: RngKey,
-        state: Tensor,
+        state: Array,
         horizon: int,
     ) -> None:
         """`state` is the (num_agents, state_size) hidden state to start from."""
         self.environment, self.engine, self.rng = environment, engine, rng
-        (agents, state_size), device = state.shape, state.device
-        self.hidden = HiddenState(state, torch.ones(agents, dtype=torch.bool, device=device))
+        (agents, state_size), device = state.shape, arrays.device_of(state)
+        self.hidden = HiddenState(state, arrays.full((agents,), "bool", device, True))
+        self.device = device
         layout = environment.spaces.layout
         self.rollout = Rollout.allocate(layout, agents, horizon, state_size, device)
 
@@ -37,7 +37,10 @@ class Collector(ABC):
     def warm_up(self) -> None:  # noqa: B027 (most have nothing to prepare)
         """Compile and capture what can be, at the price of playing a native game on."""
 
-    def saved(self) -> dict[str, Tensor]:
+    def rehearse(self) -> None:  # noqa: B027
+        """Make each launch that a rollout does, but step no Python environment."""
+
+    def saved(self) -> dict[str, Array]:
         """The hidden state is of no use without the episodes that it belongs to."""
         return self.hidden.saved() | self.environment.saved() if self.environment.native else {}
 
@@ -47,7 +50,7 @@ class Collector(ABC):
 
 
 def bootstrap(
-    rollout: Rollout, following: Tensor, truncated: Tensor, unseen: Tensor | None = None
+    rollout: Rollout, following: Array, truncated: Array, unseen: Array | None = None
 ) -> None:
     """Complete a rollout from what happened. csrc/advantages.h has the same `bootstrap`.
 
@@ -55,10 +58,10 @@ def bootstrap(
     holding the final observation's value where `truncated`. Where that observation is `unseen`, the
     step's own value stands in. `following` is the value of what the agent saw next. All are (N, T).
     """
-    final, invalid = rollout.next_values, ~rollout.valid
+    xp, final, invalid = arrays.namespace(following), rollout.next_values, ~rollout.valid
     if unseen is not None:
-        final = torch.where(unseen, rollout.values, final)
-    rollout.ended.logical_or_(invalid)
-    torch.where(truncated, final, following.masked_fill(rollout.ended, 0), out=rollout.next_values)
+        final = xp.where(unseen, rollout.values, final)
+    rollout.ended |= invalid
+    rollout.next_values[...] = xp.where(truncated, final, xp.where(rollout.ended, 0, following))
     for numbers in (rollout.rewards, rollout.values, rollout.next_values):
-        numbers.masked_fill_(invalid, 0)
+        numbers[...] = xp.where(invalid, 0, numbers)

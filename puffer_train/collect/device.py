@@ -1,17 +1,34 @@
-"""Fills a rollout from an environment that steps on tensors: a native game, or a simulator."""
+"""Fills a rollout from an environment that steps on the device: a native game, or a simulator."""
 
-from typing import TYPE_CHECKING, Any
+import itertools
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
-from torch import Tensor
-
-from puffer_train.backend.buffers import HiddenState
+from puffer_train.backend import arrays, cuda
+from puffer_train.backend.arguments import rows, view
+from puffer_train.backend.arrays import Array
+from puffer_train.backend.buffers import HiddenState, Observed
 from puffer_train.backend.graphs import Replayed
 from puffer_train.collect.base import Collector, bootstrap
 from puffer_train.games.environment import NativeEnvironment
 
 if TYPE_CHECKING:  # it loads Gymnasium, which a native game does without
     from puffer_train.environments.simulator import Simulator
+
+
+class _Step(NamedTuple):
+    """One step's columns of the rollout, which are sliced only once."""
+
+    act: Callable[[], None]
+    actions: Array
+    rewards: Array
+    valid: Array
+    ended: Array
+    truncated: Array
+    unseen: Array
+    next_values: Array
+    following: Observed | None
 
 
 class DeviceCollector(Collector):
@@ -21,58 +38,84 @@ class DeviceCollector(Collector):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        on_gpu = self.hidden.state.is_cuda
-        self._steps = Replayed(on_gpu and self.environment.native and self.engine.capturable)
+        capturable = self.environment.native and self.engine.capturable
+        self._graph = Replayed(self.device, capturable, uses_torch=self.engine.uses_torch)
+        self._kernels = cuda.module("rollout.cu") if cuda.serves(self.device) else None
+
+    def rehearse(self) -> None:
+        if self.environment.native:
+            self._take_steps()
+        else:
+            self._columns[0].act()
 
     def warm_up(self) -> None:
-        self._steps.capture(self._take_steps)
+        self._graph.capture(self._take_steps)
 
     def _play(self, restarted: bool) -> None:
         if restarted:
-            self.hidden.resets.fill_(True)
-        self._steps.run(self._take_steps)
+            arrays.fill(self.hidden.resets, True)
+        self._graph.run(self._take_steps)
 
     def _take_steps(self) -> None:
         environment, engine = self.environment, self.engine
-        rollout, hidden = self.rollout, self.hidden
-        observed, resets = rollout.observed, hidden.resets
-        truncated = torch.zeros_like(rollout.ended)
-        unseen = None if environment.unseen is None else torch.zeros_like(truncated)
-        same_episode = HiddenState(hidden.state, torch.zeros_like(resets))
-        rollout.initial_state.copy_(hidden.state)
-        rollout.resets[:, 0] = resets
-        observed[:, 0].copy_(environment.observed)
+        rollout, hidden, columns = self.rollout, self.hidden, self._columns
+        arrays.copy(rollout.initial_state, hidden.state)
+        arrays.copy(rollout.resets[:, 0], hidden.resets)
+        rollout.observed[:, 0].copy_(environment.observed)
         with engine.fixed_weights():
-            for step in range(rollout.horizon):
-                decision = rollout.decision(step)
-                engine.act(observed[:, step], HiddenState(hidden.state, resets), self.rng, decision)
+            for step in columns:
+                step.act()
                 if not environment.all_rows_valid:
-                    rollout.valid[:, step] = environment.valid
-                following = observed[:, step + 1] if step + 1 < rollout.horizon else None
-                environment.step(decision.actions, rollout.rewards[:, step], following)
-
-                resets = rollout.ended[:, step]
-                torch.logical_or(environment.terminated, environment.truncated, out=resets)
-                if not environment.all_rows_valid:
-                    resets |= ~rollout.valid[:, step]  # whoever sat it out starts afresh too
+                    arrays.copy(step.valid, environment.valid)
+                environment.step(step.actions, step.rewards, step.following)
+                self._end_step(step)
                 if self._may_have_truncated():
-                    truncated[:, step] = environment.truncated
-                    if unseen is not None:
-                        unseen[:, step] = environment.unseen  # type: ignore[assignment]
+                    if environment.unseen is not None:
+                        arrays.copy(step.unseen, environment.unseen)
                     if (final := environment.final_observed) is not None:
-                        engine.value(final, same_episode, rollout.next_values[:, step])
-            hidden.resets.copy_(resets)
-            last_values = rollout.values.new_empty(rollout.agents)
-            engine.value(environment.observed, hidden, last_values)
-        rollout.resets[:, 1:] = rollout.ended[:, :-1]
-        bootstrap(
-            rollout, torch.cat([rollout.values[:, 1:], last_values[:, None]], 1), truncated, unseen
-        )
+                        engine.value(final, self._same_episode, step.next_values)
+            arrays.copy(hidden.resets, columns[-1].ended)
+            engine.value(environment.observed, hidden, self._following[:, -1])
+        arrays.copy(rollout.resets[:, 1:], rollout.ended[:, :-1])
+        arrays.copy(self._following[:, :-1], rollout.values[:, 1:])
+        known = (self._following, self._truncated, self._unseen)
+        if self._kernels:
+            count, arguments = arrays.size(rollout.values), (view(rollout), *known)
+            self._kernels.launch_over(count, "bootstrap_rollout", self.device, *arguments, count)
+        else:
+            bootstrap(rollout, *known)
+
+    def _end_step(self, step: _Step) -> None:
+        """Whoever sat the step out starts afresh too."""
+        said = self.environment.terminated, self.environment.truncated
+        if self._kernels:
+            flags, agents = (step.ended, step.truncated, *said, step.valid), len(step.ended)
+            self._kernels.launch_over(agents, "end_step", self.device, *map(rows, flags), agents)
+        else:
+            terminated, truncated = map(arrays.on_host, said) if self.device == "cpu" else said
+            step.truncated[...], step.ended[...] = truncated, terminated | truncated | ~step.valid
 
     def _may_have_truncated(self) -> bool:
         # Asking a GPU would make the host wait.
-        truncated: Tensor = self.environment.truncated
-        return self.environment.truncates and (truncated.is_cuda or bool(truncated.any()))
+        environment = self.environment
+        return environment.truncates and (self.device != "cpu" or bool(environment.truncated.any()))
+
+    @cached_property
+    def _columns(self) -> list[_Step]:
+        rollout, state, shape = self.rollout, self.hidden.state, tuple(self.rollout.values.shape)
+        self._following = arrays.clone(rollout.values)
+        self._truncated, self._unseen = (arrays.full(shape, "bool", self.device) for _ in range(2))
+        self._same_episode = HiddenState(state, arrays.full(shape[:1], "bool", self.device))
+        observed = [*(rollout.observed[:, step] for step in range(rollout.horizon)), None]
+        wholes = (rollout.actions, rollout.rewards, rollout.valid, rollout.ended)
+        wholes += (self._truncated, self._unseen, rollout.next_values)
+        columns, resets = [], self.hidden.resets
+        for step, (seen, following) in enumerate(itertools.pairwise(observed)):
+            hidden, decision = HiddenState(state, resets), rollout.decision(step)
+            act = self.engine.prepared_act(seen, hidden, self.rng, decision)
+            columns.append(_Step(act, *(whole[:, step] for whole in wholes), following))
+            resets = columns[-1].ended
+        return columns
 
 
 class FusedCollector(DeviceCollector):

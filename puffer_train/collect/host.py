@@ -1,13 +1,12 @@
 """Fills a rollout from a Python environment: on the host, a group at a time."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
+from puffer_train.backend import arrays, cpu
 from puffer_train.backend.buffers import Rollout
 from puffer_train.collect.actor import Actor
 from puffer_train.collect.base import Collector, bootstrap
@@ -24,7 +23,7 @@ class StepRecord:
     """Some agents' rows of the host's rollout, as a NumPy array for each of its fields."""
 
     def __init__(self, rollout: Rollout, endings: np.ndarray, rows: slice) -> None:
-        vars(self).update({name: x.numpy()[rows] for name, x in rollout.tensors().items()})
+        vars(self).update({name: x[rows] for name, x in rollout.arrays().items()})
         self.endings = endings[rows]
 
     if TYPE_CHECKING:
@@ -55,9 +54,7 @@ class HostCollector(Collector):
         super().__init__(*arguments)
         environment, state = self.environment, self.hidden.state
         self.pool, self.horizon = environment.pool, self.rollout.horizon
-        self._host = self.rollout
-        if state.is_cuda:
-            self._host = self.rollout.map(lambda tensor: tensor.cpu().pin_memory())
+        self._host = self.rollout.map(arrays.staging_for)  # on the CPU, the same arrays
         self._endings = np.zeros(self.rollout.ended.shape, np.uint8)
         self.records = [StepRecord(self._host, self._endings, rows) for rows in self.pool.groups]
         buffers, turns = self.pool.buffers, environment.steps_by == "turns"
@@ -69,20 +66,26 @@ class HostCollector(Collector):
         inputs = layout.features + 64 * layout.pixels + 3 * state_size
         self._one_thread = agents * inputs * max(state_size, 64) < WORTH_THREADS * len(self.actors)
 
+    def rehearse(self) -> None:
+        self.actors[0].step()
+
+    def warm_up(self) -> None:
+        for actor in self.actors:
+            actor.warm_up()
+
     def _play(self, restarted: bool) -> None:
         host, endings = self._host, self._endings
         for actor in self.actors:
             actor.resets |= restarted
-            actor.rng.step.copy_(self.rng.step)
-        host.initial_state.copy_(self.hidden.state)
-        with _threads(1 if self._one_thread else torch.get_num_threads()):
+            arrays.copy(actor.rng.step, self.rng.step)
+        arrays.copy(host.initial_state, self.hidden.state)
+        with cpu.one_thread() if self._one_thread else nullcontext():
             following = self._take_steps()
-            host.ended.copy_(torch.from_numpy(endings != 0))
-            truncated = np.isin(endings, (TRUNCATED, TRUNCATED_UNSEEN))
-            unseen = endings == TRUNCATED_UNSEEN
-            bootstrap(host, *map(torch.from_numpy, (following, truncated, unseen)))
-        self.rng.step.copy_(self.actors[0].rng.step)
-        if host is not self.rollout:
+        host.ended[:] = endings != 0
+        unseen = endings == TRUNCATED_UNSEEN
+        bootstrap(host, following, unseen | (endings == TRUNCATED), unseen)
+        arrays.copy(self.rng.step, self.actors[0].rng.step)
+        if self.device != "cpu":
             self.rollout.copy_(host)
 
     @abstractmethod
@@ -150,7 +153,7 @@ class TurnCollector(HostCollector):
                 self._move(group, own, on_the_record=False)
         for own in turns:
             own.drop_open_rows()
-        return self._host.next_values.numpy()
+        return self._host.next_values  # type: ignore[no-any-return]
 
     def _move(self, group: int, turns: "_Turns", on_the_record: bool) -> None:
         actor = self.actors[group]
@@ -200,16 +203,3 @@ class _Turns:
         """Those of agents whose turn was too long in coming."""
         who = np.flatnonzero(self.is_open)
         self.record.valid[who, self.latest[who]] = False
-
-
-@contextmanager
-def _threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    if count == before:
-        yield
-        return
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

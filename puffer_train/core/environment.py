@@ -6,14 +6,12 @@ An environment only says what happened. What that means for values is `collect.b
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 
+from puffer_train.core.device import Device
 from puffer_train.core.spaces import Spaces
-
-if TYPE_CHECKING:
-    import torch
 
 
 @dataclass(frozen=True)
@@ -22,7 +20,7 @@ class EnvOptions:
 
     agents: int  # rounded up to whole worlds
     seed: int
-    device: "torch.device"
+    device: Device
     parameters: Mapping[str, Any]  # the [env] keys
     first_agent: int = 0  # the global index of this process's first agent
     max_episode_steps: int | None = None
@@ -54,7 +52,7 @@ class Environment(ABC):
     all_rows_valid: bool
     metric_names: tuple[str, ...]  # its own; a Python environment's may grow as it runs
     # (num_agents, columns) float64: schema.TOTALS, then see `metric_sums`. Its reader may zero it.
-    totals: "torch.Tensor"
+    totals: Any
     episode_quota: int | None
 
     @property
@@ -66,6 +64,9 @@ class Environment(ABC):
     def metric_sums(self, totals: list[float]) -> dict[str, tuple[float, float]]:
         """Each of its own metrics' sum and count, from a sum of the rows of `totals`."""
 
+    def start(self) -> None:  # noqa: B027
+        """Begin the first episodes again, if that takes a kernel, which a rehearsal left out."""
+
     def begin_rollout(self) -> bool:
         """Whether all episodes have had to start anew, as the last rollout was broken off."""
         return False
@@ -76,11 +77,11 @@ class Environment(ABC):
     def raise_fault(self) -> None:  # noqa: B027
         """Wait for the device, and raise a fault that `end_rollout` could not wait for."""
 
-    def saved(self) -> dict[str, "torch.Tensor"]:
-        """Its live tensors that a checkpoint holds: copying into them restores it."""
+    def saved(self) -> dict[str, Any]:
+        """Its live arrays that a checkpoint holds: copying into them restores it."""
         return {}
 
-    def unsaved(self) -> list["torch.Tensor"]:
+    def unsaved(self) -> list[Any]:
         """The others that stepping changes."""
         return [self.totals]
 
@@ -97,4 +98,4 @@ class Environment(ABC):
         """A (height, width, 3) uint8 picture of the first world."""
 
     def close(self) -> None:  # noqa: B027
-        """Release what is not a tensor."""
+        """Release what is not an array."""

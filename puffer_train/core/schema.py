@@ -1,6 +1,6 @@
 """All of a run's state, declared once: each field's type and shape, and its name in a checkpoint.
 
-Buffers (backend/buffers.py), a checkpoint's tensors and the kernels' structs (csrc/schema.h, which
+Buffers (backend/buffers.py), a checkpoint's arrays and the kernels' structs (csrc/schema.h, which
 the build writes from `c_header`) follow from these tables. It imports nothing of the package, so
 that the build can run it.
 """
@@ -132,7 +132,7 @@ MINIBATCH: Table = {
 }
 
 # Sections of a checkpoint. Those under PER_AGENT are split over processes along their first axis.
-PER_AGENT, _GAME = "collector", "collector.game"
+PER_AGENT, _GAME, _SCALER = "collector", "collector.game", "policy.scaler"
 
 HIDDEN_STATE: Table = {
     "state": Field(FLOAT32, ("agents", "state"), saved_in=PER_AGENT),  # the layers' end to end
@@ -148,7 +148,18 @@ REWARD_SCALING: Table = {
     "reward_scale": Field(FLOAT32, fill=1, saved_in="learner"),  # rewards are multiplied by it
     "return_moments": Field(FLOAT64, (3,), saved_in="learner"),  # count, sum, sum of squares
     "running_returns": Field(FLOAT32, ("agents",), saved_in=PER_AGENT),
-    "first_limit": Field(FLOAT64, fill=math.inf),  # on a reward's size, until there are moments
+    "first_limit": Field(FLOAT64, (1,), fill=math.inf),  # on a reward, until there are moments
+}
+
+# An observation becomes clamp((x - center) * scale, ±limit). Only a feature that `adapts` changes.
+OBSERVATION_SCALING: Table = {
+    "center": Field(FLOAT32, ("features",), saved_in=_SCALER),
+    "scale": Field(FLOAT32, ("features",), fill=1, saved_in=_SCALER),
+    "limit": Field(FLOAT32, ("features",)),
+    "adapts": Field(BOOL, ("features",)),
+    "largest": Field(FLOAT32, ("features",), saved_in=_SCALER, optional=True),  # for `range`
+    # For `standard`: count, sum, sum of squares.
+    "moments": Field(FLOAT64, (3, "features"), saved_in=_SCALER, optional=True),
 }
 
 OPTIMIZER_STATE: Table = {

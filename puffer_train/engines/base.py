@@ -5,15 +5,21 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from types import ModuleType
 
-from torch import Tensor
-
-from puffer_train import ops
-from puffer_train.backend.buffers import Decision, HiddenState, Minibatch, Observed, Rollout
-from puffer_train.engines.optimizer import Optimizer
+from puffer_train.backend import memory
+from puffer_train.backend.arrays import Array, dtype_name
+from puffer_train.backend.buffers import (
+    Buffers,
+    Decision,
+    HiddenState,
+    Minibatch,
+    Observed,
+    Rollout,
+    Settings,
+)
+from puffer_train.core import schema
 from puffer_train.games.environment import NativeEnvironment
-from puffer_train.policy import Policy
+from puffer_train.policy.weights import Weights
 
 
 @dataclass
@@ -21,9 +27,25 @@ class RngKey:
     """The key of sampled actions. Row i of a call is agent `first_agent` + i."""
 
     seed: int
-    step: Tensor  # (1,) int64 on the device; each policy step advances it by one
+    step: Array  # (1,) int64 on the device; each policy step advances it by one
     first_agent: int = 0
     greedy: bool = False
+
+
+class OptimizerState(Buffers, table=schema.OPTIMIZER_STATE):
+    sized_by = memory.POLICY_KEYS
+
+
+class Optimizer:
+    """What an engine's `step` goes by. engines/optimizer.py defines that step."""
+
+    def __init__(self, kind: str, weights: Weights) -> None:
+        self.kind, self.settings = kind, Settings(weights.device)
+        count = len(weights.parameters)
+        self.state = OptimizerState.of_sizes({"parameters": count}, weights.device)
+        if dtype_name(weights.parameters) != "float32":  # the user's module has chosen another
+            for name in ("first_moment", "second_moment"):
+                setattr(self.state, name, weights.parameters.new_zeros(count))
 
 
 class ActingEngine(ABC):
@@ -31,19 +53,20 @@ class ActingEngine(ABC):
 
     name: str
     capturable = False  # on a GPU, whether a CUDA graph may stand in for its calls
+    uses_torch = True
 
     @abstractmethod
     def act(self, observed: Observed, hidden: HiddenState, rng: RngKey, out: Decision) -> None:
         """One policy step for n agents. Advances `hidden.state` and `rng.step` in place."""
 
     @abstractmethod
-    def value(self, observed: Observed, hidden: HiddenState, out: Tensor) -> None:
+    def value(self, observed: Observed, hidden: HiddenState, out: Array) -> None:
         """Write the (n,) values of the observations, leaving the hidden state as it is."""
 
     def prepared_act(
         self, observed: Observed, hidden: HiddenState, rng: RngKey, out: Decision
     ) -> Callable[[], None]:
-        """`act` on tensors that the caller keeps, so that they are checked only once."""
+        """`act` on arrays that the caller keeps, so that they are checked only once."""
         return partial(self.act, observed, hidden, rng, out)
 
     def fixed_weights(self) -> AbstractContextManager[object]:
@@ -64,10 +87,8 @@ class ActingEngine(ABC):
 class Engine(ActingEngine):
     """What the learner needs too. Without an optimizer it only acts."""
 
-    ops: ModuleType = ops  # for the learner's own arithmetic
-
-    def __init__(self, policy: Policy, optimizer: Optimizer | None) -> None:
-        self.policy, self._optimizer = policy, optimizer
+    def __init__(self, weights: Weights, optimizer: Optimizer | None) -> None:
+        self.weights, self._optimizer = weights, optimizer
 
     @property
     def optimizer(self) -> Optimizer:
@@ -83,9 +104,9 @@ class Engine(ActingEngine):
         """Take up parameters that something other than `step` has written."""
 
     @abstractmethod
-    def gradient(self, rollout: Rollout, minibatch: Minibatch) -> Tensor:
+    def gradient(self, rollout: Rollout, minibatch: Minibatch) -> Array:
         """The PPO loss's gradient, laid out as the flat parameters. The next call may reuse it."""
 
     @abstractmethod
-    def step(self, gradient: Tensor) -> None:
+    def step(self, gradient: Array) -> None:
         """Clip the gradient and move the parameters and the optimiser's moments, in place."""

@@ -8,16 +8,22 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from puffer_train.backend import cpu
-from puffer_train.backend.arguments import check_on_cpu, pack, rows, unchecked_view, view
-from puffer_train.backend.buffers import Decision, HiddenState, Minibatch, Observed, Rollout
-from puffer_train.engines.base import Engine, RngKey
-from puffer_train.engines.optimizer import Optimizer
+from puffer_train.backend import arrays, cpu
+from puffer_train.backend.arguments import check_on_cpu, pack, rows, view
+from puffer_train.backend.arrays import Array
+from puffer_train.backend.buffers import (
+    Buffers,
+    Decision,
+    HiddenState,
+    Minibatch,
+    Observed,
+    Rollout,
+)
+from puffer_train.engines.base import Engine, Optimizer, RngKey
 from puffer_train.games.environment import NativeEnvironment
-from puffer_train.policy import Policy
+from puffer_train.policy.weights import Weights
 
 WIDTH_UNIT = 16  # the floats in the widest vector
 # Python's signal handlers run between native calls, so one call gets about this many
@@ -26,16 +32,16 @@ WORK_PER_CALL = 4e9
 _KEY = struct.Struct("2Q2q")  # RngKey, which is packed at every step
 
 
-def unsupported(policy: Policy) -> str | None:
+def unsupported(weights: Weights) -> str | None:
     """Why this engine cannot run the policy, if it cannot."""
-    config = policy.config
-    if not policy.is_plain:
+    config = weights.config
+    if not weights.is_plain:
         return "the fused engine runs only the built-in policy on flat observations"
     if config.cell not in ("mingru", "mlp"):
         return f"the fused engine has no {config.cell} cell"
     if config.hidden_size % WIDTH_UNIT:
         return f"policy.hidden_size {config.hidden_size} is not a multiple of {WIDTH_UNIT}"
-    if 0 < len(policy.trained()) < len(list(policy.parameters())):  # with none, it only acts
+    if weights.partly_frozen:
         return "some of the policy's weights are frozen"
     return None
 
@@ -46,26 +52,24 @@ class FusedCpuEngine(Engine):
     The structs that it packs are those of csrc/cpu/kernels/fused/.
     """
 
-    name = "fused"
+    name, uses_torch = "fused", False
 
-    def __init__(self, policy: Policy, optimizer: Optimizer | None) -> None:
-        super().__init__(policy, optimizer)
-        layout, config, scaler = policy.layout, policy.config, policy.scaler
-        self.isa, self._sizes = cpu.isa(), layout.sizes(state=policy.state_size)
-        self._size = sum(weight.numel() for weight in policy.parameters())
-        self._gradient = torch.zeros(self._size, dtype=torch.float32)
-        self._parameters = self._gradient.clone() if optimizer is None else optimizer.parameters
-        self._ratios = self._gradient.new_zeros(0)
-        self._checked: tuple[list[Tensor], bytes] = [], b""
-        # Held, so that their memory outlives a later move of the policy to another device.
-        self._tensors = (self._parameters, scaler.center, scaler.scale, scaler.limit)
-        if not all(x.is_cpu and x.dtype == torch.float32 for x in self._tensors):
+    def __init__(self, weights: Weights, optimizer: Optimizer | None) -> None:
+        super().__init__(weights, optimizer)
+        layout, config, scaling = weights.layout, weights.config, weights.scaling
+        self.isa, self._sizes = cpu.isa(), layout.sizes(state=weights.state_size)
+        self._size = len(weights.parameters)
+        self._gradient = np.zeros(self._size, np.float32)
+        self._ratios = np.zeros((0, 0), np.float32)
+        self._checked = weakref.WeakKeyDictionary[Buffers, tuple[list[Array], object, bytes]]()
+        self._numbers = (weights.parameters, scaling.center, scaling.scale, scaling.limit)
+        if weights.device != "cpu" or {*map(arrays.dtype_name, self._numbers)} != {"float32"}:
             raise ValueError("the fused CPU engine needs a float32 policy on the CPU")
-        self._head_sizes = torch.tensor(layout.heads, dtype=torch.int32)
+        self._head_sizes = np.array(layout.heads, np.int32)
         description = pack(
             *(layout.features, config.hidden_size, config.num_layers, config.cell == "mingru"),
             *(layout.masked, len(layout.heads), layout.continuous, self._head_sizes),
-            *self._tensors,
+            *self._numbers,
         )
         self._handle = self._kernel("create")(description)
         weakref.finalize(self, self._kernel("destroy"), self._handle).atexit = False
@@ -75,10 +79,6 @@ class FusedCpuEngine(Engine):
         return cpu.apart_from_torch()
 
     def refresh(self) -> None:
-        if self._optimizer is None:
-            weights = [*self.policy.network.parameters(), self.policy.log_std]
-            flat = [weight.detach().flatten() for weight in weights if weight is not None]
-            torch.cat(flat, out=self._parameters)
         self._kernel("refresh")(self._handle)
 
     def act(self, observed: Observed, hidden: HiddenState, rng: RngKey, out: Decision) -> None:
@@ -96,7 +96,7 @@ class FusedCpuEngine(Engine):
 
         return act
 
-    def value(self, observed: Observed, hidden: HiddenState, out: Tensor) -> None:
+    def value(self, observed: Observed, hidden: HiddenState, out: Array) -> None:
         agents, situation = len(hidden.resets), self._situation(observed, hidden)
         check_on_cpu(Decision(None, None, out), self._sizes, agents, strided=True)
         self._kernel("value")(self._handle, agents, situation, rows(out))
@@ -116,24 +116,24 @@ class FusedCpuEngine(Engine):
             for first, last in _shares(game.num_worlds, work):
                 self._kernel("collect")(self._handle, playing, *arguments, first, last)
 
-    def gradient(self, rollout: Rollout, minibatch: Minibatch) -> Tensor:
-        agents, horizon, sequences = rollout.agents, rollout.horizon, minibatch.rows.shape[0]
-        check_on_cpu(minibatch, {"agents": agents, "horizon": horizon, "sequences": sequences})
-        own = minibatch
-        if minibatch.ratios is not None:
-            own = replace(minibatch, ratios=self._ratios.resize_(sequences, horizon))
-        chosen = unchecked_view(own) + pack(sequences)
+    def gradient(self, rollout: Rollout, minibatch: Minibatch) -> Array:
+        agents, horizon, sequences = rollout.agents, rollout.horizon, len(minibatch.rows)
+        sizes = {"agents": agents, "horizon": horizon, "sequences": sequences}
+        chosen = self._view(minibatch, sizes) + pack(sequences)
+        if minibatch.ratios is not None:  # a row may be chosen twice, and threads would collide
+            self._ratios = np.empty((sequences, horizon), np.float32)
+            chosen = view(replace(minibatch, ratios=self._ratios)) + pack(sequences)
         arguments = self._handle, self._rollout(rollout, agents), chosen
         tiles = self._kernel("gradient_prepare")(*arguments)
         for first, last in _shares(tiles, 3 * sequences * horizon * self._size):
             self._kernel("gradient_tiles")(*arguments, self.optimizer.settings.data, first, last)
         self._kernel("gradient_sum")(self._handle, chosen, tiles, self._gradient)
         if minibatch.ratios is not None:
-            minibatch.ratios.index_copy_(0, minibatch.rows, self._ratios)
+            arrays.on_host(minibatch.ratios)[arrays.on_host(minibatch.rows)] = self._ratios
         return self._gradient
 
-    def step(self, gradient: Tensor) -> None:
-        assert gradient.shape == self._gradient.shape and gradient.dtype == torch.float32
+    def step(self, gradient: Array) -> None:
+        assert gradient.shape == self._gradient.shape and gradient.itemsize == 4
         optimizer, state = self.optimizer, self.optimizer.state
         moments = (state.first_moment, state.second_moment, state.updates)
         muon = optimizer.kind == "muon"
@@ -149,18 +149,22 @@ class FusedCpuEngine(Engine):
         return rows(observed.features, observed.masks, hidden.state, hidden.resets)
 
     def _rollout(self, rollout: Rollout, agents: int) -> bytes:
+        sizes = self._sizes | {"agents": agents, "horizon": rollout.horizon}
+        return self._view(rollout, sizes) + pack(agents, rollout.horizon)
+
+    def _view(self, buffers: Buffers, sizes: dict[str, int]) -> bytes:
         """Checked once: a small game's update takes little longer than the checks."""
-        tensors, (known, packed) = list(vars(rollout).values()), self._checked
-        if not (known and rollout.agents == agents and all(map(operator.is_, tensors, known))):
-            check_on_cpu(rollout, self._sizes | {"agents": agents, "horizon": rollout.horizon})
-            packed = unchecked_view(rollout) + pack(agents, rollout.horizon)
-            self._checked = tensors, packed
+        members = [*vars(buffers).values()]
+        known, checked_sizes, packed = self._checked.get(buffers, (members, None, b""))
+        if checked_sizes != sizes or not all(map(operator.is_, members, known)):
+            check_on_cpu(buffers, sizes)
+            self._checked[buffers] = members, sizes, (packed := view(buffers))
         return packed
 
 
 def _advance(rng: RngKey, steps: int) -> bytes:
     """The key of the next draw. `rng` moves on past `steps` of them."""
-    counter = rng.step.numpy()
+    counter = arrays.on_host(rng.step)
     step = counter.item()
     counter[0] = step + steps
     return _KEY.pack(rng.seed % 2**64, step, rng.first_agent, rng.greedy)

@@ -1,13 +1,11 @@
 """The fused engine on a GPU: one kernel for a rollout, and three for an update."""
 
-import torch
-from torch import Tensor
-
-from puffer_train.backend import cuda
+from puffer_train.backend import arrays, cuda
 from puffer_train.backend.arguments import pack, rows, view
+from puffer_train.backend.arrays import Array
 from puffer_train.backend.buffers import Decision, HiddenState, Minibatch, Observed, Rollout
 from puffer_train.core.notes import note
-from puffer_train.engines.base import Engine, RngKey
+from puffer_train.engines.base import Engine, Optimizer, RngKey
 from puffer_train.engines.fused_cuda_shape import (
     BUNDLE,
     CHUNK_STEPS,
@@ -18,9 +16,8 @@ from puffer_train.engines.fused_cuda_shape import (
     KernelShape,
     tiles_for,
 )
-from puffer_train.engines.optimizer import Optimizer
 from puffer_train.games.environment import NativeEnvironment
-from puffer_train.policy import Policy
+from puffer_train.policy.weights import Weights
 
 _STEP_THREADS = _SUM_THREADS = 512
 _RESIDENT_THREADS = 256  # of a multiprocessor, at the gradient's 255 registers each
@@ -28,19 +25,19 @@ _RESIDENT_THREADS = 256  # of a multiprocessor, at the gradient's 255 registers 
 
 class FusedCudaEngine(Engine):
     name = "fused"
-    capturable = True
+    capturable, uses_torch = True, False
 
-    def __init__(self, policy: Policy, optimizer: Optimizer | None) -> None:
-        super().__init__(policy, optimizer)
-        self.shape, self.device = KernelShape.of(policy), policy.scaler.scale.device
+    def __init__(self, weights: Weights, optimizer: Optimizer | None) -> None:
+        super().__init__(weights, optimizer)
+        self.shape, self.device = KernelShape.of(weights), weights.device
         self._packed = self._bytes(2 * self.shape.weight_tiles * TILE_BYTES)
-        self._finished = torch.zeros(1, dtype=torch.int32, device=self.device)
-        self._gradient = torch.zeros_like(self._flat_parameters())
-        self._scratch: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
+        self._finished = arrays.full((1,), "int32", self.device)
+        self._gradient = arrays.full((len(weights.parameters),), "float32", self.device)
+        self._scratch: dict[tuple[int, int], tuple[Array, Array]] = {}
         self.refresh()
 
     def refresh(self) -> None:
-        parameters = self._flat_parameters()
+        parameters = self.weights.parameters
         self._launch_step("kPackOnly", pack(parameters, self._packed, *[None] * 6))
 
     def act(self, observed: Observed, hidden: HiddenState, rng: RngKey, out: Decision) -> None:
@@ -50,9 +47,9 @@ class FusedCudaEngine(Engine):
             out.values,
             rows(out.actions, out.logprobs, observed.masks) + _key(rng),
         )
-        rng.step += 1
+        arrays.advance(rng.step, 1)
 
-    def value(self, observed: Observed, hidden: HiddenState, out: Tensor) -> None:
+    def value(self, observed: Observed, hidden: HiddenState, out: Array) -> None:
         self._launch_act(observed, hidden, out, pack(*[None] * 10))
 
     def fuses(self, game: NativeEnvironment) -> bool:
@@ -80,16 +77,16 @@ class FusedCudaEngine(Engine):
             PT_SHARED_BYTES=shared,
         )
         if rollout.magnitudes is None:
-            rollout.magnitudes = torch.zeros_like(self.policy.scaler.scale)
+            rollout.magnitudes = arrays.full((shape.layout.features,), "float32", self.device)
         own = pack(game.num_worlds, rollout.horizon) + view(hidden) + _key(rng)
         blocks = -(-game.num_worlds // (plan.tiles * SIDE // agents))
         arguments = (self._policy_view(), game.batch, view(rollout), own)
         module.launch(
             "fused_collect", self.device, blocks, shape.team + 32, *arguments, shared_bytes=shared
         )
-        rng.step += rollout.horizon
+        arrays.advance(rng.step, rollout.horizon)
 
-    def gradient(self, rollout: Rollout, minibatch: Minibatch) -> Tensor:
+    def gradient(self, rollout: Rollout, minibatch: Minibatch) -> Array:
         shape, sequences = self.shape, len(minibatch.rows)
         module = cuda.module(
             "fused_gradient.cu",
@@ -115,12 +112,12 @@ class FusedCudaEngine(Engine):
         module.launch("sum_shares", self.device, shape.weight_tiles + 1, _SUM_THREADS, *sums)
         return self._gradient
 
-    def step(self, gradient: Tensor) -> None:
+    def step(self, gradient: Array) -> None:
         optimizer, state = self.optimizer, self.optimizer.state
         moments = (state.first_moment, state.second_moment)
         counters = (state.updates, self._finished)
         arguments = pack(
-            optimizer.parameters,
+            self.weights.parameters,
             self._packed,
             gradient,
             *moments,
@@ -134,15 +131,10 @@ class FusedCudaEngine(Engine):
         plan = self.shape.collecting(game.num_worlds, game.agents_per_world, cuda.card(self.device))
         return plan, self.shape.collect_shared_bytes(plan.tiles, game.truncates)
 
-    def _flat_parameters(self) -> Tensor:
-        if self._optimizer is not None:
-            return self.optimizer.parameters
-        return torch.cat([weight.detach().flatten() for weight in self.policy.network.parameters()])
+    def _bytes(self, *shape: int) -> Array:
+        return arrays.full(shape, "uint8", self.device)
 
-    def _bytes(self, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=torch.uint8, device=self.device)
-
-    def _scratch_for(self, sequences: int, horizon: int) -> tuple[Tensor, Tensor]:
+    def _scratch_for(self, sequences: int, horizon: int) -> tuple[Array, Array]:
         """A row for each chunk, and one for each block's share of the gradient."""
         if (sequences, horizon) not in self._scratch:
             bundles = -(-sequences // BUNDLE)
@@ -156,11 +148,11 @@ class FusedCudaEngine(Engine):
         return self._scratch[sequences, horizon]
 
     def _policy_view(self) -> bytes:
-        scaler = self.policy.scaler
-        return pack(self._packed, scaler.center, scaler.scale, scaler.limit, self.policy.log_std)
+        scaler = self.weights.scaling
+        return pack(self._packed, scaler.center, scaler.scale, scaler.limit, self.weights.log_std)
 
     def _launch_act(
-        self, observed: Observed, hidden: HiddenState, values: Tensor, rest: bytes
+        self, observed: Observed, hidden: HiddenState, values: Array, rest: bytes
     ) -> None:
         agents = len(values)
         own = pack(agents) + rows(observed.features, hidden.state, hidden.resets, values) + rest

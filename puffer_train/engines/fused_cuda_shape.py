@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from puffer_train.backend.cuda import Card
 from puffer_train.core.schema import Layout
-from puffer_train.policy import Policy
+from puffer_train.policy.weights import Weights
 
 WIDTHS = (32, 64, 128)
 MOST_LAYERS, MOST_FEATURES, MOST_OUTPUTS = 4, 511, 63
@@ -20,12 +20,14 @@ def tiles_for(size: int) -> int:
     return -(-size // SIDE)
 
 
-def unsupported(policy: Policy, precision: str, card: Card) -> str | None:
-    config, layout = policy.config, policy.layout
-    if not policy.is_plain:
+def unsupported(weights: Weights, precision: str, card: Card) -> str | None:
+    config, layout = weights.config, weights.layout
+    if not weights.is_plain:
         return "the fused engine takes only the built-in policy on flat features"
     if config.cell not in ("mingru", "mlp"):
         return f"the fused engine has no {config.cell} cell"
+    if weights.partly_frozen:
+        return "some of the policy's weights are frozen"
     if precision != "bfloat16":
         return "on a GPU the fused engine needs train.precision = bfloat16"
     if config.hidden_size not in WIDTHS:
@@ -36,7 +38,7 @@ def unsupported(policy: Policy, precision: str, card: Card) -> str | None:
         return f"on a GPU the fused engine takes at most {MOST_FEATURES} features"
     if layout.head_size > MOST_OUTPUTS:
         return f"on a GPU the fused engine takes at most {MOST_OUTPUTS} logits and means"
-    shape = KernelShape.of(policy)
+    shape = KernelShape.of(weights)
     needed = max(shape.step_shared_bytes + 1024, shape.gradient_shared_bytes)
     if needed > card.shared_bytes:
         return (
@@ -63,10 +65,10 @@ class KernelShape:
     gates: int
 
     @classmethod
-    def of(cls, policy: Policy) -> "KernelShape":
-        config = policy.config
+    def of(cls, weights: Weights) -> "KernelShape":
+        config = weights.config
         gates = 3 if config.cell == "mingru" else 1
-        return cls(policy.layout, config.hidden_size, config.num_layers, gates)
+        return cls(weights.layout, config.hidden_size, config.num_layers, gates)
 
     @property
     def constants(self) -> dict[str, object]:

@@ -8,9 +8,9 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from puffer_train.backend import memory
-from puffer_train.backend.buffers import Buffers, Settings
-from puffer_train.core import schema
+from puffer_train.backend.arrays import tensor
+from puffer_train.core.schema import SETTINGS
+from puffer_train.engines.base import Optimizer
 
 # csrc/optimizer.h has the same numbers.
 NEWTON_SCHULZ = (
@@ -45,29 +45,21 @@ class Block:
         return math.sqrt(max(1.0, self.rows / self.columns))
 
 
-class OptimizerState(Buffers, table=schema.OPTIMIZER_STATE):
-    sized_by = memory.POLICY_KEYS
-
-
-class Optimizer:
-    """Moves the parameters into one buffer, of which they become views."""
-
+class TorchOptimizer:
     def __init__(
-        self, parameters: Mapping[str, nn.Parameter], kind: str, settings: Settings
+        self, trained: Mapping[str, nn.Parameter], parameters: Tensor, optimizer: Optimizer
     ) -> None:
-        self.kind, self.settings = kind, settings
-        self.trained = list(parameters.values())
-        self.parameters = torch.cat([weight.detach().flatten() for weight in self.trained])
+        """`trained` are views of the flat `parameters`."""
+        self.kind, self.state = optimizer.kind, optimizer.state.tensors()
+        self.settings = dict(zip(SETTINGS, tensor(optimizer.settings.data), strict=True))
+        self.trained, self.parameters = list(trained.values()), parameters
         self.blocks: list[Block] = []
         offset = 0
-        for name, weight in parameters.items():
+        for name, weight in trained.items():
             is_matrix = weight.dim() > 1 and weight.numel() > 0
             rows = weight.shape[0] if is_matrix else 1
             self.blocks.append(Block(name, offset, rows, weight.numel() // rows, is_matrix))
-            weight.data = self.parameters[self.blocks[-1].span].view(weight.shape)
             offset += weight.numel()
-        state = OptimizerState.of_sizes({"parameters": offset}, self.parameters.device)
-        self.state = state.map(lambda x: x.to(self.parameters) if x.is_floating_point() else x)
 
     def strays(self) -> list[tuple[Tensor, Tensor]]:
         """Each weight that its module has moved out of the buffer, with its place there.

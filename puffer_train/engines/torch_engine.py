@@ -1,32 +1,40 @@
 """The `reference` and `ops` engines: the same PyTorch code on two sets of operators."""
 
 from contextlib import AbstractContextManager
-from types import ModuleType
 
 import torch
 from torch import Tensor
 
+from puffer_train import ops
+from puffer_train.backend.arrays import Array, tensor
 from puffer_train.backend.buffers import Decision, HiddenState, Minibatch, Observed, Rollout
-from puffer_train.engines.base import Engine, RngKey
-from puffer_train.engines.optimizer import Optimizer
-from puffer_train.policy import Policy
+from puffer_train.core.notes import note
+from puffer_train.engines.base import Engine, Optimizer, RngKey
+from puffer_train.engines.optimizer import TorchOptimizer
+from puffer_train.ops import reference
 from puffer_train.policy.arithmetic import Arithmetic
+from puffer_train.policy.weights import Weights
 
 
 class TorchEngine(Engine):
     def __init__(
-        self,
-        name: str,
-        ops: ModuleType,
-        policy: Policy,
-        optimizer: Optimizer | None,
-        dtype: torch.dtype | None,
+        self, name: str, weights: Weights, optimizer: Optimizer | None, precision: str = "float32"
     ) -> None:
-        super().__init__(policy, optimizer)
-        self.name, self.ops = name, ops
-        self.arithmetic = Arithmetic(ops, dtype)
+        super().__init__(weights, optimizer)
+        self.name, self.ops, self.policy = name, ops if name == "ops" else reference, weights.module
+        if optimizer is not None:
+            flat = tensor(weights.parameters)
+            self._stepper = TorchOptimizer(self.policy.trained(), flat, optimizer)
+            self._coefficients = tensor(optimizer.settings.loss_coefficients)
+        dtype = (
+            torch.bfloat16 if weights.device.type == "cuda" and precision == "bfloat16" else None
+        )
+        if dtype and not torch.cuda.is_bf16_supported(including_emulation=False):
+            dtype = None
+            note("Computing in float32, as this GPU has no bfloat16 arithmetic.")
+        self.arithmetic = Arithmetic(self.ops, dtype)
         # The user's modules may wait for the host, or do more than a graph would repeat.
-        self.capturable = name == "ops" and not policy.own_code
+        self.capturable = name == "ops" and not weights.own_code
 
     def refresh(self) -> None:
         for weight, place in self._strays():
@@ -34,6 +42,7 @@ class TorchEngine(Engine):
 
     @torch.no_grad()
     def act(self, observed: Observed, hidden: HiddenState, rng: RngKey, out: Decision) -> None:
+        observed, hidden, out = observed.tensors(), hidden.tensors(), out.tensors()
         head, value = self._one_step(observed, hidden, hidden.state)
         self.ops.sample_actions(
             head,
@@ -42,7 +51,7 @@ class TorchEngine(Engine):
             out.logprobs,
             out.values,
             rng.seed,
-            rng.step,
+            tensor(rng.step),
             heads=self.policy.layout.heads,
             log_std=self.policy.log_std,
             masks=observed.masks,
@@ -51,14 +60,16 @@ class TorchEngine(Engine):
         )
 
     @torch.no_grad()
-    def value(self, observed: Observed, hidden: HiddenState, out: Tensor) -> None:
-        out.copy_(self._one_step(observed, hidden, None)[1])
+    def value(self, observed: Observed, hidden: HiddenState, out: Array) -> None:
+        tensor(out).copy_(self._one_step(observed.tensors(), hidden.tensors(), None)[1])
 
     def fixed_weights(self) -> AbstractContextManager[object]:
         return self.arithmetic.holding_weights()
 
     @torch.enable_grad()
     def gradient(self, rollout: Rollout, minibatch: Minibatch) -> Tensor:
+        rollout, minibatch = rollout.tensors(), minibatch.tensors()
+
         def chosen(x: Tensor) -> Tensor:
             return x.index_select(0, minibatch.rows)
 
@@ -75,7 +86,7 @@ class TorchEngine(Engine):
             chosen(rollout.values),
             chosen(minibatch.returns),
             minibatch.advantage_moments,
-            self.optimizer.settings.loss_coefficients,
+            self._coefficients,
             heads=self.policy.layout.heads,
             log_std=self.policy.log_std,
             masks=observed.masks,
@@ -85,16 +96,16 @@ class TorchEngine(Engine):
         minibatch.statistics.copy_(statistics)
         if minibatch.ratios is not None:
             minibatch.ratios.index_copy_(0, minibatch.rows, ratios.to(minibatch.ratios.dtype))
-        parts = torch.autograd.grad(loss, self.optimizer.trained, materialize_grads=True)
+        parts = torch.autograd.grad(loss, self._stepper.trained, materialize_grads=True)
         return torch.cat([part.flatten() for part in parts])
 
     def step(self, gradient: Tensor) -> None:
-        self.optimizer.step(gradient, self.arithmetic.dtype)
+        self._stepper.step(gradient, self.arithmetic.dtype)
         for weight, place in self._strays():
             weight.copy_(place)
 
     def _strays(self) -> list[tuple[Tensor, Tensor]]:
-        return self.optimizer.strays() if self._optimizer and self.policy.own_code else []
+        return self._stepper.strays() if self._optimizer and self.policy.own_code else []
 
     def _one_step(
         self, observed: Observed, hidden: HiddenState, state_out: Tensor | None

@@ -3,8 +3,9 @@
 from typing import Any
 
 import numpy as np
-import torch
 
+from puffer_train.backend import arrays
+from puffer_train.core.device import CPU, Device
 from puffer_train.core.environment import Environment, EnvOptions
 from puffer_train.core.notes import note
 from puffer_train.core.schema import TOTALS
@@ -30,7 +31,7 @@ class PythonEnvironment(Environment):
         description: EnvDescription,
         agents: int,
         env_options: EnvOptions,
-        on: torch.device,
+        on: Device,
     ) -> None:
         self.pool, self.name, self.spaces = pool, pool.name, description.spaces
         self.kind = description.kind
@@ -40,7 +41,7 @@ class PythonEnvironment(Environment):
         may_sit_out = self.survives_faults and description.batched
         self.all_rows_valid = description.always_acting and not may_sit_out
         self.episode_quota, self.metric_names = env_options.episode_quota(agents), ()
-        self.totals = torch.zeros(agents, len(TOTALS), dtype=torch.float64, device=on)
+        self.totals = arrays.full((agents, len(TOTALS)), "float64", on)
         self._columns: dict[str, int] = {}
         self.notices: list[Notice] = []
         self.quiet = False  # the notices are only kept, for a caller that shows them itself
@@ -70,7 +71,8 @@ class PythonEnvironment(Environment):
         if metric not in self._columns:
             self._columns[metric] = self.totals.shape[1]
             self.metric_names += (metric,)
-            self.totals = torch.nn.functional.pad(self.totals, (0, 2))
+            xp = arrays.namespace(self.totals)
+            self.totals = xp.concatenate([self.totals, xp.zeros_like(self.totals[:, :2])], 1)
         return self._columns[metric]
 
     def metric_sums(self, totals: list[float]) -> dict[str, tuple[float, float]]:
@@ -112,7 +114,7 @@ class HostEnvironment(PythonEnvironment):
 
     def __init__(self, pool: Pool, description: EnvDescription, env_options: EnvOptions) -> None:
         agents = len(pool.buffers.rewards)
-        super().__init__(pool, description, agents, env_options, torch.device("cpu"))
+        super().__init__(pool, description, agents, env_options, CPU)
         self.steps_by = "turns" if description.turn_based else "arrays"
         self._metrics: list[tuple[int, dict[str, float]]] = []
 
@@ -137,7 +139,7 @@ class HostEnvironment(PythonEnvironment):
             for agent, metrics in self._metrics
             for name, value in metrics.items()
         ]
-        totals = self.totals.numpy()  # only now, as a new metric makes it anew
+        totals = self.totals  # only now, as a new metric makes it anew
         for agent, column, value in sums:
             totals[agent, column] += value
             totals[agent, column + 1] += 1

@@ -12,9 +12,9 @@ import pickle
 import random
 import re
 import signal
-import sys
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from types import FunctionType
@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
-from puffer_train.core import notes
+from puffer_train.core import lazy_torch, notes
 from puffer_train.core.user_code import GENERATORS_LOCK
 
 # So many of a process's first steps swap every generator. Then only those that are used are.
@@ -43,7 +43,7 @@ class _Generator(NamedTuple):
 
 def _torch_generators() -> tuple[Any, ...]:
     """Those of the CPU and of the current GPU, as far as they exist yet."""
-    if (torch := sys.modules.get("torch")) is None:
+    if (torch := lazy_torch.loaded()) is None:
         return ()
     if gpus := torch.cuda.default_generators:
         return torch.default_generator, gpus[torch.cuda.current_device()]
@@ -111,9 +111,19 @@ def _set_filters(filters: list[Any] | None) -> None:
     current[:] = filters or [one for one in current if one[0] != "error"]
 
 
-def _settings() -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:
-    """How to get and set each process-wide setting that would change or break training."""
-    import torch
+_Setting = tuple[Callable[[], Any], Callable[[Any], Any]]
+
+# How to get and set each process-wide setting that would change or break training.
+_SETTINGS: list[_Setting] = [
+    (current_folder, _go_to),
+    (np.geterr, lambda errors: np.seterr(**errors)),
+    (_filters_that_raise, _set_filters),
+    (lambda: logging.root.manager.disable, logging.disable),
+]
+
+
+def _torch_settings() -> list[_Setting]:
+    torch = lazy_torch.loaded()
 
     def default_device() -> Any:
         """None for no function mode, which is quicker than a default device of "cpu"."""
@@ -121,10 +131,6 @@ def _settings() -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:
         return torch.get_default_device() if has_mode else None
 
     return [
-        (current_folder, _go_to),
-        (np.geterr, lambda errors: np.seterr(**errors)),
-        (_filters_that_raise, _set_filters),
-        (lambda: logging.root.manager.disable, logging.disable),
         (torch.is_grad_enabled, torch.set_grad_enabled),
         (torch.get_default_dtype, torch.set_default_dtype),
         (default_device, torch.set_default_device),
@@ -144,8 +150,10 @@ class Isolation:
         self.name, self._shared, self._deliver = name, shared, deliver
         self.used: set[str] = set()  # the generators that its steps may draw from
         self.swapped: Iterable[str] = ()  # those that `switch` changes in this call
-        self.changes: dict[int, Any] = {}  # to the settings, by their place in `_settings()`
-        self._settings = _settings() if shared else []
+        self.changes: dict[int, Any] = {}  # to the settings, by their place in `_settings`
+        self._settings = [*_SETTINGS] if shared else []
+        self._outer_settings: list[Any] = []
+        self._seeds: dict[int, int] = {}
         self._copies: dict[int, dict[str, Any]] = {}  # each one's states, by generator
         self._seeded: dict[int, dict[str, bytes]] = {}
         self._current: int | None = None
@@ -153,6 +161,27 @@ class Isolation:
         self._untold: list[str] = []
         self._steps = 0
         self.watch()
+        own = weakref.WeakMethod(self._take_in_torch)
+        lazy_torch.when_imported(lambda: (method := own()) and method())
+
+    def _take_in_torch(self) -> None:
+        """As if it had been there all along. The environment's own code may be importing it."""
+        if self._shared:
+            settings = _torch_settings()
+            self._settings += settings
+            for known in (self._watched_settings, self._outer_settings):
+                known += [get() for get, _ in settings]
+        generator = _GENERATORS["torch"]
+        in_force = generator.get()
+        self._watched["torch"] = generator.as_bytes(in_force)
+        for number, seed in self._seeds.items():
+            generator.seed(seed)
+            self._copies[number]["torch"] = states = generator.get()
+            self._seeded[number]["torch"] = generator.as_bytes(states)
+        if "torch" in self.swapped:
+            self._outer_states["torch"] = in_force
+            in_force = in_force if self._current is None else self._copies[self._current]["torch"]
+        generator.set(in_force)
 
     def tell(self, message: str) -> None:
         """A note, which waits until the environment's logging is out of the way."""
@@ -170,8 +199,11 @@ class Isolation:
     def seed(self, number: int, seed: int) -> None:
         """Give this copy new generators, and switch to it."""
         self._leave_copy()
-        for offset, generator in enumerate(_GENERATORS.values()):  # all three are one algorithm
-            generator.seed(seed + (offset << 30))
+        # Apart, as all three are one algorithm.
+        seeds = {name: seed + (offset << 30) for offset, name in enumerate(_GENERATORS)}
+        for name, generator in _GENERATORS.items():
+            generator.seed(seeds[name])
+        self._seeds[number] = seeds["torch"]
         self._current, self._copies[number] = number, _states(_GENERATORS)
         self._seeded[number] = _fingerprints(self._copies[number])
 

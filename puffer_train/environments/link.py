@@ -18,6 +18,7 @@ from typing import IO, Any
 import cloudpickle
 import numpy as np
 
+from puffer_train.core import lazy_torch
 from puffer_train.core.errors import RunError
 from puffer_train.environments.worker import (
     CLOSING_SECONDS,
@@ -49,14 +50,13 @@ def nameless_file() -> int:
 
 def program_settings() -> dict[str, Any]:
     """What the user's program may have set for its environment's sake, for a worker to set too."""
-    import torch
-
-    script, dtype = getattr(sys.modules["__main__"], "__file__", None), torch.get_default_dtype()
+    script, torch = getattr(sys.modules["__main__"], "__file__", None), lazy_torch.loaded()
+    dtype = torch and torch.get_default_dtype()
     return {
         "script": script and str(Path(script).absolute()),
         "errors": np.geterr(),
         "recursion_limit": sys.getrecursionlimit(),
-        "dtype": None if dtype == torch.float32 else dtype,  # unpickling one imports torch
+        "dtype": dtype if torch and dtype != torch.float32 else None,  # unpickling imports torch
     }
 
 

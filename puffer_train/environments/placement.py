@@ -15,7 +15,6 @@ from puffer_train.environments.hosted import HostEnvironment, PythonEnvironment
 from puffer_train.environments.pool import Pool
 from puffer_train.environments.recipe import NotPortableError, Recipe
 from puffer_train.environments.shard import Rules
-from puffer_train.environments.simulator import Simulator
 
 # With fewer, messages cost a quick environment more than its steps. One that takes longer than
 # QUICK_RESET_SECONDS to reset is taken to be slow to step, and gets every core.
@@ -99,6 +98,8 @@ def _open(recipe: Recipe, env_options: EnvOptions, workers: int, cores: int) -> 
         elif workers:
             raise _NeedsThisProcessError
         else:
+            from puffer_train.environments.simulator import Simulator  # which imports torch
+
             environment = Simulator(pool, description, env_options)
     except BaseException:
         pool.close()

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib
 import inspect
 import os
 import pickle
@@ -199,8 +198,6 @@ class Recipe:
     def unpack(packed: bytes, deliver: Callable[[str], None]) -> "Recipe":
         """In a worker, whose notes go to `deliver`."""
         name, used, registry, fields = pickle.loads(packed)
-        if "torch" in used:
-            importlib.import_module("torch")  # so that it is seeded before the first draw
         recipe = Recipe.__new__(Recipe)
         recipe.isolation = Isolation(name, False, deliver)
         recipe.isolation.used |= used

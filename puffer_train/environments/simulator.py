@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from puffer_train.backend.arrays import Array, tensor
 from puffer_train.backend.buffers import Observed
 from puffer_train.core.environment import EnvOptions
 from puffer_train.core.errors import RunError
@@ -45,12 +46,13 @@ class Simulator(PythonEnvironment):
     def __init__(self, pool: Pool, description: EnvDescription, env_options: EnvOptions) -> None:
         agents, device = description.agents, env_options.device
         super().__init__(pool, description, agents, env_options, device)
+        self.totals = tensor(self.totals)
         link = pool.links[0]
         assert isinstance(link, LocalLink)
         self.whereabouts, adapter = link.whereabouts, link.host.adapters[0]
         assert isinstance(adapter, VectorAdapter)
         self.adapter, self.device, self.limit = adapter, device, env_options.max_episode_steps
-        self.tensors = TensorConverter(self.spaces, agents, device)
+        self.tensors = TensorConverter(self.spaces, agents, torch.device(device))
         self.converter = self.tensors.converter
         adapter.review(self.spaces, self.converter)
         self._isolation = link.host.isolation
@@ -80,12 +82,12 @@ class Simulator(PythonEnvironment):
             self._lengths = torch.zeros_like(self._returns)
         return restarted
 
-    def step(self, actions: Tensor, rewards: Tensor, observed: Observed | None) -> None:
+    def step(self, actions: Array, rewards: Array, observed: Observed | None) -> None:
         """Play (num_agents, action_size) rows, and write what they led to."""
         self._steps += 1
         self.converter.begin_step()
         with self._blamed():
-            rewards.copy_(self._step(actions))
+            tensor(rewards).copy_(self._step(tensor(actions)))
         if observed is not None:
             observed.copy_(self.observed)
 
@@ -275,7 +277,7 @@ class Simulator(PythonEnvironment):
 
 
 def _where(chosen: Tensor, these: Observed, others: Observed) -> Observed:
-    pairs = zip(these.tensors().values(), others.tensors().values(), strict=True)
+    pairs = zip(these.arrays().values(), others.arrays().values(), strict=True)
     return Observed(*(torch.where(chosen[:, None], *pair) for pair in pairs))
 
 

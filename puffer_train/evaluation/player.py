@@ -1,17 +1,18 @@
 """Plays an environment, without learning, until every agent has finished its episodes."""
 
-import copy
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from puffer_train.backend import arrays, cuda
 from puffer_train.backend.devices import own_defaults
+from puffer_train.backend.graphs import preserving
 from puffer_train.collect.choice import make_collector, make_engine
 from puffer_train.core.environment import EnvOptions
 from puffer_train.engines.base import RngKey
-from puffer_train.environments import open_environment
+from puffer_train.environments import is_native, open_environment
 from puffer_train.runs.saved import TrainedPolicy, check_spaces
 
 _HORIZON = 32
@@ -27,42 +28,55 @@ class Player:
         options = replace(options, trained_for=agent.spaces)
         self._source, self._options = source, options
         self._horizon = 1 if options.render else _HORIZON
-        self.environment = environment = open_environment(source, options)
+        with cuda.rehearsal() if is_native(source) else nullcontext():
+            self.environment = environment = open_environment(source, options)
         try:
             check_spaces(agent.spaces, "The agent", environment)
-            policy = copy.deepcopy(agent.policy).to(options.device)
-            policy.layout = environment.spaces.layout  # which may differ in having masks
-            step = torch.zeros(1, dtype=torch.int64, device=options.device)
+            weights = agent.weights.copy_to(options.device, environment.spaces.layout)
+            step = arrays.full((1,), "int64", options.device)
             self._rng = RngKey(options.seed, step, greedy=greedy)
-            with own_defaults():
-                self.engine = make_engine(engine, policy, precision=agent.config.train.precision)
+            with own_defaults(), cuda.rehearsal():
+                self.engine = make_engine(engine, weights, precision=agent.config.train.precision)
             self._connect()
+            if options.device.type == "cuda":
+                self._start_on_gpu()
         except BaseException:
             self.close()
             raise
 
-    def play(self, steps: int) -> Tensor:
+    def play(self, steps: int) -> np.ndarray:
         """The sums of `totals`, once each agent has had its episodes, or after `steps` for each."""
         quota, native = self.environment.episode_quota or 1, self.environment.native
         on_cpu = self._options.device.type == "cpu"
         per_look = _GPU_ROLLOUTS_PER_LOOK if native and not on_cpu else 1
         dropped = 0.0
         for _ in range(0, quota * steps, per_look * self._horizon):
-            if self.environment.totals[:, 0].sum().item() >= quota * self.environment.num_agents:
+            if (
+                arrays.on_host(self.environment.totals)[:, 0].sum()
+                >= quota * self.environment.num_agents
+            ):
                 break
             if native and on_cpu:  # a GPU steps few worlds no faster than many
                 dropped += self._drop_finished_worlds(quota)
             for _ in range(per_look):
                 self.collector.collect()
             self.environment.raise_fault()
-        return self.environment.totals.sum(0) + dropped
+        return np.asarray(arrays.on_host(self.environment.totals).sum(0) + dropped)
 
     def close(self) -> None:
         self.environment.close()
 
+    def _start_on_gpu(self) -> None:
+        """Make up for the rehearsal, once all of the kernels are compiling."""
+        if not self.engine.uses_torch:
+            with cuda.rehearsal(), preserving(self.collector.hidden.arrays().values()):
+                self.collector.rehearse()
+        self.environment.start()
+        self.engine.refresh()
+
     @own_defaults()
     def _connect(self) -> None:
-        state = self.engine.policy.initial_state(self.environment.num_agents)
+        state = self.engine.weights.initial_state(self.environment.num_agents)
         self.collector = make_collector(
             self.environment, self.engine, self._rng, state, self._horizon
         )
@@ -71,7 +85,7 @@ class Player:
         """Move the others to a smaller environment. Returns the sums of the totals left behind."""
         old = self.environment
         worlds = old.num_agents // old.agents_per_world
-        playing = (old.totals[:, 0] < quota).view(worlds, -1).any(1)
+        playing = (old.totals[:, 0] < quota).reshape(worlds, -1).any(1)
         kept = int(playing.sum())
         if worlds <= _FEWEST_WORLDS or kept > _SHRINK_BELOW * worlds:
             return 0.0
@@ -84,7 +98,6 @@ class Player:
         old.close()
         self._connect()
         after = self.collector.saved() | {"totals": self.environment.totals}
-        for name, tensor in after.items():
-            by_world = before[name].unflatten(0, (worlds, len(tensor) // kept))
-            tensor.copy_(by_world[playing].flatten(0, 1))
-        return old.totals.unflatten(0, (worlds, -1))[~playing].sum((0, 1))
+        for name, array in after.items():
+            array[...] = before[name][playing.repeat(len(array) // kept)]
+        return old.totals[~playing.repeat(old.agents_per_world)].sum(0)

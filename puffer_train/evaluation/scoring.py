@@ -7,9 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from statistics import NormalDist
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from puffer_train.backend import memory
 from puffer_train.backend.devices import choose_device, selected
@@ -25,6 +23,9 @@ from puffer_train.evaluation.watching import check_outputs, watch
 from puffer_train.learn.metrics import metric_key
 from puffer_train.runs.saved import RunPath, TrainedPolicy, announce, open_run
 
+if TYPE_CHECKING:
+    import torch
+
 MAX_STEPS = 20_000
 _DEFAULT_EPISODES = {"native": 1024, "python": 100}
 _MOST_AGENTS = {"native": 16_384, "python": 32}
@@ -39,7 +40,7 @@ def evaluate(
     max_steps: int = MAX_STEPS,
     greedy: bool = False,
     seed: int = 0,
-    device: str | torch.device = "auto",
+    device: "str | torch.device" = "auto",
     engine: str = "auto",
     parameters: Mapping[str, Any] | None = None,
     video: str | os.PathLike[str] | None = None,

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from puffer_train.backend.arrays import on_host
 from puffer_train.collect.base import Collector
 from puffer_train.core.environment import Environment
 from puffer_train.core.errors import UsageError
@@ -29,7 +30,7 @@ def watch(
             for screen in screens:
                 screen.add(frame)
             collector.collect()
-            if environment.totals[0, 0] > 0 or not all(screen.open for screen in screens):
+            if on_host(environment.totals[0])[0] > 0 or not all(screen.open for screen in screens):
                 break
 
 

@@ -4,10 +4,9 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from puffer_train.backend import cuda
+from puffer_train.backend import arrays, cuda
+from puffer_train.backend.arrays import Array, address
 from puffer_train.backend.buffers import Buffers, Observed
 from puffer_train.core import schema
 from puffer_train.core.environment import Environment, EnvOptions
@@ -25,13 +24,12 @@ class GameState(Buffers, table=schema.GAME_STATE):
 
 
 class NativeEnvironment(Environment):
-    """World w has agents w * agents_per_world onward. Every tensor keeps its address for good."""
+    """World w has agents w * agents_per_world onward. Every array keeps its address for good."""
 
     steps_by, native = "tensors", True
     unseen = None  # a truncated episode always shows its final observation
 
-    def __init__(self, name: str, env_options: EnvOptions, *, use_cuda: bool | None = None) -> None:
-        """`use_cuda` runs the CUDA kernels whatever the device, as an emulator needs."""
+    def __init__(self, name: str, env_options: EnvOptions) -> None:
         self.game = game = CompiledGame(name, env_options.parameters)
         check_rows(game)
         self.name, self.spaces, self.metric_names = game.name, game.spaces, game.metric_names
@@ -45,9 +43,7 @@ class NativeEnvironment(Environment):
         self._limits = env_options.max_episode_steps, self.episode_quota
         self._next_checked = 0  # of the worlds on a GPU
         self.device = device = env_options.device
-        if device.type not in ("cpu", "cuda"):
-            raise UsageError(f"native games run on cpu or cuda, not on {device}.")
-        self._use_cuda = device.type == "cuda" if use_cuda is None else use_cuda
+        self._use_cuda = device.type == "cuda" or cuda.serves(device)
         if env_options.render and not game.interface.drawn:
             raise UsageError(f"{game.name} cannot be shown: its struct Game has no `draw`.")
 
@@ -61,18 +57,18 @@ class NativeEnvironment(Environment):
         self.worlds, self.totals, self.valid = state.worlds, state.totals, state.valid
         self.rewards = state.rewards
         self.terminated, self.truncated = state.terminated, state.truncated
-        no_pixels = state.worlds.new_zeros(agents, 0)
+        no_pixels = arrays.full((agents, 0), "uint8", device)
         self.observed = Observed(state.features, no_pixels, state.masks)
         self.final_observed = Observed(state.final_features, no_pixels, state.masks)
-        self.fault = torch.full((1,), NO_FAULT, device=device)
-        self._arrays = {key: torch.from_numpy(x).to(device) for key, x in game.arrays.items()}
-        self.setup = state.worlds.new_zeros(len(game.setup))
+        self.fault = arrays.full((1,), "int64", device, NO_FAULT)
+        self._arrays = {key: arrays.placed(x, device) for key, x in game.arrays.items()}
+        self.setup = arrays.full((len(game.setup),), "uint8", device)
         self._upload_setup()
 
         self.batch = GameBatch(
-            worlds=self.worlds.data_ptr(),
-            setup=self.setup.data_ptr(),
-            fault=self.fault.data_ptr(),
+            worlds=address(self.worlds),
+            setup=address(self.setup),
+            fault=address(self.fault),
             totals=Rows.of(self.totals),
             rewards=Rows.of(self.rewards),
             terminated=Rows.of(self.terminated),
@@ -91,6 +87,9 @@ class NativeEnvironment(Environment):
                 PT_STAGED=staged if staged <= _STAGED_FLOATS else 0,
                 **self.kernel_constants,
             )
+        self.start()
+
+    def start(self) -> None:
         self._run("start", self.batch)
 
     @cached_property
@@ -105,25 +104,23 @@ class NativeEnvironment(Environment):
         return {name: (x, totals[0]) for name, x in zip(self.metric_names, sums, strict=True)}
 
     def step(
-        self, actions: Tensor, rewards: Tensor | None = None, observed: Observed | None = None
+        self, actions: Array, rewards: Array | None = None, observed: Observed | None = None
     ) -> None:
         """Play (num_agents, action_size) float32 rows, without waiting. Rows may be strided.
 
         Given `rewards` or `observed`, it writes those and leaves its own as they were.
         """
-        if actions.dim() == 2 and actions.shape[1] > 1 and actions.stride(1) != 1:
-            actions = actions.contiguous()
         batch = GameBatch.from_buffer_copy(self.batch)
         shape = self.num_agents, self.game.layout.action_size
-        batch.actions = self._rows("actions", actions, shape, torch.float32)
+        batch.actions = self._rows("actions", actions, shape, "float32")
         if rewards is not None:
-            batch.rewards = self._rows("rewards", rewards, shape[:1], torch.float32)
+            batch.rewards = self._rows("rewards", rewards, shape[:1], "float32")
         if observed is not None:
             own = self.observed
             batch.features = self._rows(
-                "features", observed.features, own.features.shape, torch.float32
+                "features", observed.features, own.features.shape, "float32"
             )
-            batch.masks = self._rows("masks", observed.masks, own.masks.shape, torch.bool)
+            batch.masks = self._rows("masks", observed.masks, own.masks.shape, "bool")
         self._run("step", batch)
 
     def observe(self) -> None:
@@ -132,17 +129,17 @@ class NativeEnvironment(Environment):
 
     def raise_fault(self) -> None:
         """Wait for the device, and report the first bad number, mask or row."""
-        self.game.raise_fault(int(self.fault))
+        self.game.raise_fault(arrays.on_host(self.fault).item())
         # A GPU has no room to fence a row, so some worlds are observed again on the host.
         if self._use_cuda and not (self.game.library.bundled or self.game.library.pointer):
             first, count = self._next_checked, self.game.worlds_within(2**20, _BLOCK_WORLDS)
             self._next_checked = first + count if first + count < self.num_worlds else 0
-            check_rows(self.game, self.worlds[first : first + count].cpu().numpy())
+            check_rows(self.game, arrays.on_host(self.worlds[first : first + count]))
 
-    def saved(self) -> dict[str, Tensor]:
+    def saved(self) -> dict[str, Array]:
         return self._state.saved()
 
-    def unsaved(self) -> list[Tensor]:
+    def unsaved(self) -> list[Array]:
         return [self.totals, self.fault]
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
@@ -156,21 +153,20 @@ class NativeEnvironment(Environment):
         self._upload_setup()
 
     def frame(self) -> np.ndarray:
-        return self.game.frame(self.worlds[0].cpu().numpy())
+        return self.game.frame(arrays.on_host(self.worlds[0]))
 
     def _upload_setup(self) -> None:
         setup = self.game.limited_setup(*self._limits)
         for key, table in self._arrays.items():
-            point_array(setup, self.game.parameters[key], table.data_ptr())
-        self.setup.copy_(torch.from_numpy(setup))
+            point_array(setup, self.game.parameters[key], address(table))
+        arrays.copy(self.setup, setup)
 
-    def _rows(self, name: str, rows: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Rows:
-        if (rows.shape, rows.dtype, rows.device) != (shape, dtype, self.worlds.device):
-            raise ValueError(
-                f"{name} must be {dtype} of shape {tuple(shape)} on {self.worlds.device}, not "
-                f"{rows.dtype} of shape {tuple(rows.shape)} on {rows.device}"
-            )
-        if shape[1:] > (1,) and rows.stride(1) != 1:
+    def _rows(self, name: str, rows: Array, shape: tuple[int, ...], dtype: str) -> Rows:
+        found = arrays.dtype_name(rows), tuple(rows.shape), arrays.device_of(rows)
+        if found != (wanted := (dtype, tuple(shape), self.device)):
+            form = "{} of shape {} on {}".format
+            raise ValueError(f"{name} must be {form(*wanted)}, not {form(*found)}")
+        if not arrays.has_dense_rows(rows):
             raise ValueError(f"each row of {name} must be contiguous")
         return Rows.of(rows)
 

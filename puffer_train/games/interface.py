@@ -18,6 +18,8 @@ from ctypes import (
 )
 from typing import Any
 
+from puffer_train.backend import arrays
+
 MAX_HEADS, MAX_METRICS, MAX_FEATURES = 16, 32, 2**20
 FIRST_METRIC = 5  # the column of the totals after the runner's own
 NO_FAULT = 2**63 - 1
@@ -51,10 +53,8 @@ class Rows(Structure):
 
     @classmethod
     def of(cls, array: Any) -> "Rows":
-        """Of a tensor or a NumPy array, whose first dimension counts agents."""
-        if hasattr(array, "data_ptr"):
-            return cls(array.data_ptr(), array.stride(0))
-        return cls(array.ctypes.data, array.strides[0] // array.itemsize)
+        """Its first dimension counts agents."""
+        return cls(arrays.address(array), arrays.stride(array))
 
 
 class GameBatch(Structure):

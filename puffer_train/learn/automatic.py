@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from puffer_train.backend import arrays
 from puffer_train.backend.buffers import Rollout
 from puffer_train.config.sections import USUAL
 from puffer_train.core.hooks import Hook, RunState
@@ -62,7 +63,9 @@ class AutoSettings(Hook):
         """
         if self._learner.train.gamma is not None:
             return False
-        rollout, group = self._rollout, self._learner.group
+        own, group = self._rollout, self._learner.group
+        unread = dict.fromkeys(own.table.keys() - {"rewards", "valid", "ended", "next_values"})
+        rollout = replace(own, **unread).map(arrays.on_host)
         rewards = rollout.rewards[rollout.valid]
         found = [rewards != rewards[:1], rollout.ended & rollout.valid, rollout.terminated]
         vary, end, terminate = (any(group.gather(bool(flags.any()))) for flags in found)

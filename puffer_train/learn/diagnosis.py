@@ -4,9 +4,11 @@ import math
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
+from puffer_train.backend import arrays
+from puffer_train.backend.arrays import Array
 from puffer_train.backend.buffers import Rollout
+from puffer_train.core.device import CPU
 from puffer_train.core.hooks import Hook, Report, RunState
 from puffer_train.core.notes import note
 from puffer_train.learn.learner import Learner
@@ -49,7 +51,7 @@ class Diagnosis(Hook):
         if run.iteration and (run.iteration >= 2 * self._looked_at or run.finished):
             self._looked_at = run.iteration
             rollout = self._rollout
-            agents = slice(max(1, _SAMPLE_VALUES // max(1, rollout.features[0].numel())))
+            agents = slice(max(1, _SAMPLE_VALUES // max(1, arrays.size(rollout.features[0]))))
             valid = _on_host(rollout.valid[agents])
             if valid.any():
                 sample = (rollout.features[agents], rollout.rewards[agents])
@@ -66,19 +68,20 @@ class Diagnosis(Hook):
         self._samples.clear()
 
     def _check_features(self, rows: np.ndarray) -> None:
-        scaler, spaces = self._learner.engine.policy.scaler, self._learner.environment.spaces
+        weights, spaces = self._learner.engine.weights, self._learner.environment.spaces
+        kind = weights.config.normalize_observations
         low, high = _usual_range(rows)
         self._spreads = np.maximum(self._spreads, high - low)
-        seen = self._spreads * _on_host(scaler.scale)
+        seen = self._spreads * _on_host(weights.scaling.scale)
         faint = (seen > 0) & (seen < _FAINT) & spaces.scaled_features
-        for column in np.flatnonzero(faint)[:1].tolist() if scaler.kind else ():
+        for column in np.flatnonzero(faint)[:1].tolist() if kind else ():
             other_way = ", or set policy.normalize_observations = standard"
             self._tell(
                 "feature",
                 f"Feature {column} of the observation varies by about {self._spreads[column]:.2g}, "
                 f"but is divided by {self._spreads[column] / seen[column]:.2g}, so the policy "
                 "hardly sees it. A large offset does that, and so does one wild value. Centre or "
-                f"clip it in the environment{other_way if scaler.kind == 'range' else ''}.",
+                f"clip it in the environment{other_way if kind == 'range' else ''}.",
             )
 
     def _check_rewards(self, rewards: np.ndarray) -> None:
@@ -86,7 +89,7 @@ class Diagnosis(Hook):
             return
         low, high = _usual_range(rewards[rewards != 0])
         self._rewards = low, high = min(self._rewards[0], low), max(self._rewards[1], high)
-        size, scale = max(-low, high), self._learner.reward_scaler.reward_scale.item()
+        size, scale = max(-low, high), _on_host(self._learner.reward_scale).item()
         if self._learner.train.center_rewards:
             size = high - low or math.inf
         if rewards.all() and 0 < high - low < _OFFSET_REWARD * size < math.inf:
@@ -128,6 +131,6 @@ def _usual_range(values: np.ndarray) -> tuple[Any, Any]:
     return ordered[len(values) // _TAIL], ordered[-1 - len(values) // _TAIL]
 
 
-def _on_host(tensor: Tensor) -> np.ndarray:
-    """A plain copy of contiguous rows: a GPU would stall to load any other kernel mid-run."""
-    return tensor.to("cpu", copy=True).numpy()
+def _on_host(array: Array) -> np.ndarray:
+    """A plain copy of contiguous rows: a GPU would stall to load any kernel mid-run."""
+    return arrays.placed(array, CPU)  # type: ignore[no-any-return]

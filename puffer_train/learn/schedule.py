@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from puffer_train.backend import arrays, cuda
+from puffer_train.backend.arrays import Array
 from puffer_train.backend.buffers import Settings
 from puffer_train.config import Config, TrainConfig
 from puffer_train.config.config import entries_of, respelt
@@ -69,23 +70,31 @@ class Schedule:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self._terms = settings.data.new_zeros(3, len(SETTINGS))
-        self._angle_per_iteration = settings.data.new_zeros(1)
+        self._device = arrays.device_of(settings.data)
+        # The constants, the waves, the slopes, and the progress that an iteration makes.
+        self._terms = arrays.full((3 * len(SETTINGS) + 1,), "float32", self._device)
+        self._kernels = cuda.module("learner.cu") if cuda.serves(self._device) else None
 
     def configure(self, train: TrainConfig, iterations: int) -> None:
         terms = {name: [getattr(train, name, None), 0.0, 0.0] for name in SETTINGS}
         terms |= {key: [x, 0.0, 0.0] for key, x in USUAL.items() if getattr(train, key) is None}
         rise = train.prio_alpha if train.prio_beta_rise == "alpha" else 1
-        terms["prio_beta"] = [train.prio_beta0, 0.0, rise * (1 - train.prio_beta0) / math.pi]
+        terms["prio_beta"] = [train.prio_beta0, 0.0, rise * (1 - train.prio_beta0)]
         if train.anneal_lr:
             for name in ("learning_rate", "vector_learning_rate"):
                 rate, last = getattr(train, name), train.min_lr_ratio
                 terms[name] = [rate * (1 + last) / 2, rate * (1 - last) / 2, 0.0]
         rows = [[math.inf if x is None else x for x in terms[name]] for name in SETTINGS]
-        self._terms.copy_(torch.tensor(rows).T)
-        self._angle_per_iteration.fill_(math.pi / iterations)
+        arrays.copy(self._terms, np.append(np.transpose(rows), 1 / iterations).astype(np.float32))
 
-    def apply(self, iteration: Tensor) -> None:
-        constant, wave, slope = self._terms
-        angle = iteration * self._angle_per_iteration
-        torch.addcmul(constant, wave, angle.cos(), out=self.settings.data).addcmul_(slope, angle)
+    def apply(self, iteration: Array) -> None:
+        count, data = len(SETTINGS), self.settings.data
+        if self._kernels:
+            arguments = (self._terms, count, iteration, data)
+            self._kernels.launch_over(count, "apply_schedule", self._device, *arguments)
+            return
+        constant, wave, slope = self._terms[:-1].reshape(3, count)
+        progress = iteration * self._terms[-1:]
+        data[...] = (
+            constant + wave * arrays.namespace(data).cos(math.pi * progress) + slope * progress
+        )

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from puffer_train.backend.buffers import Observed
+from puffer_train.core.device import CPU
 from puffer_train.core.errors import UsageError
 from puffer_train.core.notes import note
 from puffer_train.core.spaces import Spaces
@@ -55,7 +56,7 @@ def _is_lazy(module: nn.Module) -> bool:
 
 def _blank(spaces: Spaces) -> Observed:
     """One step of one agent, from which lazy layers learn their sizes."""
-    return Observed.allocate(spaces.layout, (1, 1), torch.device("cpu"))
+    return Observed.allocate(spaces.layout, (1, 1), CPU).tensors()
 
 
 def _check_shape(what: str, found: Any, shape: tuple[int, ...], meaning: str) -> None:

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Generator, Tensor, nn
 
-from puffer_train.backend import memory
 from puffer_train.backend.buffers import Observed
 from puffer_train.config import PolicyConfig
 from puffer_train.policy.arithmetic import Arithmetic
+from puffer_train.policy.initial import ENCODER_GAIN
 from puffer_train.policy.scaling import ObservationScaler
 
 NORM_EPS = 1e-5
@@ -24,7 +24,7 @@ def matrix(rows: int, columns: int, generator: Generator, gain: float = 1.0) -> 
 class LinearEncoder(nn.Module):
     def __init__(self, features: int, hidden: int, generator: Generator) -> None:
         super().__init__()
-        self.weight = matrix(hidden, features + 1, generator, math.sqrt(2))  # the bias comes last
+        self.weight = matrix(hidden, features + 1, generator, ENCODER_GAIN)  # the bias comes last
 
 
 class Decoder(nn.Module):
@@ -99,8 +99,6 @@ class Network(nn.Module):
     ) -> None:
         super().__init__()
         hidden, cell = config.hidden_size, CELLS[config.cell]
-        least = 4 * hidden**2 * config.num_layers * (1 if cell is MlpLayer else 3)
-        memory.require(least, torch.device("cpu"), memory.POLICY_KEYS)
         layers = [cell(hidden, generator) for _ in range(config.num_layers)]
         self.encoder = encoder
         self.layers = nn.ModuleList(layers)

@@ -5,8 +5,12 @@ import os
 import time
 from dataclasses import dataclass
 from typing import Any
+from uuid import UUID
 
 import psutil
+
+from puffer_train.backend import devices, driver
+from puffer_train.core.device import Device
 
 _PERIOD = 1.0  # seconds between readings
 _CHILDREN_PERIOD = 15.0  # listing children reads every process on the machine
@@ -59,16 +63,15 @@ class Usage:
         ]
 
     def _card(self) -> list[Gauge]:
-        if not self._device.startswith("cuda"):
+        if not devices.by_driver(Device(self._device)):
             return []
         import pynvml
-        import torch
 
         try:
             if self._gpu is None:
                 pynvml.nvmlInit()
                 # By UUID, as NVML has its own order of cards and ignores CUDA_VISIBLE_DEVICES.
-                uuid = torch.cuda.get_device_properties(self._device).uuid
+                uuid = UUID(bytes=driver.uuid(Device(self._device).index))
                 self._gpu = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
             busy = pynvml.nvmlDeviceGetUtilizationRates(self._gpu).gpu / 100
             memory = pynvml.nvmlDeviceGetMemoryInfo(self._gpu)

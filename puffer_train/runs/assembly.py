@@ -2,78 +2,113 @@
 
 import contextlib
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
-
-from puffer_train.backend import graphs, memory
-from puffer_train.backend.buffers import Settings
+from puffer_train.backend import arrays, cuda, graphs, memory
+from puffer_train.backend.arrays import Array
 from puffer_train.backend.devices import own_defaults
 from puffer_train.backend.group import Group
 from puffer_train.collect.choice import make_collector, make_engine
 from puffer_train.config import Config
 from puffer_train.core import schema
+from puffer_train.core.device import Device
 from puffer_train.core.environment import Environment, EnvOptions
 from puffer_train.core.errors import UsageError
-from puffer_train.engines.base import RngKey
-from puffer_train.engines.optimizer import Optimizer
-from puffer_train.environments import open_environment
+from puffer_train.engines.base import Optimizer, RngKey
+from puffer_train.environments import is_native, open_environment
 from puffer_train.learn.learner import Learner
 from puffer_train.learn.schedule import Plan
-from puffer_train.policy import Code, Policy, PolicyTensors, make_policy
+from puffer_train.policy import Code
+from puffer_train.policy.weights import Weights, new_weights
 from puffer_train.runs.ranks import Ranks
 from puffer_train.runs.saved import POLICY_SHAPE, RUN_SHAPE, SavedRun
+
+if TYPE_CHECKING:
+    from puffer_train.policy.module import Policy, PolicyTensors
 
 
 class Parts:
     """An environment and a policy, with all that collects from the one and trains the other."""
 
     def __init__(
-        self, config: Config, environment: Environment, policy: Policy, group: Group
+        self, config: Config, environment: Environment, weights: Weights, group: Group
     ) -> None:
-        self.environment, self.policy = environment, policy
+        self.environment, self.weights = environment, weights
+        self._tensors: PolicyTensors | None = None
+        self._lent = False
         train, agents = config.train, environment.num_agents
-        device = policy.scaler.scale.device
-        optimizer = Optimizer(policy.trained(), train.optimizer, Settings(device))
-        self.tensors = PolicyTensors(policy)
+        optimizer = Optimizer(train.optimizer, weights)
         self.engine = make_engine(
-            config.base.engine, policy, precision=train.precision, optimizer=optimizer
+            config.base.engine, weights, precision=train.precision, optimizer=optimizer
         )
+        if weights.has_module:
+            self._watch_module()
         plan = Plan.of(train, agents, group.size)
         self.learner = Learner(train, plan, self.engine, environment, group)
         rng = RngKey(config.base.seed, self.learner.state.policy_steps, group.rank * agents)
-        state = policy.initial_state(agents)
+        state = weights.initial_state(agents)
         self.collector = make_collector(environment, self.engine, rng, state, train.horizon)
 
     def warm_up(self) -> None:
-        """Compile and capture what can be, and leave all state as it was."""
-        if not self.learner.graph.enabled:
-            return
-        with graphs.preserving([*self.saved().values(), *self.environment.unsaved()]):
-            self.collector.warm_up()
-            self.learner.warm_up(self.collector.rollout)
-        self.engine.refresh()
+        """Make up for the rehearsal that the parts were made in, then compile and capture what can
+        be. All state is left as a new run has it."""
+        changed = [*self.saved().values(), *self.environment.unsaved()]
+        if self.learner.graph.enabled and not self.engine.uses_torch:
+            with cuda.rehearsal(), graphs.preserving(changed):
+                self.collector.rehearse()
+                self.learner.iterate(self.collector.rollout)
+        if self.weights.device.type == "cuda":
+            self.environment.start()
+            self.engine.refresh()
+        if self.learner.graph.enabled:
+            with graphs.preserving(changed):
+                self.collector.warm_up()
+                self.learner.warm_up(self.collector.rollout)
+            self.engine.refresh()
 
-    def saved(self) -> dict[str, Tensor]:
-        """The live tensors that decide what comes next, by their names in a checkpoint."""
-        weights = {f"policy.{name}": x for name, x in self.policy.state_dict().items()}
-        return weights | self.learner.saved() | self.collector.saved()
+    def saved(self) -> dict[str, Array]:
+        """The live arrays that decide what comes next, by their names in a checkpoint."""
+        return self.weights.saved() | self.learner.saved() | self.collector.saved()
 
-    @torch.no_grad()
-    def restore(self, tensors: Mapping[str, Tensor]) -> None:
+    def restore(self, values: Mapping[str, Array]) -> None:
         """Go on from these values of some or all of `saved`."""
         live = self.saved()
-        for name, tensor in tensors.items():
-            live[name].copy_(tensor)
-        self.environment.totals.zero_()
+        for name, array in values.items():
+            arrays.copy(live[name], array)
+        arrays.fill(self.environment.totals, 0)
         self.learner.configure(self.learner.train)
         self.engine.refresh()
 
+    @property
+    def policy(self) -> "Policy":
+        """The live module, through which the user's code may change the weights from now on."""
+        if self._tensors is None:
+            self._watch_module()
+        return self.weights.module
+
+    def _watch_module(self) -> None:
+        from puffer_train.policy.module import PolicyTensors
+
+        self._tensors = PolicyTensors(self.weights.module)
+        if self._lent:
+            self._tensors.lend()
+
+    def lend_policy(self) -> None:
+        """The user's code is about to have a turn."""
+        self._lent = True
+        if self._tensors:
+            self._tensors.lend()
+
     def take_up_policy(self) -> None:
         """The user's code has had a turn, and may have changed the weights."""
-        self.tensors.take_back()
-        self.engine.refresh()
+        if self._tensors:
+            self._tensors.take_back()
+            self.engine.refresh()
+
+    def policy_was_edited(self) -> bool:
+        """Since it was lent, and now taken up."""
+        self._lent = False
+        return self._tensors is not None and self._tensors.were_edited()
 
     def close(self) -> None:
         self.learner.graph.forget()  # NCCL cannot shut down while a graph that captured it lives
@@ -85,7 +120,7 @@ def assemble(
     source: Any,
     encoder: Code,
     factory: Code,
-    device: torch.device,
+    device: Device,
     ranks: Ranks,
     init: SavedRun | None,
     resumed: SavedRun | None,
@@ -94,15 +129,17 @@ def assemble(
         saved.check_policy_code(config, encoder, factory)
     with contextlib.ExitStack() as on_failure:
         step = resumed.checkpoint.step if resumed else 0
-        environment = _open(config, source, device, ranks, step, saved)
+        with cuda.rehearsal() if is_native(source) else contextlib.nullcontext():
+            environment = _open(config, source, device, ranks, step, saved)
         on_failure.callback(environment.close)
         if saved:
             saved.check_fit(environment, config, RUN_SHAPE if resumed else POLICY_SHAPE)
+        weights = new_weights(environment.spaces, config, device, encoder, factory)
+        if init:
+            init.load_weights(weights)
         with own_defaults():
-            policy = make_policy(environment.spaces, config, encoder, factory)
-            if init:
-                init.load_weights(policy)
-            parts = Parts(config, environment, policy.to(device), ranks.gradient_group(device))
+            with cuda.rehearsal():
+                parts = Parts(config, environment, weights, ranks.gradient_group(device))
             parts.warm_up()
         on_failure.pop_all()
     return parts
@@ -111,7 +148,7 @@ def assemble(
 def _open(
     config: Config,
     source: Any,
-    device: torch.device,
+    device: Device,
     ranks: Ranks,
     step: int,
     saved: SavedRun | None,

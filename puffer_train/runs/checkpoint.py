@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import json
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -11,11 +10,11 @@ from pathlib import Path
 from typing import Any, BinaryIO, get_origin
 
 import numpy as np
-import psutil
 import safetensors
-import safetensors.torch
-from torch import Tensor
+import safetensors.numpy
 
+from puffer_train.backend import arrays, memory
+from puffer_train.backend.arrays import Array
 from puffer_train.core.atomic import replacing
 from puffer_train.core.errors import RunError, UsageError
 
@@ -23,6 +22,12 @@ FORMAT = "puffer-train"
 VERSION = 1
 
 _MAX_HEADER_BYTES = 16 << 20
+_NUMPY_TYPES = {  # by their names in a file
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    "uint8": "U8",
+    "bool": "BOOL",
+}
 _BLANK_DIGEST = "0" * 64
 # Inside a metadata value a quote is escaped, so only the key itself can match.
 _CHECKSUM = re.compile(rb'[{,]"checksum":"sha256:([0-9a-f]{64})"')
@@ -39,7 +44,7 @@ class DamagedCheckpointError(UsageError):
 class Checkpoint:
     """Every field but `tensors` is one JSON value in the file's metadata."""
 
-    tensors: dict[str, Tensor]
+    tensors: dict[str, Array]
     step: int
     seconds: float  # of training, before any resume too
     config: dict[str, Any]  # the settings in force, by flat key
@@ -54,7 +59,7 @@ class Checkpoint:
     remarks: list[str] = field(default_factory=list)  # why its config alone does not repeat the run
     kept: bool = False  # the user asked for it, so it is never pruned
 
-    def section(self, name: str) -> dict[str, Tensor]:
+    def section(self, name: str) -> dict[str, Array]:
         """The tensors called `name`.*, without that prefix."""
         prefix = f"{name}."
         return {k.removeprefix(prefix): v for k, v in self.tensors.items() if k.startswith(prefix)}
@@ -65,13 +70,7 @@ _OPTIONAL = {"typed": "{}", "remarks": "[]", "kept": "false"}
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
-    tensors, seen = {}, set()
-    for name, tensor in checkpoint.tensors.items():
-        # safetensors refuses tensors that share memory. Others are not copied, as they may be huge.
-        storage = tensor.untyped_storage()
-        shared = storage.nbytes() != tensor.nbytes or storage.data_ptr() in seen
-        tensors[name] = tensor.detach().to("cpu", copy=shared).contiguous()
-        seen.add(storage.data_ptr())
+    tensors = {name: _on_cpu(array) for name, array in checkpoint.tensors.items()}
     if spoilt := _first_not_finite(tensors):
         raise RunError(
             f"No checkpoint was saved at step {checkpoint.step:,}: {spoilt} is not finite."
@@ -80,7 +79,7 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     metadata |= {"format": FORMAT, "version": str(VERSION), "checksum": f"sha256:{_BLANK_DIGEST}"}
     try:
         with replacing(path) as partial:
-            safetensors.torch.save_file(tensors, partial, metadata)
+            _save_file(tensors, partial, metadata)
             seal(partial)
     except (OSError, safetensors.SafetensorError) as error:
         cause = str(getattr(error, "strerror", error))
@@ -88,6 +87,32 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
             f"Cannot write the checkpoint {path}: {cause}. Earlier checkpoints are whole. "
             "Make room or restore write access, then resume the run."
         ) from error
+
+
+def _on_cpu(array: Array) -> Array:
+    """Contiguous, and not copied if it need not be, as it may be huge."""
+    if arrays.dtype_name(array) not in _NUMPY_TYPES:
+        return array.detach().cpu().contiguous()
+    return np.asarray(arrays.on_host(array), order="C")
+
+
+def _save_file(tensors: dict[str, Array], path: Path, metadata: dict[str, str]) -> None:
+    if not any(map(arrays.is_tensor, tensors.values())):
+        return safetensors.numpy.save_file(tensors, path, metadata)
+    from safetensors.torch import save_file
+
+    # It refuses tensors that share memory.
+    return save_file({k: arrays.tensor(x).clone() for k, x in tensors.items()}, path, metadata)
+
+
+def _load(header: dict[str, Any], content: bytes) -> dict[str, Array]:
+    """NumPy arrays, but for the types that only torch has, which the user's modules may hold."""
+    kinds = {entry["dtype"] for name, entry in header.items() if name != "__metadata__"}
+    if kinds <= {*_NUMPY_TYPES.values()}:
+        return safetensors.numpy.load(content)
+    from safetensors.torch import load
+
+    return {name: _on_cpu(tensor) for name, tensor in load(content).items()}
 
 
 def seal(path: Path) -> None:
@@ -121,11 +146,12 @@ def read_checkpoint(path: Path) -> Checkpoint:
     except OSError as error:
         raise UsageError(f"Cannot read the checkpoint {path}: {error.strerror}.") from error
     try:
-        metadata = json.loads(header)["__metadata__"]
+        entries = json.loads(header)
+        metadata = entries["__metadata__"]
         if metadata["format"] != FORMAT or (version := int(metadata["version"])) < 1:
             raise ValueError("its format is unknown")
         if version <= VERSION:
-            return _parse(_OPTIONAL | metadata, safetensors.torch.load(content))
+            return _parse(_OPTIONAL | metadata, _load(entries, content))
     except KeyError as error:
         raise DamagedCheckpointError(path, f"it lacks {error}") from error
     except (ValueError, TypeError, RuntimeError, safetensors.SafetensorError) as error:
@@ -150,7 +176,7 @@ def _read_verified(path: Path, file: BinaryIO) -> tuple[bytes, bytes]:
     found = _CHECKSUM.search(header)
     if found is None:
         raise DamagedCheckpointError(path, "it has no checksum")
-    if 2 * size > psutil.virtual_memory().total:
+    if not memory.could_hold(2 * size):
         raise UsageError(f"{path} has {size:,} bytes: too many to load on this machine.")
     digest = hashlib.sha256(
         length + header[: found.start(1)] + _BLANK_DIGEST.encode() + header[found.end(1) :]
@@ -163,7 +189,7 @@ def _read_verified(path: Path, file: BinaryIO) -> tuple[bytes, bytes]:
     return header, file.read()
 
 
-def _parse(metadata: dict[str, str], tensors: dict[str, Tensor]) -> Checkpoint:
+def _parse(metadata: dict[str, str], tensors: dict[str, Array]) -> Checkpoint:
     values = {entry.name: json.loads(metadata[entry.name]) for entry in _METADATA}
     for entry in _METADATA:
         value = values[entry.name]
@@ -176,12 +202,10 @@ def _parse(metadata: dict[str, str], tensors: dict[str, Tensor]) -> Checkpoint:
     return Checkpoint(tensors, **values)
 
 
-def _first_not_finite(tensors: dict[str, Tensor]) -> str | None:
+def _first_not_finite(tensors: dict[str, Array]) -> str | None:
     for name, tensor in tensors.items():
-        if tensor.is_floating_point() and tensor.numel():
-            largest = tensor.abs().max().item()
-            if not math.isfinite(largest):
-                return name
+        if not arrays.namespace(tensor).isfinite(tensor).all():
+            return name
     return None
 
 

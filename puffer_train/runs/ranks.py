@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import torch
-import torch.distributed as dist
-from torch import Tensor
+import numpy as np
 
+from puffer_train.backend import arrays
+from puffer_train.backend.arrays import Array
 from puffer_train.backend.group import Group
+from puffer_train.core.device import Device
 from puffer_train.core.errors import PufferError, RunError, UsageError
 from puffer_train.core.schema import PER_AGENT
 
@@ -32,12 +33,12 @@ class Ranks:
         """The group that torchrun started, if it started this process."""
         if not {"RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR"} <= os.environ.keys():
             return cls()
-        if not dist.is_initialized():
-            dist.init_process_group("gloo")
+        if not _dist().is_initialized():
+            _dist().init_process_group("gloo")
             leave_at_exit()
-        return cls(dist.get_rank(), dist.get_world_size(), int(os.environ["LOCAL_RANK"]))
+        return cls(_dist().get_rank(), _dist().get_world_size(), int(os.environ["LOCAL_RANK"]))
 
-    def gradient_group(self, device: torch.device) -> Group:
+    def gradient_group(self, device: Device) -> Group:
         if self.local_rank is None:
             return Group()
         return Group(_group("nccl" if device.type == "cuda" else "gloo"))
@@ -54,8 +55,8 @@ class Ranks:
         """Its largest value in any process."""
         if self.size == 1:
             return number
-        value = torch.tensor(int(number), device="cpu")
-        dist.all_reduce(value, dist.ReduceOp.MAX, group=_group("gloo"))
+        value = arrays.tensor(np.array(int(number)))
+        _dist().all_reduce(value, _dist().ReduceOp.MAX, group=_group("gloo"))
         return int(value)
 
     def by_first(self, work: Callable[[], T]) -> T:
@@ -69,30 +70,29 @@ class Ranks:
             except PufferError as error:
                 kind = UsageError if isinstance(error, UsageError) else RunError
                 outcome[1] = kind(str(error))
-        dist.broadcast_object_list(outcome, src=0, group=_group("gloo"))
+        _dist().broadcast_object_list(outcome, src=0, group=_group("gloo"))
         if outcome[1] is not None:
             raise outcome[1]
         return outcome[0]
 
-    def gather(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def gather(self, tensors: Mapping[str, Array]) -> dict[str, Array]:
         """In rank 0, the state that one process with all the agents would have."""
         whole = dict(tensors)
-        for name, tensor in tensors.items():
+        for name, array in tensors.items():
             if self.size == 1 or not name.startswith(PER_AGENT):
                 continue
-            if tensor.numel():
-                own = tensor.cpu().contiguous().view(torch.uint8)  # gloo knows few types
-                parts = [torch.empty_like(own) for _ in range(self.size) if self.rank == 0]
-                dist.gather(own, parts or None, dst=0, group=_group("gloo"))
-                whole[name] = torch.cat(parts or [own]).view(tensor.dtype)
-            else:
-                whole[name] = torch.cat([tensor] * self.size)
+            own = arrays.on_host(array)
+            parts = np.empty((self.size if self.rank == 0 else 0, *own.shape), own.dtype)
+            if own.size:  # as bytes, since gloo knows few types
+                sent, *places = (arrays.tensor(part.view(np.uint8)) for part in (own, *parts))
+                _dist().gather(sent, places or None, dst=0, group=_group("gloo"))
+            whole[name] = np.concatenate([*parts] or [own])
         return whole
 
-    def share_of(self, per_agent: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def share_of(self, per_agent: Mapping[str, Array]) -> dict[str, Array]:
         return {
-            name: torch.atleast_1d(tensor).tensor_split(self.size)[self.rank]
-            for name, tensor in per_agent.items()
+            name: np.array_split(np.atleast_1d(array), self.size)[self.rank]
+            for name, array in per_agent.items()
         }
 
     @contextlib.contextmanager
@@ -101,8 +101,9 @@ class Ranks:
         try:
             yield
         except RuntimeError as error:
-            lost = isinstance(error, dist.DistError) or "gloo" in str(error)
-            if self.size == 1 or isinstance(error, PufferError) or not lost:
+            if self.size == 1 or isinstance(error, PufferError):
+                raise
+            if not (isinstance(error, _dist().DistError) or "gloo" in str(error)):
                 raise
             raise RunError(
                 f"Process {self.rank} lost contact with another process of the run, and stops. "
@@ -110,16 +111,26 @@ class Ranks:
             ) from error
 
 
+def _dist() -> Any:
+    import torch.distributed
+
+    return torch.distributed
+
+
 @functools.cache
 def _group(backend: str) -> Any:
-    return dist.group.WORLD if dist.get_backend() == backend else dist.new_group(backend=backend)
+    return (
+        _dist().group.WORLD
+        if _dist().get_backend() == backend
+        else _dist().new_group(backend=backend)
+    )
 
 
 def leave_at_exit() -> None:
     # Finalizers run newest first, so trainers free their graphs before NCCL waits for them.
-    weakref.finalize(dist, _leave)
+    weakref.finalize(_dist(), _leave)
 
 
 def _leave() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    if _dist().is_initialized():
+        _dist().destroy_process_group()

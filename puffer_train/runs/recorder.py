@@ -65,7 +65,7 @@ class Recorder(Hook):
             self.remark(reason)
         if init:
             self.remark(f"it began with the weights of {init.path}")
-        for key in self._parts.policy.own_code:
+        for key in self._parts.weights.own_code:
             if config[f"policy.{key}"] is None:
                 self.remark(f"its policy.{key} was given from Python")
         for key in config.env:
@@ -155,7 +155,7 @@ class Recorder(Hook):
             environment=parts.environment.name,
             state_layout=parts.environment.state_layout,
             changes=storable(self._changes),
-            own_code=parts.policy.own_code,
+            own_code=parts.weights.own_code,
             metrics=self._run.latest,
             typed=typed_values(values),
             remarks=self._remarks,

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
+from puffer_train.backend import arrays
+from puffer_train.backend.arrays import Array
 from puffer_train.config import Config, recorded
 from puffer_train.config.config import entries_of, respelt
 from puffer_train.config.sections import USUAL
@@ -138,11 +138,11 @@ def restore(parts: Parts, run: RunState, plan: Resumption, ranks: Ranks) -> None
         note(f"{loss}, so the run goes on with new episodes.")
         plan.remarks.append(f"it was resumed with new episodes at step {checkpoint.step:,}")
     parts.restore(shared if loss else shared | own)
-    parts.learner.state.iteration.fill_(iteration)
+    arrays.fill(parts.learner.state.iteration, iteration)
     run.iteration, run.latest = iteration, checkpoint.metrics
 
 
-def _split(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+def _split(tensors: Mapping[str, Array]) -> tuple[dict[str, Array], dict[str, Array]]:
     """What all agents share, and what each has of its own."""
     own = {name: tensor for name, tensor in tensors.items() if name.startswith(PER_AGENT)}
     return {name: tensor for name, tensor in tensors.items() if name not in own}, own

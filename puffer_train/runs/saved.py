@@ -6,20 +6,21 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import NoneType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from puffer_train.backend.devices import own_defaults
+from puffer_train.backend import arrays
+from puffer_train.backend.arrays import Array
 from puffer_train.config import Config, load_config, recorded
+from puffer_train.core.device import CPU, Device
 from puffer_train.core.environment import Environment
 from puffer_train.core.errors import UsageError
 from puffer_train.core.notes import note
 from puffer_train.core.spaces import Spaces
 from puffer_train.environments import names_user_code
-from puffer_train.policy import Code, Policy, make_policy, with_code
+from puffer_train.policy import Code, with_code
+from puffer_train.policy.weights import Weights, new_weights
 from puffer_train.runs.checkpoint import (
     Checkpoint,
     DamagedCheckpointError,
@@ -27,6 +28,9 @@ from puffer_train.runs.checkpoint import (
     untagged,
 )
 from puffer_train.runs.folder import CONFIG, newest_checkpoint
+
+if TYPE_CHECKING:
+    from puffer_train.policy.module import Policy
 
 RunPath = str | os.PathLike[str]
 
@@ -41,10 +45,19 @@ _POLICY_CODE = {"encoder": "encoder", "factory": "policy"}  # [policy] key: Pyth
 
 @dataclass(eq=False)
 class TrainedPolicy:
-    policy: Policy
+    weights: Weights  # on the CPU
     spaces: Spaces
     config: Config
     config_file: Path | None = None  # of the run folder that it was loaded from
+
+    @property
+    def policy(self) -> "Policy":
+        """The torch module. Asking for it imports torch."""
+        return self.weights.module if self.weights.has_module else self.weights.module.eval()
+
+    @policy.setter
+    def policy(self, module: "Policy") -> None:
+        self.weights = Weights.of(module, self.spaces)
 
 
 @dataclass
@@ -95,7 +108,7 @@ class SavedRun:
                 f"Keep its own {_as_flags({key: before[key] for key in changed})}{other_way}."
             )
 
-    def lend_policy_shape(self, config: Config, device: torch.device) -> Config:
+    def lend_policy_shape(self, config: Config, device: Device) -> Config:
         """For --init: the saved policy's shape, in each key that `config` leaves at its default."""
         usual = load_config(None, {"base.env_name": config.base.env_name}).for_device(device)
         own = {key: self.config[key] for key in POLICY_SHAPE}
@@ -110,16 +123,17 @@ class SavedRun:
         self._check_size()
         for key, given in (("policy.encoder", encoder), ("policy.factory", factory)):
             announce(None if given else config[key], self.config_file)
-        with own_defaults():
-            policy = make_policy(self.spaces, config, encoder, factory)
-        self.load_weights(policy)
-        return TrainedPolicy(policy.eval(), self.spaces, config, self.config_file)
+        weights = new_weights(self.spaces, config, CPU, encoder, factory)
+        self.load_weights(weights)
+        if weights.has_module:
+            weights.module.eval()
+        return TrainedPolicy(weights, self.spaces, config, self.config_file)
 
-    def load_weights(self, policy: Policy) -> None:
-        weights = self.checkpoint.section("policy")
-        if problem := mismatch(policy.state_dict(), weights):
+    def load_weights(self, weights: Weights) -> None:
+        stored = {f"policy.{name}": x for name, x in self.checkpoint.section("policy").items()}
+        if problem := mismatch(weights.saved(), stored):
             raise UsageError(f"The weights in {self.path} are for another policy: {problem}.")
-        policy.load_state_dict(weights)
+        weights.load(stored)
 
     def _check_size(self) -> None:
         """A policy far larger than the file's tensors must not be built just to find that out."""
@@ -135,7 +149,7 @@ class SavedRun:
         for part in () if own else spaces.observation_parts:
             if part.leaf.use == "index":
                 claimed = max(claimed, int(part.leaf.counts.max()))
-        held = sum(tensor.numel() for tensor in self.checkpoint.section("policy").values())
+        held = sum(map(arrays.size, self.checkpoint.section("policy").values()))
         if claimed > max(held, 2**20):
             raise DamagedCheckpointError(
                 self.path,
@@ -167,9 +181,9 @@ def check_spaces(trained_for: Spaces, source: object, environment: Environment) 
         note(f"{source} was trained with action masks, and {environment.name} gives none.")
 
 
-def mismatch(live: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> str | None:
-    def form(tensor: Tensor | None) -> str:
-        return "absent" if tensor is None else f"{tensor.dtype} {tuple(tensor.shape)}"
+def mismatch(live: Mapping[str, Array], saved: Mapping[str, Array]) -> str | None:
+    def form(tensor: Array | None) -> str:
+        return "absent" if tensor is None else f"{arrays.dtype_name(tensor)} {tuple(tensor.shape)}"
 
     for name in sorted(live.keys() | saved.keys()):
         if (there := form(saved.get(name))) != (here := form(live.get(name))):

@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NoReturn
 
-import torch
-from torch import Tensor
-
+from puffer_train.backend import arrays
+from puffer_train.backend.arrays import Array
 from puffer_train.backend.clock import Clock
 from puffer_train.core.hooks import Hook, RunState
 from puffer_train.runs.assembly import Parts
@@ -39,7 +38,7 @@ class Interruptions(Hook):
     def __init__(self, parts: Parts, ranks: Ranks, clock: Clock) -> None:
         self._parts, self._ranks, self._clock = parts, ranks, clock
         self._stop = StopRequest()
-        self._before: dict[str, Tensor] = {}
+        self._before: dict[str, Array] = {}
         self._undoable: int | None = None  # the iteration that `_before` is the start of
 
     @contextlib.contextmanager
@@ -56,8 +55,9 @@ class Interruptions(Hook):
         slow = not self._clock.queues and run.iteration_seconds > PATIENCE_SECONDS / 2
         if (slow or not self._parts.environment.native) and self._ranks.size == 1:
             live = self._parts.saved()
-            self._before = self._before or {name: torch.empty_like(x) for name, x in live.items()}
-            torch._foreach_copy_(list(self._before.values()), list(live.values()))
+            self._before = self._before or {name: arrays.clone(x) for name, x in live.items()}
+            for name, array in live.items():
+                arrays.copy(self._before[name], array)
             self._undoable = run.iteration
         run.whole, self._stop.may_abandon = False, self._undoable is not None
 

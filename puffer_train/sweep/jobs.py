@@ -14,9 +14,8 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import NoReturn
 
-import torch
-
 from puffer_train.backend import cpu
+from puffer_train.core.device import Device
 from puffer_train.core.errors import PufferError, RunError, UsageError
 from puffer_train.core.notes import note
 from puffer_train.core.streams import protect_standard_streams
@@ -29,7 +28,7 @@ _PATIENCE_SECONDS = 5  # for a job to stop when asked
 _DEATHS_IN_A_ROW = 10
 
 
-def devices_for(jobs: int, asked: str, device: torch.device, gpus: int) -> list[str]:
+def devices_for(jobs: int, asked: str, device: Device, gpus: int) -> list[str]:
     """Jobs go round the GPUs, unless one was named."""
     if device.type == "cuda" and ":" not in asked:
         return [f"cuda:{job % gpus}" for job in range(jobs)]
@@ -97,7 +96,7 @@ def _job(path: Path, question: Question, options: Options, threads: int, pipe: C
     os.setpgid(0, 0)  # so that a terminal's Ctrl-C arrives once, by way of the pipe
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     threading.Thread(target=_stop_when_closed, args=[pipe], daemon=True).start()
-    device = torch.device(question.config.base.device)
+    device = Device(question.config.base.device)
     try:
         with sigterm_as_exit():
             work(Study(SweepFolder(path), question), options, device, lambda history: None)

@@ -8,10 +8,9 @@ import time
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import torch
-
-from puffer_train.backend.devices import choose_device
+from puffer_train.backend.devices import choose_device, count_gpus
 from puffer_train.config import Config
+from puffer_train.core.device import Device
 from puffer_train.core.errors import RunError, UsageError
 from puffer_train.core.notes import note
 from puffer_train.environments import is_native
@@ -55,7 +54,7 @@ def search(
 
 
 def _run_trials(
-    study: Study, options: Options, jobs: int, device: torch.device, plain: bool
+    study: Study, options: Options, jobs: int, device: Device, plain: bool
 ) -> str | None:
     """The name of the signal that stopped them, if one did."""
     base, earlier = study.question.config.base, study.history()
@@ -68,7 +67,9 @@ def _run_trials(
             if jobs == 1:
                 work(study, options, device, show)
             else:
-                devices = devices_for(jobs, base.device, device, torch.cuda.device_count())
+                devices = devices_for(
+                    jobs, base.device, device, count_gpus() if device != "cpu" else 0
+                )
                 work_in_jobs(study, options, devices, show)
     except KeyboardInterrupt:
         return "SIGINT"

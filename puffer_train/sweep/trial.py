@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from puffer_train.backend import devices
 from puffer_train.config import Config
-from puffer_train.core import notes
+from puffer_train.core import lazy_torch, notes
+from puffer_train.core.device import Device
 from puffer_train.core.errors import PufferError, RunError, UsageError, did_you_mean
 from puffer_train.core.paths import returning_here
 from puffer_train.environments import is_native
@@ -75,7 +75,7 @@ def perform(
         episodes=question.episodes,
         greedy=question.greedy,
         seed=run.seed,
-        device=trainer.device,
+        device=run.device,
         engine=config.base.engine,
     ).to_dict()
     run.scoring_seconds = time.perf_counter() - began
@@ -143,9 +143,9 @@ class DeviceLostError(RunError):
     """A new process can go on."""
 
 
-def work(study: Study, options: Options, device: torch.device, show: Show) -> None:
+def work(study: Study, options: Options, device: Device, show: Show) -> None:
     with study.folder.as_worker() as name, notes.only(_first_of_its_kind()):
-        gc.freeze()  # a collection that walks all of torch's objects takes as long as a short trial
+        gc.freeze()  # a collection that walks all that is imported takes as long as a short trial
         try:
             while True:
                 run, history = study.claim(name, options)
@@ -214,17 +214,19 @@ def _is_the_configs(error: Exception, study: Study) -> bool:
     return False
 
 
-def _free_memory(device: torch.device) -> None:
+def _free_memory(device: Device) -> None:
     gc.collect()  # a Trainer has cycles, and the collector does not know how much they hold
     if device.type != "cuda":
         return
     try:
-        torch.cuda.synchronize(device)
+        devices.synchronize(device)
     except RuntimeError as error:
         raise DeviceLostError(
             f"A trial has left {device} unusable by this process ({str(error).splitlines()[0]}). "
             "Run the command again to go on."
         ) from error
+    if not (torch := lazy_torch.on_gpu()):
+        return
     # Each finished trial's graphs leave a pool that nothing else can use. Emptying takes time.
     total = torch.cuda.get_device_properties(device).total_memory
     if torch.cuda.memory_reserved(device) > total / 8:

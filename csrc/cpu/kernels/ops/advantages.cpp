@@ -28,8 +28,27 @@ void advantages(const AdvantageArguments* arguments) {
   });
 }
 
+// The same for the learner, whose arrays are contiguous float32. `ratios` may be null.
+void dense_advantages(float* rewards, float* values, float* next_values, bool* ended, float* ratios,
+                      float* out, i64 batch, i64 steps, float gamma, float gae_lambda,
+                      float rho_clip, float c_clip) {
+  const auto floats = [=](float* x) { return Array{x, x ? Type::float32 : Type::absent, {steps}}; };
+  const AdvantageArguments arguments{floats(rewards),
+                                     floats(values),
+                                     floats(next_values),
+                                     {ended, Type::flag, {steps}},
+                                     floats(ratios),
+                                     floats(out),
+                                     {},
+                                     batch,
+                                     steps,
+                                     {{gamma}, {gae_lambda}, {rho_clip}, {c_clip}}};
+  advantages(&arguments);
+}
+
 }  // namespace
 
 PT_KERNEL("advantages", advantages);
+PT_KERNEL("dense_advantages", dense_advantages);
 
 }  // namespace pt::PT_ISA

@@ -1,0 +1,58 @@
+// What the collectors do to a rollout beside acting. puffer_train/collect/ defines each.
+#include "advantages.h"
+#include "cuda/operators.h"
+#include "schema.h"
+
+using namespace pt;
+
+namespace {
+
+template <class Unit>
+PT_INLINE void copy_rows(Unit* to, i64 to_stride, const Unit* from, i64 from_stride,
+                         const bool* only, i64 rows, i64 width) {
+  const i64 row = thread_in_grid() / width, column = thread_in_grid() % width;
+  if (row >= rows || (only && !only[row])) return;
+  to[row * to_stride + column] = from[row * from_stride + column];
+}
+
+// One flag for each agent, `stride` apart.
+struct Flags {
+  bool* data;
+  i64 stride;
+  PT_INLINE bool& operator[](i64 agent) const { return data[agent * stride]; }
+};
+
+}  // namespace
+
+extern "C" __global__ void copy_rows_of_1(u8* to, i64 to_stride, const u8* from, i64 from_stride,
+                                          const bool* only, i64 rows, i64 width) {
+  copy_rows(to, to_stride, from, from_stride, only, rows, width);
+}
+
+extern "C" __global__ void copy_rows_of_4(u32* to, i64 to_stride, const u32* from, i64 from_stride,
+                                          const bool* only, i64 rows, i64 width) {
+  copy_rows(to, to_stride, from, from_stride, only, rows, width);
+}
+
+extern "C" __global__ void advance(i64* counter, i64 steps) { *counter += steps; }
+
+extern "C" __global__ void end_step(Flags ended, Flags was_truncated, Flags terminated,
+                                    Flags truncated, Flags valid, i64 agents) {
+  const i64 agent = thread_in_grid();
+  if (agent >= agents) return;
+  was_truncated[agent] = truncated[agent];
+  ended[agent] = terminated[agent] || truncated[agent] || !valid[agent];
+}
+
+extern "C" __global__ void bootstrap_rollout(RolloutView rollout, const float* following,
+                                             const bool* truncated, const bool* unseen, i64 rows) {
+  const i64 i = thread_in_grid();
+  if (i >= rows) return;
+  if (!rollout.valid[i]) {
+    rollout.ended[i] = true;
+    rollout.rewards[i] = rollout.values[i] = rollout.next_values[i] = 0.0f;
+    return;
+  }
+  const float final_value = unseen && unseen[i] ? rollout.values[i] : rollout.next_values[i];
+  rollout.next_values[i] = bootstrap(rollout.ended[i], truncated[i], final_value, following[i]);
+}

@@ -1,0 +1,51 @@
+"""The numbers that a new policy starts with, as far as they need no torch."""
+
+import math
+
+import numpy as np
+
+from puffer_train.backend.buffers import Buffers
+from puffer_train.config import PolicyConfig
+from puffer_train.core import schema
+from puffer_train.core.device import CPU
+
+LIMIT = 5.0  # of a scaled feature
+ENCODER_GAIN = math.sqrt(2)
+GATES = {"mingru": 3, "mlp": 1}  # by cell, if a layer is one matrix: its rows for each column
+
+
+class Scaling(Buffers, table=schema.OBSERVATION_SCALING):
+    @classmethod
+    def initial(cls, kind: str | None, scaled: np.ndarray) -> "Scaling":
+        """`scaled` is false for the features that pass as they are, such as one-hot ones."""
+        scaling = cls.of_sizes({"features": len(scaled)}, CPU)
+        scaling.adapts[:] = np.asarray(scaled, bool) & (kind is not None)
+        scaling.limit[:] = np.where(scaling.adapts, LIMIT, math.inf)
+        if kind == "range":
+            scaling.largest = np.zeros(len(scaled), np.float32)
+        elif kind == "standard":
+            scaling.moments = np.zeros((3, len(scaled)))
+        return scaling
+
+
+def plain_shapes(layout: schema.Layout, config: PolicyConfig) -> dict[str, tuple[int, ...]]:
+    """Of the parameters of the built-in network on flat features, by their names in its module."""
+    hidden = config.hidden_size
+    shapes: dict[str, tuple[int, ...]] = {"network.encoder.weight": (hidden, layout.features + 1)}
+    for layer in range(config.num_layers):
+        shapes[f"network.layers.{layer}.weight"] = (GATES[config.cell] * hidden, hidden)
+    shapes["network.decoder.weight"] = (layout.head_size + 1, hidden)
+    return shapes | ({"log_std": (layout.continuous,)} if layout.continuous else {})
+
+
+def plain_parameters(shapes: dict[str, tuple[int, ...]], seed: int) -> np.ndarray:
+    """End to end. They are what the module's own `matrix` draws from torch's generator."""
+    twister, parts = np.random.RandomState(seed % 2**32), []
+    for number, shape in enumerate(shapes.values()):
+        if len(shape) == 1:
+            parts.append(np.zeros(shape, np.float32))
+            continue
+        bound = float(np.float32((1 if number else ENCODER_GAIN) / math.sqrt(shape[1])))
+        words = twister.randint(2**32, size=math.prod(shape), dtype=np.uint32)
+        parts.append(((words % 2**24) * (2 * bound / 2**24) - bound).astype(np.float32))
+    return np.concatenate(parts)
