@@ -40,11 +40,13 @@ class Source:
     def digest(self, *context: object) -> str:
         """A hash of `context`, the macros and every file that the source may include."""
         total = hashlib.sha256(repr((context, self.text)).encode())
-        macros, seen = dict(self.constants), set()
+        macros, tried, seen = dict(self.constants), set[Path](), set[Path]()
         waiting = [paths.SOURCES / "cuda" / self.file]
         while waiting:
-            path = waiting.pop().resolve()
-            if path in seen or not path.is_file():
+            if (place := waiting.pop()) in tried:
+                continue
+            tried.add(place)
+            if not place.is_file() or (path := place.resolve()) in seen:
                 continue
             seen.add(path)
             content = path.read_bytes()

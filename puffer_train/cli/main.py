@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import ctypes
+import gc
 import importlib
 import json
 import logging
@@ -67,6 +68,7 @@ def entry_point() -> NoReturn:
     os.dup2(2, 1)
     if any_is_stalled():
         os._exit(status)  # wandb's exit hook would wait for ever, and the run is already saved
+    gc.freeze()  # or Python would look for cycles through all that was imported
     sys.exit(status)
 
 

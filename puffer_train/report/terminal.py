@@ -29,16 +29,6 @@ _MAX_LINE = 10_000
 _LAST_WORDS = 'trap "" INT TERM; read -r _; exec cat <&2'
 
 
-def can_be_drawn_on() -> bool:
-    return (
-        os.name == "posix"
-        and os.isatty(2)
-        and sys.stderr.isatty()
-        and os.environ.get("TERM", "dumb") not in ("dumb", "unknown")
-        and sys.stderr.encoding.lower().replace("-", "") == "utf8"
-    )
-
-
 class LivePicture:
     """Draws on standard error, from a thread of its own, until it is closed."""
 

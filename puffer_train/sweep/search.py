@@ -14,7 +14,7 @@ from puffer_train.core.device import Device
 from puffer_train.core.errors import RunError, UsageError
 from puffer_train.core.notes import note
 from puffer_train.environments import is_native
-from puffer_train.report import terminal
+from puffer_train.report import can_draw_live
 from puffer_train.report.text import printable, rounded, short_name, short_path
 from puffer_train.sweep import records
 from puffer_train.sweep.display import live_table, plain_lines, plot
@@ -60,7 +60,7 @@ def _run_trials(
     base, earlier = study.question.config.base, study.history()
     _introduce(study, earlier)
     display: AbstractContextManager[Show] = nullcontext(plain_lines(study.goal, earlier))
-    if terminal.can_be_drawn_on() and not plain:
+    if can_draw_live() and not plain:
         display = live_table(short_name(base.env_name or ""), study.goal, options)
     try:
         with display as show, sigterm_as_exit():
