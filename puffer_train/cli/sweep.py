@@ -6,6 +6,7 @@ import signal
 from collections.abc import Mapping
 from typing import Any
 
+from puffer_train.backend import devices
 from puffer_train.cli import flags
 from puffer_train.cli.train import program
 from puffer_train.core import extras
@@ -42,6 +43,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         raise UsageError(f"--max-seconds must be 0 or more, not {args.max_seconds}.")
     config = flags.config_from(args)
     flags.require_environment(config, "sweep")
+    devices.open_meanwhile(config.base.device if args.jobs == 1 else None)  # jobs open their own
     extras.require("optuna", extra="sweep", purpose="A sweep")
     if (wandb := flags.wandb_options_from(args)) is not None:
         extras.require("wandb", extra="wandb", purpose="Logging to wandb")

@@ -73,16 +73,18 @@ def test_the_cache_builds_once(cache):
 
 
 @pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-1], lambda b: b[:-1] + b"?"])
-def test_a_damaged_entry_is_built_again(cache, damage):
+def test_a_damaged_entry_is_built_again_with_a_note(cache, damage, caplog):
     cached("key", lambda: b"first")
     entry = cache / "kernels" / "key"
     entry.write_bytes(damage(entry.read_bytes()))
     assert cached("key", lambda: b"second") == cached("key", lambda: b"third") == b"second"
+    assert caplog.text.count(f"{cache / 'kernels'} holds damaged files") == 1
 
 
-def test_a_cache_that_cannot_be_written_is_done_without(cache):
+def test_a_cache_that_cannot_be_written_is_done_without(cache, caplog):
     cache.write_text("a file where the folder should be")
     assert [cached("key", lambda x=x: x) for x in (b"first", b"second")] == [b"first", b"second"]
+    assert caplog.text.count("Set PUFFER_CACHE") == 1
 
 
 def test_many_can_fill_the_cache_at_once(cache):

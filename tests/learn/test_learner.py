@@ -1,16 +1,21 @@
 """The learner's parts against answers worked out by hand or by torch's own optimisers."""
 
 import math
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
-from engine_cases import CPU, SETTINGS
+from engine_cases import SETTINGS
 from torch import nn
 
 from puffer_train.backend.buffers import Settings
+from puffer_train.backend.group import Group
 from puffer_train.config import TrainConfig, load_config
-from puffer_train.engines.optimizer import Optimizer
-from puffer_train.learn.learner import in_turn, prioritized
+from puffer_train.core.device import CPU
+from puffer_train.engines.base import Optimizer
+from puffer_train.engines.optimizer import TorchOptimizer
+from puffer_train.learn.minibatches import Minibatches
 from puffer_train.learn.schedule import Plan, Schedule
 from puffer_train.trainer import Trainer
 
@@ -18,15 +23,36 @@ from puffer_train.trainer import Trainer
 def settings_of(**values):
     settings = Settings(CPU)
     for name, value in (SETTINGS | values).items():
-        settings[name] = value
+        settings[name][:] = value
     return settings
+
+
+def optimizer_of(trained, kind):
+    flat = nn.utils.parameters_to_vector(trained.values()).detach()
+    nn.utils.vector_to_parameters(flat, trained.values())
+    optimizer = Optimizer(kind, SimpleNamespace(device=CPU, parameters=flat))
+    optimizer.settings = settings_of()
+    return TorchOptimizer(trained, flat, optimizer)
+
+
+def minibatch_at(iteration, agents, sequences, advantages=None):
+    """By priority if there are advantages."""
+    plan, settings = Plan(agents, 2, 1, sequences, 1), settings_of(prio_alpha=0.5, prio_beta=1.0)
+    minibatches = Minibatches(plan, settings, np.array([iteration]), Group())
+    minibatches.reset(TrainConfig())
+    minibatches.begin()
+    if advantages is not None:
+        minibatches.each[0].advantages[:] = advantages
+        with np.errstate(all="ignore"):
+            minibatches.prioritize(0)
+    return minibatches.each[0]
 
 
 def test_adam_moves_weights_as_torchs_does():
     torch.manual_seed(0)
     ours = {"matrix": nn.Parameter(torch.randn(5, 3)), "vector": nn.Parameter(torch.randn(4))}
     theirs = [nn.Parameter(weight.detach().clone()) for weight in ours.values()]
-    optimizer = Optimizer(ours, "adam", settings_of())
+    optimizer = optimizer_of(ours, "adam")
     groups = [{"params": theirs[:1], "lr": 0.5}, {"params": theirs[1:], "lr": 0.3}]
     adam = torch.optim.Adam(groups, betas=(0.9, 0.999))
     for size in (5.0, 0.01, 1.0):
@@ -42,7 +68,7 @@ def test_adam_moves_weights_as_torchs_does():
 def test_muon_steps_along_the_gradients_singular_vectors(shape, gain):
     torch.manual_seed(0)
     weight, gradient = nn.Parameter(torch.zeros(shape)), torch.randn(shape).flatten(1)
-    Optimizer({"weight": weight}, "muon", settings_of()).step(gradient.flatten())
+    optimizer_of({"weight": weight}, "muon").step(gradient.flatten())
     left, _, right = torch.linalg.svd(gradient, full_matrices=False)
     lengths = left.T @ weight.detach().flatten(1) @ right.T / (-0.5 * gain)
     # Five steps bring singular values to within a few hundredths of 1.
@@ -68,29 +94,27 @@ def test_the_rate_follows_a_cosine_and_the_priorities_correction_a_line():
     schedule = Schedule(settings)
     schedule.configure(TrainConfig(learning_rate=1, min_lr_ratio=0.2, prio_beta0=0.4), 6)
     for iteration, rate, beta in [(0, 1, 0.4), (2, 0.8, 0.6), (3, 0.6, 0.7), (6, 0.2, 1)]:
-        schedule.apply(torch.tensor([iteration]))
-        assert (settings["learning_rate"], settings["prio_beta"]) == pytest.approx((rate, beta))
+        schedule.apply(np.array([iteration]))
+        assert (*settings["learning_rate"], *settings["prio_beta"]) == pytest.approx((rate, beta))
     assert settings["reward_clip"] == math.inf
 
 
 def test_minibatches_go_round_the_agents_across_iterations():
-    taken = [in_turn(torch.arange(3), torch.tensor([i]), 4).tolist() for i in range(3)]
+    taken = [minibatch_at(i, 4, 3).rows.tolist() for i in range(3)]
     assert taken == [[0, 1, 2], [3, 0, 1], [2, 3, 0]]
 
 
 def test_priorities_draw_sequences_in_proportion_and_weigh_them_back():
-    advantages = torch.tensor([[1.0, 0], [0, 0], [-2, 2], [20, -5]])  # roots of sizes: 1, 0, 2, 5
-    settings = settings_of(prio_alpha=0.5, prio_beta=1.0)
-    draws = [prioritized(advantages, 3, torch.tensor([i]), settings) for i in range(200)]
-    rows, weights = (torch.cat(parts) for parts in zip(*draws, strict=True))
-    assert (rows.bincount() / 600).tolist() == pytest.approx([1 / 8, 0, 2 / 8, 5 / 8], abs=0.01)
-    torch.testing.assert_close(weights, torch.tensor([2, 0, 1, 0.4])[rows])
+    advantages = [[1, 0], [0, 0], [-2, 2], [20, -5]]  # roots of sizes: 1, 0, 2, 5
+    draws = [minibatch_at(i, 4, 3, advantages) for i in range(200)]
+    rows, weights = np.ravel([x.rows for x in draws]), np.ravel([x.weights for x in draws])
+    assert np.bincount(rows) / 600 == pytest.approx([1 / 8, 0, 2 / 8, 5 / 8], abs=0.01)
+    assert weights == pytest.approx(np.array([2, 0, 1, 0.4])[rows])
 
 
 def test_priorities_are_equal_when_no_step_has_an_advantage():
-    settings = settings_of(prio_alpha=0.5, prio_beta=1.0)
-    rows, weights = prioritized(torch.zeros(4, 2), 4, torch.tensor([7]), settings)
-    assert (rows.tolist(), weights.tolist()) == ([0, 1, 2, 3], [1] * 4)
+    batch = minibatch_at(7, 4, 4, advantages=0)
+    assert (batch.rows.tolist(), batch.weights.tolist()) == ([0, 1, 2, 3], [1] * 4)
 
 
 def small_config():

@@ -5,8 +5,10 @@ import pytest
 import torch
 
 from puffer_train.backend.group import Group
+from puffer_train.core.device import CPU
+from puffer_train.learn.observation_scaling import ObservationStatistics
 from puffer_train.learn.reward_scaling import RewardScaler
-from puffer_train.ops import reference
+from puffer_train.policy.initial import Scaling
 from puffer_train.policy.scaling import ObservationScaler
 
 
@@ -15,10 +17,19 @@ def rollouts(count=10, features=1):
 
 
 def fitted(batches, valid=None, scaled=None):
-    scaler = ObservationScaler("standard", np.array(scaled or [True] * batches.shape[-1]))
-    for batch in batches:
-        scaler.observe(batch, valid, Group())
+    scaled = np.array(scaled or [True] * batches.shape[-1])
+    scaler = ObservationScaler("standard", scaled)
+    scaling = Scaling(*(getattr(scaler, name, None) for name in Scaling.table)).map(np.asarray)
+    statistics = ObservationStatistics(scaling, batches[0, ..., 0].numel(), Group())
+    for batch in batches.numpy():
+        with np.errstate(all="ignore"):
+            statistics.observe(SimpleNamespace(features=batch), valid)
     return scaler
+
+
+def observe(scaler, rewards, resets, gamma):
+    rollout = SimpleNamespace(resets=resets, valid=np.ones_like(resets))
+    scaler.observe(rewards.numpy(), rollout, np.float32([gamma]))
 
 
 def test_standard_scaling_finds_the_mean_and_deviation_in_any_units():
@@ -36,7 +47,7 @@ def test_a_constant_is_only_centred_and_a_one_hot_column_is_left_alone():
 
 def test_invalid_rows_count_for_nothing():
     batches, valid = rollouts() + 3, torch.arange(64 * 32).reshape(64, 32) % 2 == 0
-    scaler = fitted(batches * valid[..., None], valid)
+    scaler = fitted(batches * valid[..., None], valid.numpy())
     assert (scaler.center.item(), scaler.scale.item()) == pytest.approx((3, 1), abs=0.03)
 
 
@@ -63,24 +74,19 @@ def test_a_feature_that_really_moves_is_followed_at_once():
 def test_rewards_are_divided_by_the_deviation_of_discounted_returns(unit):
     """At a gamma of a half the returns are 2, 4, 4, 5 and 4, 5, 7, 9, whose deviation is 2."""
     rewards = unit * torch.tensor([[2, 3, 2, 5], [4, 3, 7, 5.5]])
-    resets = torch.tensor([[True, False, False, True], [True, False, True, False]])
-    scaler = RewardScaler.of_sizes({"agents": 2}, torch.device("cpu"))
+    resets = np.array([[True, False, False, True], [True, False, True, False]])
+    scaler = RewardScaler(2, 2, CPU, Group())
     for half in (slice(0, 2), slice(2, 4)):
-        rollout = SimpleNamespace(resets=resets[:, half], valid=torch.ones(2, 2, dtype=torch.bool))
-        scaler.observe(rewards[:, half], rollout, torch.tensor(0.5), reference, Group())
-    assert scaler.reward_scale.item() == pytest.approx(1 / (2 * unit), rel=1e-5)
+        observe(scaler, rewards[:, half], resets[:, half], 0.5)
+    assert scaler.state.reward_scale.item() == pytest.approx(1 / (2 * unit), rel=1e-5)
 
 
 def reward_scale(rollouts):
     """Episodes of 16 steps."""
-    scaler, resets = (
-        RewardScaler.of_sizes({"agents": 32}, torch.device("cpu")),
-        (torch.arange(64) % 16 == 0).repeat(32, 1),
-    )
-    rollout = SimpleNamespace(resets=resets, valid=torch.ones_like(resets))
+    scaler, resets = RewardScaler(32, 64, CPU, Group()), np.tile(np.arange(64) % 16 == 0, (32, 1))
     for rewards in rollouts:
-        scaler.observe(rewards, rollout, torch.tensor(0.99), reference, Group())
-    return scaler.reward_scale.item()
+        observe(scaler, rewards, resets, 0.99)
+    return scaler.state.reward_scale.item()
 
 
 def test_one_wild_reward_does_not_ruin_the_scale():
