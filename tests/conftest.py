@@ -4,6 +4,8 @@ import emulator
 import pytest
 import torch
 
+from puffer_train.core.device import Device
+
 
 def pytest_configure():
     # A shell's background job ignores Ctrl-C, and so would the processes that the tests interrupt.
@@ -19,10 +21,10 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu, id="cuda")])
 def device(request):
-    return torch.device(request.param)
+    return Device(request.param)
 
 
 @pytest.fixture
 def emulated_cuda(monkeypatch):
-    """CUDA kernels run on CPU tensors."""
+    """CUDA kernels run on CPU arrays."""
     emulator.install(monkeypatch)

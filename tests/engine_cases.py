@@ -2,22 +2,28 @@
 
 import copy
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
+import emulator
+import numpy as np
 import torch
 
-from puffer_train.backend.buffers import HiddenState, Minibatch, Observed, Rollout, Settings
+from puffer_train.backend import arrays
+from puffer_train.backend.buffers import Minibatch
+from puffer_train.collect.choice import make_engine
+from puffer_train.collect.device import DeviceCollector
 from puffer_train.config import PolicyConfig
+from puffer_train.core import schema
+from puffer_train.core.device import CPU
 from puffer_train.core.environment import EnvOptions
-from puffer_train.core.schema import STATISTICS
-from puffer_train.engines.base import ActingEngine, RngKey
-from puffer_train.engines.optimizer import Optimizer
+from puffer_train.core.spaces import Spaces
+from puffer_train.engines.base import ActingEngine, Optimizer, RngKey
 from puffer_train.games.environment import NativeEnvironment
 from puffer_train.ops.reference import logprob_and_entropy
-from puffer_train.policy import build_policy
 from puffer_train.policy.arithmetic import PLAIN
+from puffer_train.policy.module import build_policy
+from puffer_train.policy.weights import Weights
 
-CPU = torch.device("cpu")
 SETTINGS = {
     "clip_coef": 0.2,
     "vf_clip_coef": 0.3,
@@ -43,9 +49,10 @@ class Case:
     def __str__(self):
         return f"{self.game}-{self.cell}-{self.hidden}x{self.layers}-T{self.horizon}"
 
-    def open(self, device=CPU, use_cuda=None):
+    def open(self, device=CPU, use_cuda=False):
         env_options = EnvOptions(self.agents, 3, device, {}, max_episode_steps=self.time_limit)
-        return NativeEnvironment(self.game, env_options, use_cuda=use_cuda)
+        with emulator.serving(use_cuda):
+            return NativeEnvironment(self.game, env_options)
 
     def policy(self, spaces):
         config = PolicyConfig(
@@ -59,45 +66,69 @@ class Case:
         return policy
 
 
-def converted(value, change):
-    """A copy with `change` applied to each tensor."""
-    if isinstance(value, torch.Tensor):
-        return change(value).clone()
-    if isinstance(value, Rollout | Observed | Minibatch | HiddenState | RngKey):
-        return type(value)(*(converted(getattr(value, f.name), change) for f in fields(value)))
-    return value
+def converted(buffers, change):
+    """A copy that holds tensors, with `change` applied to each."""
+    return buffers.map(lambda array: change(arrays.tensor(array)).clone())
 
 
-def widened(value):
-    return converted(value, lambda x: x.cpu().double() if x.is_floating_point() else x.cpu())
+def widened(buffers):
+    return converted(buffers, lambda x: x.cpu().double() if x.is_floating_point() else x.cpu())
 
 
-def optimizer_of(policy, kind="muon"):
-    """On the policy's device, and in its type."""
-    settings = Settings(CPU)
+def weights_of(policy, device=CPU):
+    """A copy of the policy's numbers with no module, as a run on a fused engine has them."""
+    own = Weights.of(copy.deepcopy(policy), Spaces.from_layout(policy.layout))
+    return Weights(own.spaces, own.config, own.scaling, own.parameters.numpy()).copy_to(device)
+
+
+def optimizer_of(weights, kind="muon"):
+    optimizer = Optimizer(kind, weights)
     for key, value in SETTINGS.items():
-        settings[key] = value
-    settings.data = settings.data.to(policy.scaler.scale)
-    return Optimizer(policy.trained(), kind, settings)
+        arrays.fill(optimizer.settings[key], value)
+    return optimizer
 
 
-def rng_at(step=0, **more):
-    return RngKey(seed=5, step=torch.tensor([step]), first_agent=1000, **more)
+def reference_of(policy, kind="muon"):
+    """The reference engine, on a copy of the policy in float64."""
+    weights = Weights.of(copy.deepcopy(policy).double(), Spaces.from_layout(policy.layout))
+    optimizer = optimizer_of(weights, kind)
+    optimizer.settings.data = optimizer.settings.data.astype(np.float64)
+    return make_engine("reference", weights, optimizer=optimizer)
+
+
+def by_weight(policy, flat):
+    """Something laid out as the flat parameters are, as a tensor for each of them by its name."""
+    weights = policy.trained()
+    parts = arrays.tensor(flat).split([weight.numel() for weight in weights.values()])
+    return {name: part.view_as(weights[name]) for name, part in zip(weights, parts, strict=True)}
+
+
+def rng_at(step=0, device=CPU, **more):
+    return RngKey(seed=5, step=arrays.placed(np.array([step]), device), first_agent=1000, **more)
 
 
 class Replay(ActingEngine):
-    """An engine that takes recorded actions, and judges them with the plain policy."""
+    """Plays a case on the CPU with recorded actions, and judges them with the plain policy."""
 
-    def __init__(self, policy, actions, arithmetic=PLAIN):
-        self.arithmetic = arithmetic
-        self.policy, self.actions = copy.deepcopy(policy).double(), iter(actions.unbind(1))
+    def __init__(self, case, policy, arithmetic=PLAIN):
+        self.policy, self.arithmetic = copy.deepcopy(policy).double(), arithmetic
+        self.game = case.open()
+        state = policy.initial_state(self.game.num_agents).numpy()
+        with emulator.serving(False):
+            self.collector = DeviceCollector(self.game, self, rng_at(), state, case.horizon)
+
+    def rollout(self, actions):
+        """The next one, as tensors."""
+        self.actions = iter(actions.unbind(1))
+        return self.collector.collect().tensors()
 
     def forward(self, observed, hidden):
-        seen = widened(observed[:, None])
-        return self.policy(seen, hidden.state.double(), hidden.resets[:, None], self.arithmetic)
+        seen, hidden = widened(observed[:, None]), widened(hidden)
+        return self.policy(seen, hidden.state, hidden.resets[:, None], self.arithmetic)
 
     @torch.no_grad()
     def act(self, observed, hidden, rng, out):
+        observed, hidden, out = observed.tensors(), hidden.tensors(), out.tensors()
         head, value, state = self.forward(observed, hidden)
         out.actions[:], out.values[:], hidden.state[:] = next(self.actions), value[:, 0], state
         out.logprobs[:] = logprob_and_entropy(
@@ -114,6 +145,7 @@ class Replay(ActingEngine):
 
 
 def minibatch_for(rollout, sequences):
+    """Of tensors, for a rollout of tensors on the CPU."""
     rows = torch.randint(rollout.agents, (sequences,))
     return Minibatch(
         rows=rows,
@@ -123,5 +155,5 @@ def minibatch_for(rollout, sequences):
         advantage_moments=torch.tensor([0.1, 1.3]),
         valid_count=rollout.valid[rows].sum().float().view(1),
         ratios=torch.full_like(rollout.values, 7.0),
-        statistics=torch.full((len(STATISTICS),), math.nan),
+        statistics=torch.full((len(schema.STATISTICS),), math.nan),
     )

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
-import torch
 
 import puffer_train as pt
+from puffer_train.backend.arrays import on_host
 from puffer_train.cli.main import main
 from puffer_train.runs.saved import open_run
 
@@ -67,7 +67,9 @@ def tensors(run):
 
 def differing(first, second):
     assert first.keys() == second.keys()
-    return [name for name in first if not torch.equal(first[name], second[name])]
+    return [
+        name for name in first if not np.array_equal(on_host(first[name]), on_host(second[name]))
+    ]
 
 
 class Counter(gym.Env):

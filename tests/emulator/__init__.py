@@ -1,4 +1,4 @@
-"""Runs the shipped CUDA kernels on CPU tensors, so that they are tested without a GPU.
+"""Runs the shipped CUDA kernels on CPU arrays, so that they are tested without a GPU.
 
 It shows that indices, barriers and arithmetic are right. Speed, inline PTX and races between
 blocks are left to the tests marked `gpu`.
@@ -12,6 +12,7 @@ import re
 import subprocess
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 from puffer_train.backend import cuda, nvrtc
 from puffer_train.backend.cache import cached
@@ -67,6 +68,8 @@ def launch(module, name, device, sizes, shared_bytes, arguments):
     assert device.type == "cpu"
     assert shared_bytes <= cuda.card(device).shared_bytes
     assert sizes[3] * sizes[4] * sizes[5] <= 1024 and max(sizes[1:3]) < 65536
+    if cuda._rehearsal.under_way:
+        return
     entry = getattr(library(module.source), f"run_{name}")
     sizes = (ctypes.c_uint * 6)(*sizes)
     status = runtime().emulate(entry, sizes, shared_bytes, ctypes.c_void_p(arguments))
@@ -76,6 +79,13 @@ def launch(module, name, device, sizes, shared_bytes, arguments):
 def install(monkeypatch, card=CARD):
     monkeypatch.setattr(cuda.Module, "_launch", launch)
     monkeypatch.setattr(cuda, "card", lambda device: card)
+    monkeypatch.setattr(cuda, "serves", lambda device: True)
+
+
+def serving(emulated):
+    """Within it, whether what is made on the CPU takes the CUDA kernels. A GPU is left as it is."""
+    serves = cuda.serves
+    return mock.patch.object(cuda, "serves", lambda on: emulated if on == "cpu" else serves(on))
 
 
 def plant(monkeypatch, right, wrong):
