@@ -6,11 +6,12 @@ from typing import Any
 import gymnasium
 import torch
 
-from puffer_train.backend import cpu, graphs
+from puffer_train.backend import arrays, cpu, graphs
 from puffer_train.backend.devices import choose_device
 from puffer_train.bench import players
 from puffer_train.bench.measuring import Work, calls_that_fill, seconds_a_call, spread, spread_text
 from puffer_train.cli import flags
+from puffer_train.core.device import CPU, Device
 from puffer_train.core.environment import EnvOptions
 from puffer_train.environments import bundled_names
 from puffer_train.games.environment import NativeEnvironment
@@ -52,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> dict[str, Any]:
     devices = [choose_device(args.device or "auto")]
     if not args.device and devices[0].type == "cuda":
-        devices.insert(0, torch.device("cpu"))
+        devices.insert(0, CPU)
     games = args.games or bundled_names()
     if args.calibrate:
         rows = [calibrate(row, args.calibrate, d) for d in devices for row in CALIBRATION]
@@ -90,7 +91,7 @@ def show(result: dict[str, Any]) -> None:
         print(f"On one core, cartpole is {ours / theirs:.0f} times as fast as Gymnasium's.")
 
 
-def calibrate(row: tuple[str, int, float, float], games: int, device: torch.device) -> Any:
+def calibrate(row: tuple[str, int, float, float], games: int, device: Device) -> Any:
     """One row of CALIBRATION, played."""
     name, frameskip, score, frames = row
     simple = {"stay": players.idle_player, "random": players.random_player}.get(name)
@@ -105,7 +106,7 @@ def calibrate(row: tuple[str, int, float, float], games: int, device: torch.devi
     return played | found | {"pufferlib": expected, "error": max(errors)}
 
 
-def _scores(game: str, device: torch.device) -> list[dict[str, Any]]:
+def _scores(game: str, device: Device) -> list[dict[str, Any]]:
     scripts: dict[str, players.Player] = {"random": players.random_player}
     if game == "forage":
         for energy in (1, 0.75, 0.5, 0.25):
@@ -120,7 +121,7 @@ def _scores(game: str, device: torch.device) -> list[dict[str, Any]]:
     return rows
 
 
-def _speed(game: str, device: torch.device) -> dict[str, float]:
+def _speed(game: str, device: Device) -> dict[str, float]:
     """Agents' steps a second under random actions, with observations, masks and resets."""
     rates = []
     for seed in range(_SEEDS):
@@ -134,13 +135,13 @@ def _speed(game: str, device: torch.device) -> dict[str, float]:
 
 def _replay_rate(environment: NativeEnvironment, random: torch.Generator) -> float:
     """The actions are recorded first, so that they are legal and choosing them is not timed."""
-    start, actions = environment.worlds.clone(), []
+    start, actions = arrays.clone(environment.worlds), []
     for _ in range(_STEPS):
         actions.append(players.random_player(environment, random))
         environment.step(actions[-1])
 
     def replay() -> None:
-        environment.worlds.copy_(start)
+        arrays.copy(environment.worlds, start)
         for rows in actions:
             environment.step(rows)
 

@@ -52,7 +52,7 @@ def _train(config: Config, episodes: int) -> dict[str, Any]:
     """The score is the mean of `[sweep] metric` over fresh episodes, with sampled actions."""
     with bare_trainer(config) as trainer:
         summary = trainer.run()
-        scores = evaluate(trainer.agent(), episodes=episodes, device=trainer.device)
+        scores = evaluate(trainer.agent(), episodes=episodes, device=summary.device)
     if not hasattr(scores, config.sweep.metric):
         raise UsageError(f"{config.base.env_name} reports no metric '{config.sweep.metric}'.")
     fields = {key: getattr(summary, key) for key in ("steps", "seconds", "sps", "engine", "device")}

@@ -15,6 +15,7 @@ from puffer_train.backend import cpu, graphs
 from puffer_train.backend.devices import choose_device
 from puffer_train.bench.measuring import Work, calls_that_fill, seconds_a_call, spread
 from puffer_train.cli import flags
+from puffer_train.core.device import Device
 from puffer_train.core.errors import RunError
 
 PASSES = ("forward", "forward + backward")
@@ -29,7 +30,7 @@ Arguments = dict[str, Any]
 class Inputs:
     """Draws inputs. `small` cuts the batches of the two largest cases to suit a CPU."""
 
-    device: torch.device
+    device: Device
     dtype: torch.dtype
     small: bool
     steps: int = T  # of the scans, whose batches grow as it shrinks
@@ -265,7 +266,7 @@ def _check(
     return found
 
 
-def _copy_bandwidth(device: torch.device, repeats: int) -> float:
+def _copy_bandwidth(device: Device, repeats: int) -> float:
     """Bytes read plus bytes written per second, by the faster of two ways to copy.
 
     In a CUDA graph `copy_` goes to the copy engine, which is slower than a kernel.
@@ -277,7 +278,7 @@ def _copy_bandwidth(device: torch.device, repeats: int) -> float:
     return 2 * source.nbytes / (fastest * 1e-6)
 
 
-def _microseconds(work: Sequence[Work], device: torch.device, repeats: int) -> dict[str, float]:
+def _microseconds(work: Sequence[Work], device: Device, repeats: int) -> dict[str, float]:
     """Of one call. On a GPU many are captured in a graph, so that the host's time stays out."""
 
     def calls(count: int) -> None:

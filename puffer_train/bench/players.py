@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from puffer_train.backend import graphs
+from puffer_train.backend.arrays import tensor
+from puffer_train.core.device import Device
 from puffer_train.core.environment import EnvOptions
 from puffer_train.core.schema import TOTALS
 from puffer_train.games.environment import NativeEnvironment
@@ -20,7 +22,7 @@ def random_player(environment: NativeEnvironment, random: torch.Generator) -> Te
     shape = environment.num_agents, layout.head_size
     draws = torch.rand(shape, generator=random, device=environment.device)
     if layout.masked:
-        draws[:, : layout.logits] += environment.observed.masks
+        draws[:, : layout.logits] += tensor(environment.observed.masks)
     *heads, values = draws.split([*layout.heads, layout.continuous], 1)
     return torch.cat([*(head.argmax(1, keepdim=True) for head in heads), 2 * values - 1], 1)
 
@@ -34,7 +36,7 @@ def breakout_tracker(epsilon: float) -> Player:
     """Moves toward a ball that is over half a step's travel away, or by chance acts at random."""
 
     def play(environment: NativeEnvironment, random: torch.Generator) -> Tensor:
-        p, seen = environment.game.values, environment.observed.features
+        p, seen = environment.game.values, tensor(environment.observed.features)
         gap = (seen[:, 2] - seen[:, 0]) * p["width"]
         gap += (p["ball_width"] - seen[:, 9] * p["paddle_width"]) / 2
         slack = p["frameskip"] * p["paddle_speed"] / 120
@@ -52,7 +54,7 @@ def greedy_forager(running_energy: float) -> Player:
     """
 
     def play(environment: NativeEnvironment, random: torch.Generator) -> Tensor:
-        seen, window = environment.observed.features, environment.game.values["window"]
+        seen, window = tensor(environment.observed.features), environment.game.values["window"]
         cells = torch.arange(window**2, device=seen.device)
         dx, dy = cells % window - window // 2, cells // window - window // 2
         nearness, nearest = (seen[:, : window**2] * (window - dx.abs() - dy.abs())).max(1)
@@ -72,7 +74,7 @@ def first_episodes(
     game: str,
     player: Player,
     agents: int,
-    device: torch.device,
+    device: Device,
     parameters: Mapping[str, Any] | None = None,
     max_steps: int = 200_000,
 ) -> dict[str, float]:
@@ -85,29 +87,29 @@ def first_episodes(
     environment = open_worlds(agents)
     on_gpu, random = device.type == "cuda", torch.Generator()
     if on_gpu:  # a CUDA graph can draw only from the device's own generator
-        random = torch.cuda.default_generators[environment.worlds.get_device()]
+        random = torch.cuda.default_generators[device.index]
     random.manual_seed(0)
 
     def some_steps() -> None:
         for _ in range(50):
             environment.step(player(environment, random))
 
-    sums = torch.zeros_like(environment.totals[0])
+    sums = torch.zeros_like(tensor(environment.totals)[0])
     while True:
         play = graphs.capture(some_steps, []) if on_gpu else some_steps
-        count = environment.num_worlds
+        count, totals = environment.num_worlds, tensor(environment.totals)
         while count > environment.num_worlds // 2:
             play()
             environment.raise_fault()
-            playing = (environment.totals[:, 0] == 0).view(environment.num_worlds, -1).any(1)
+            playing = (totals[:, 0] == 0).view(environment.num_worlds, -1).any(1)
             count = int(playing.sum())
-        sums += environment.totals.view(len(playing), -1, len(sums))[~playing].sum((0, 1))
+        sums += totals.view(len(playing), -1, len(sums))[~playing].sum((0, 1))
         if not count:
             break
         # The few long games go on alone.
         rest = open_worlds(count * environment.agents_per_world)
-        rest.worlds.copy_(environment.worlds[playing])
-        rest.totals.copy_(environment.totals[playing.repeat_interleave(rest.agents_per_world)])
+        tensor(rest.worlds).copy_(tensor(environment.worlds)[playing])
+        tensor(rest.totals).copy_(totals[playing.repeat_interleave(rest.agents_per_world)])
         rest.observe()
         environment = rest
     return dict(zip(TOTALS + environment.metric_names, (sums / sums[0]).tolist(), strict=True))

@@ -4,12 +4,8 @@ A ratio is of two timings made one right after the other.
 """
 
 import argparse
-import json
+import gc
 import multiprocessing
-import os
-import subprocess
-import sys
-import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -22,8 +18,8 @@ import psutil
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from puffer_train.backend import cpu
-from puffer_train.backend.devices import choose_device
+from puffer_train.backend import cpu, driver
+from puffer_train.backend.devices import choose_device, selected
 from puffer_train.backend.group import Group
 from puffer_train.bench.measuring import (
     add_seed_arguments,
@@ -36,13 +32,14 @@ from puffer_train.bench.measuring import (
 from puffer_train.cli import flags
 from puffer_train.config import Config, load_config
 from puffer_train.core import paths
+from puffer_train.core.device import Device
 from puffer_train.core.environment import EnvOptions
 from puffer_train.core.notes import note
 from puffer_train.environments import bundled_names
 from puffer_train.evaluation.scoring import evaluate
 from puffer_train.games.environment import NativeEnvironment
 from puffer_train.learn.schedule import Plan
-from puffer_train.policy import build_policy
+from puffer_train.policy.weights import new_weights
 from puffer_train.report.text import rounded
 from puffer_train.runs.assembly import Parts
 
@@ -55,12 +52,6 @@ BUDGET = 3e12  # operations of torch.mm: a unit of time that follows the machine
 ENGINES = ("fused", "ops")  # that are compared on a GPU
 KERNELS = ("fused_collect", "fused_gradient", "sum_shares", "fused_step")
 _ITERATIONS = 20  # over which the kernels are timed
-_OPEN_DEVICE = """
-import time, torch
-torch.zeros(1, device="{}").item()
-from puffer_train.backend.clock import startup_origin
-print(-startup_origin() + time.perf_counter())
-"""
 
 
 @dataclass(frozen=True)
@@ -68,7 +59,7 @@ class Setup:
     """One seed's configs."""
 
     seed: int
-    device: torch.device
+    device: Device
     threads: int
 
     def bundled(self, engine: str, name: str | Path = "breakout") -> Config:
@@ -138,7 +129,7 @@ def run(args: argparse.Namespace) -> dict[str, list[Any]]:
 def _solve(config: Config) -> dict[str, Any]:
     with bare_trainer(config) as trainer:
         summary = trainer.run()
-        score = evaluate(trainer.agent(), episodes=EPISODES, device=trainer.device).score
+        score = evaluate(trainer.agent(), episodes=EPISODES, device=summary.device).score
     solved = bool(score >= SOLVED)
     return {"seconds": summary.seconds, "steps/s": summary.sps, "score": score, "solved": solved}
 
@@ -258,13 +249,12 @@ def _gpu_solve(config_for: Callable[[str], Config]) -> dict[str, Any]:
     return found | {"fused / ops": found["fused, steps/s"] / found["ops, steps/s"]}
 
 
-def kernel_times(config: Config, device: torch.device) -> dict[str, float]:
+def kernel_times(config: Config, device: Device) -> dict[str, float]:
     """Microseconds, over the last iterations of a run, whose games are a good player's."""
     env_options = EnvOptions(config.vec.total_agents, config.base.seed, device, config.env)
     environment = NativeEnvironment(str(config.base.env_name), env_options)
-    policy = build_policy(environment.spaces, config.policy, config.base.seed).to(device)
-    with torch.cuda.device(device):
-        parts = Parts(config, environment, policy, Group())
+    with selected(device), torch.cuda.device(device):
+        parts = Parts(config, environment, new_weights(environment.spaces, config, device), Group())
         parts.warm_up()
 
         def iterate() -> None:
@@ -282,7 +272,7 @@ def kernel_times(config: Config, device: torch.device) -> dict[str, float]:
         return found | _limits(device)
 
 
-def _limits(device: torch.device) -> dict[str, float]:
+def _limits(device: Device) -> dict[str, float]:
     side = 8192
     a, b, out = torch.randn(3, side, side, device=device, dtype=torch.bfloat16)
     source, target = torch.rand(2, 2**28, device=device)
@@ -319,45 +309,22 @@ def _games(setup: Setup) -> dict[str, Any]:
 
 
 def _gpu_agents(setup: Setup) -> dict[str, Any]:
+    """The memory is by how much the GPU's free memory falls, so no other program may be on it."""
     found = {}
     for agents in (SHAPES["yardstick"][0], 10 * SHAPES["yardstick"][0]):
-        before = torch.cuda.memory_allocated(setup.device)
-        torch.cuda.reset_peak_memory_stats(setup.device)
-        found[f"{agents:,}, steps/s"] = steps_per_second(
-            setup.yardstick("fused", {"vec.total_agents": agents})
-        )
-        found[f"{agents:,}, MB"] = (torch.cuda.max_memory_allocated(setup.device) - before) / 1e6
+        gc.collect()  # an earlier Trainer holds its memory in cycles
+        before = driver.free_and_total_bytes(setup.device.index)[0]
+        with bare_trainer(setup.yardstick("fused", {"vec.total_agents": agents})) as trainer:
+            found[f"{agents:,}, steps/s"] = trainer.run().sps or 0.0
+            after = driver.free_and_total_bytes(setup.device.index)[0]
+        found[f"{agents:,}, MB"] = (before - after) / 1e6
+        del trainer
     return found
 
 
 def _gpu_bits(setup: Setup) -> dict[str, Any]:
     configs = {f"{name}, the same twice": setup.bundled(name) for name in ENGINES}
     return {name: torch.equal(_weights(one), _weights(one)) for name, one in configs.items()}
-
-
-def _startup(setup: Setup) -> dict[str, Any]:
-    """Each in a new process, timed from that process's start."""
-    with tempfile.TemporaryDirectory() as folder:
-
-        def output(*arguments: str) -> str:
-            # The driver keeps NVRTC's results too, which would make a cold start look warm.
-            caches = {"PUFFER_CACHE": f"{folder}/ours", "CUDA_CACHE_PATH": f"{folder}/driver"}
-            command, variables = [sys.executable, *arguments], os.environ | caches
-            return subprocess.check_output(
-                command, env=variables, stderr=subprocess.PIPE, text=True
-            )
-
-        train = ("-m", "puffer_train", "train", "breakout", "--json", f"--device={setup.device}")
-        cold, warm = (
-            json.loads(output(*train, f"--run-dir={folder}/{name}"))["startup_seconds"]
-            for name in ("cold", "warm")
-        )
-        floor = float(output("-c", _OPEN_DEVICE.format(setup.device)))
-    return {
-        "seconds to import torch and open the device": floor,
-        "more with a warm cache": warm - floor,
-        "more again with a cold one": cold - warm,
-    }
 
 
 GPU_PARTS: dict[str, Part] = {
@@ -368,5 +335,4 @@ GPU_PARTS: dict[str, Part] = {
     "games": _games,
     "agents": _gpu_agents,
     "bits": _gpu_bits,
-    "startup": _startup,
 }

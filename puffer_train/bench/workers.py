@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 import psutil
-import torch
 
 import puffer_train as pt
 from puffer_train.bench.measuring import bare_trainer, show_over_seeds
 from puffer_train.cli import flags
 from puffer_train.config import Config
+from puffer_train.core.device import CPU
 from puffer_train.core.environment import EnvOptions
 from puffer_train.core.errors import UsageError
 from puffer_train.environments import open_environment
@@ -61,8 +61,8 @@ def _megabytes() -> float:
 
 def _random_rate(config: Config) -> float:
     """With no policy and no rollout: a group is given its next actions as soon as it is done."""
-    vec, seed, cpu = config.vec, config.base.seed, torch.device("cpu")
-    env_options = EnvOptions(vec.total_agents, seed, cpu, config.env, num_workers=vec.num_workers)
+    vec, seed = config.vec, config.base.seed
+    env_options = EnvOptions(vec.total_agents, seed, CPU, config.env, num_workers=vec.num_workers)
     random = np.random.default_rng(seed)
     with contextlib.closing(open_environment(config.base.env_name, env_options)) as environment:
         layout = environment.spaces.layout

@@ -9,15 +9,16 @@ from puffer_train.backend.buffers import Observed
 from puffer_train.bench import train
 from puffer_train.cli.main import main
 from puffer_train.config import PolicyConfig
+from puffer_train.core.device import CPU
 from puffer_train.core.schema import Layout
 from puffer_train.core.spaces import Spaces
-from puffer_train.policy import build_policy
+from puffer_train.policy.module import build_policy
 
 
 def test_the_arithmetic_of_a_step_is_what_torch_counts():
     layout = Layout(118, heads=(3,))
     policy = build_policy(Spaces.from_layout(layout), PolicyConfig(64, 2), seed=0)
-    observed = Observed.allocate(layout, (3, 5), torch.device("cpu"))
+    observed = Observed.allocate(layout, (3, 5), CPU).tensors()
     inputs = observed, policy.initial_state(3), torch.zeros(3, 5, dtype=torch.bool)
     with profile(activities=[torch.profiler.ProfilerActivity.CPU], with_flops=True) as record:
         policy(*inputs)

@@ -68,8 +68,6 @@ def launch(module, name, device, sizes, shared_bytes, arguments):
     assert device.type == "cpu"
     assert shared_bytes <= cuda.card(device).shared_bytes
     assert sizes[3] * sizes[4] * sizes[5] <= 1024 and max(sizes[1:3]) < 65536
-    if cuda._rehearsal.under_way:
-        return
     entry = getattr(library(module.source), f"run_{name}")
     sizes = (ctypes.c_uint * 6)(*sizes)
     status = runtime().emulate(entry, sizes, shared_bytes, ctypes.c_void_p(arguments))

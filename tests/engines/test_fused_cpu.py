@@ -1,14 +1,26 @@
 """The fused CPU engine against the reference, which works in float64 here."""
 
-import copy
 import math
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
-from engine_cases import CPU, Case, Replay, minibatch_for, optimizer_of, rng_at, widened
+from engine_cases import (
+    CPU,
+    Case,
+    Replay,
+    by_weight,
+    minibatch_for,
+    optimizer_of,
+    reference_of,
+    rng_at,
+    weights_of,
+    widened,
+)
 
 from puffer_train.backend import cpu
+from puffer_train.backend.arrays import tensor
 from puffer_train.backend.buffers import HiddenState, Observed, Rollout
 from puffer_train.collect.choice import make_collector, make_engine
 from puffer_train.collect.device import DeviceCollector
@@ -17,6 +29,7 @@ from puffer_train.core.errors import UsageError
 from puffer_train.core.schema import Layout
 from puffer_train.core.spaces import Spaces
 from puffer_train.engines import fused_cpu
+from puffer_train.policy.weights import Weights
 from puffer_train.trainer import Trainer
 
 TOLERANCE = 1e-5  # relative L2 error
@@ -48,30 +61,36 @@ def seeded_and_threaded():
 
 
 def assert_near(actual, expected, what=""):
+    actual, expected = tensor(actual), tensor(expected)
     error = (actual.double() - expected).norm()
     assert error <= TOLERANCE * expected.norm(), f"{what}: {error / expected.norm():.1e}"
 
 
-def engine_of(name, policy, kind="muon"):
-    if name == "reference":
-        policy = copy.deepcopy(policy).double()
-    return make_engine(name, policy, optimizer=optimizer_of(policy, kind))
+def fused(policy, kind="muon"):
+    weights = weights_of(policy)
+    return make_engine("fused", weights, optimizer=optimizer_of(weights, kind))
+
+
+def collector_of(case, engine, make=make_collector):
+    game = case.open()
+    state = engine.weights.initial_state(game.num_agents)
+    return make(game, engine, rng_at(), state, case.horizon)
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_a_rollout_is_what_the_reference_makes_of_the_same_actions(isa, case):
-    game, twin = case.open(), case.open()
-    policy, rng = case.policy(game.spaces), rng_at()
-    state = policy.initial_state(game.num_agents)
-    ours = make_collector(game, make_engine("fused", policy), rng, state, case.horizon)
-    theirs = DeviceCollector(twin, None, rng, state.clone(), case.horizon)
+    policy = case.policy(case.open().spaces)
+    ours, theirs = (
+        collector_of(case, make_engine("fused", weights_of(policy))),
+        Replay(case, policy),
+    )
+    game, twin = ours.environment, theirs.game
     endings = gaps = 0
     for _ in range(2):
         for numbers in (ours.rollout.values, ours.rollout.next_values, ours.rollout.rewards):
-            numbers.fill_(math.nan)
-        rollout, expected = ours.collect(), theirs.rollout
-        theirs.engine = Replay(policy, rollout.actions)
-        theirs.collect()
+            numbers.fill(math.nan)
+        rollout = ours.collect().tensors()
+        expected = theirs.rollout(rollout.actions)
         for name in ("resets", "rewards", "ended", "valid"):
             assert torch.equal(getattr(rollout, name), getattr(expected, name)), name
         assert torch.equal(rollout.observed.features, expected.observed.features)
@@ -79,10 +98,10 @@ def test_a_rollout_is_what_the_reference_makes_of_the_same_actions(isa, case):
         for name in ("initial_state", "logprobs", "values", "next_values"):
             assert_near(getattr(rollout, name), getattr(expected, name), name)
         endings, gaps = endings + rollout.ended.sum(), gaps + (~rollout.valid).sum()
-    for name, tensor in game.saved().items():
-        assert torch.equal(tensor, twin.saved()[name]), name
-    assert torch.equal(game.totals, twin.totals)
-    assert int(rng.step) == 2 * case.horizon
+    for name, array in game.saved().items():
+        assert np.array_equal(array, twin.saved()[name]), name
+    assert np.array_equal(game.totals, twin.totals)
+    assert ours.rng.step.item() == 2 * case.horizon
     assert endings > 0
     assert (gaps > 0) == (not game.all_rows_valid)
 
@@ -90,11 +109,9 @@ def test_a_rollout_is_what_the_reference_makes_of_the_same_actions(isa, case):
 @pytest.mark.parametrize("case", CASES[3:7], ids=str)
 def test_collecting_draws_the_same_actions_as_acting_step_by_step(case):
     def play(make):
-        game = case.open()
-        return make(game, engine, rng_at(), policy.initial_state(game.num_agents), 9).collect()
+        return collector_of(replace(case, horizon=9), engine, make).collect().tensors()
 
-    policy = case.policy(case.open().spaces)
-    engine = make_engine("fused", policy)
+    engine = make_engine("fused", weights_of(case.policy(case.open().spaces)))
     whole, stepwise = play(make_collector), play(DeviceCollector)
     for name in ("actions", "logprobs", "values", "next_values"):
         assert torch.equal(getattr(whole, name), getattr(stepwise, name)), name
@@ -105,43 +122,40 @@ def test_mixed_masked_actions_are_drawn_as_the_reference_draws_them(isa, greedy)
     layout, agents = Layout(features=19, heads=(3, 1, 21), continuous=2, masked=True), 203
     policy = Case("", 32, 2).policy(Spaces.from_layout(layout))
     results = []
-    observed = Observed.allocate(layout, (agents, 3), CPU)[:, 1]
+    observed = Observed.allocate(layout, (agents, 3), CPU).tensors()[:, 1]
     observed.features.normal_()
     observed.masks.bernoulli_(0.5)[:, [2, 3, 10]] = True
     state, resets = torch.rand(agents, 64), torch.rand(agents) < 0.3
     for name in ("fused", "reference"):
         hidden, rng = HiddenState(state.clone(), resets), rng_at(2**33, greedy=greedy)
         out = Rollout.allocate(layout, agents, 3, 0, CPU).decision(1)
-        make_engine(name, policy).act(observed, hidden, rng, out)
-        assert int(rng.step) == 2**33 + 1
+        make_engine(name, weights_of(policy)).act(observed, hidden, rng, out)
+        assert rng.step.item() == 2**33 + 1
         results.append((out.actions, out.logprobs, out.values, hidden.state))
     for ours, theirs in zip(*results, strict=True):
         assert_near(ours, theirs)
 
 
 def collected(case):
-    game = case.open()
-    policy = case.policy(game.spaces)
-    engine = engine_of("fused", policy)
-    state = policy.initial_state(game.num_agents)
-    collector = make_collector(game, engine, rng_at(), state, case.horizon)
+    policy = case.policy(case.open().spaces)
+    collector = collector_of(case, fused(policy))
     collector.collect()
-    return engine, collector.collect()
+    return policy, collector.engine, collector.collect().tensors()
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_the_gradient_is_that_of_autograd(isa, case):
-    engine, rollout = collected(case)
-    reference = engine_of("reference", engine.policy)
+    policy, engine, rollout = collected(case)
+    reference = reference_of(policy)
     for stored in (rollout.logprobs, rollout.values):  # so that both clips bite
         stored += 0.3 * torch.randn_like(stored)
     for sequences in (2 * rollout.agents + 1, 1):
         minibatch = minibatch_for(rollout, sequences)
         expected = widened(minibatch)
         gradient = reference.gradient(widened(rollout), expected)
-        ours = engine.gradient(rollout, minibatch)
-        for block in engine.optimizer.blocks:
-            assert_near(ours[block.span], gradient[block.span], block.name)
+        ours = by_weight(policy, engine.gradient(rollout, minibatch))
+        for name, exact in by_weight(policy, gradient).items():
+            assert_near(ours[name], exact, name)
         assert_near(minibatch.ratios, expected.ratios, "ratios")
         assert_near(minibatch.statistics, expected.statistics, "statistics")
 
@@ -151,26 +165,29 @@ def test_the_gradient_is_that_of_autograd(isa, case):
 def test_steps_move_the_weights_as_the_optimizer_defines(isa, kind, features, hidden):
     layout = Layout(features, heads=(3,), continuous=2)
     policy = Case("", hidden, 2).policy(Spaces.from_layout(layout))
-    reference, engine = engine_of("reference", policy, kind), engine_of("fused", policy, kind)
+    reference, engine = reference_of(policy, kind), fused(policy, kind)
     ours, theirs = engine.optimizer, reference.optimizer
-    start = theirs.parameters.clone()
+    start = reference.weights.parameters.clone()
     for size in (0, 1, 1e-3, 1):  # no gradient, clipped, not clipped
-        gradient = size * torch.randn_like(ours.parameters)
+        gradient = size * torch.randn(len(start))
         engine.step(gradient)
         reference.step(gradient.double())
-    for block in ours.blocks:
-        moved = (side.parameters[block.span] - start[block.span] for side in (ours, theirs))
-        assert_near(*moved, block.name)
+    moved, exact = (
+        by_weight(policy, tensor(side.weights.parameters) - start) for side in (engine, reference)
+    )
+    for name in exact:
+        assert_near(moved[name], exact[name], name)
     assert_near(ours.state.first_moment, theirs.state.first_moment)
     assert_near(ours.state.second_moment, theirs.state.second_moment)
-    assert int(ours.state.updates) == 4
+    assert ours.state.updates.item() == 4
 
-    observed = Observed.allocate(layout, (9,), CPU)
+    observed = Observed.allocate(layout, (9,), CPU).tensors()
     observed.features.normal_()
     hidden = HiddenState(torch.rand(9, policy.state_size), torch.zeros(9, dtype=torch.bool))
     stepped, fresh = torch.zeros(2, 9)
     engine.value(observed, hidden, stepped)
-    make_engine("fused", policy.requires_grad_(False)).value(observed, hidden, fresh)
+    frozen = Weights.of(engine.weights.module.requires_grad_(False), engine.weights.spaces)
+    make_engine("fused", frozen).value(observed, hidden, fresh)
     assert torch.equal(stepped, fresh)
 
 
@@ -214,14 +231,14 @@ def test_long_work_is_split_into_calls_without_changing_a_bit(monkeypatch):
     ],
 )
 def test_a_minibatch_that_does_not_fit_is_refused(change, message):
-    engine, rollout = collected(CASES[1])
+    _, engine, rollout = collected(CASES[1])
     with pytest.raises(ValueError, match=message):
         engine.gradient(rollout, replace(minibatch_for(rollout, 2), **change))
 
 
 def test_a_width_that_it_cannot_run_is_refused_or_passed_on_with_the_reason(caplog):
-    policy = Case("", 24, 1).policy(Spaces.from_layout(Layout(4, heads=(2,))))
+    weights = weights_of(Case("", 24, 1).policy(Spaces.from_layout(Layout(4, heads=(2,)))))
     with pytest.raises(UsageError, match="hidden_size 24 is not a multiple of 16"):
-        make_engine("fused", policy)
-    assert make_engine("auto", policy).name != "fused"
+        make_engine("fused", weights)
+    assert make_engine("auto", weights).name != "fused"
     assert "hidden_size 24" in caplog.text

@@ -12,20 +12,26 @@ from engine_cases import (
     CPU,
     Case,
     Replay,
+    by_weight,
     converted,
     minibatch_for,
     optimizer_of,
+    reference_of,
     rng_at,
+    weights_of,
     widened,
 )
 from rounding import assert_within_rounding, expectations
 
+from puffer_train.backend import arrays
+from puffer_train.backend.arrays import on_host, tensor
 from puffer_train.backend.buffers import HiddenState, Rollout
 from puffer_train.backend.cuda import Card
 from puffer_train.cli.main import main
-from puffer_train.collect.choice import make_collector, make_engine
+from puffer_train.collect.choice import make_collector
 from puffer_train.collect.device import DeviceCollector
 from puffer_train.config import load_config
+from puffer_train.core.device import Device
 from puffer_train.core.errors import RunError
 from puffer_train.core.schema import STATISTICS, Layout
 from puffer_train.core.spaces import Spaces
@@ -56,26 +62,27 @@ MORE_CASES = [
 
 @dataclass
 class Where:
-    device: torch.device
+    device: Device
 
-    def __call__(self, value):
-        return converted(value, lambda x: x.to(self.device))
+    def __call__(self, buffers):
+        """A copy in the device's own arrays."""
+        return buffers.map(lambda array: arrays.placed(on_host(array), self.device))
 
     def engine(self, policy, kind="muon"):
-        policy = copy.deepcopy(policy).to(self.device)
-        return FusedCudaEngine(policy, optimizer_of(policy, kind))
+        weights = weights_of(policy, self.device)
+        return FusedCudaEngine(weights, optimizer_of(weights, kind))
 
     def collector(self, case, engine, make=make_collector):
         game = case.open(self.device, use_cuda=True)
-        state = engine.policy.initial_state(game.num_agents)
-        return make(game, engine, self(rng_at()), state, case.horizon)
+        state = engine.weights.initial_state(game.num_agents)
+        return make(game, engine, rng_at(device=self.device), state, case.horizon)
 
 
 @pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
 def where(request, monkeypatch):
     torch.manual_seed(0)
     if request.param == "cuda":
-        return Where(torch.device("cuda:0"))
+        return Where(Device("cuda:0"))
     emulator.install(monkeypatch)
     return Where(CPU)
 
@@ -87,8 +94,13 @@ def over(cases, gpu_only=()):
 
 
 def assert_near(actual, expected, what="", tolerance=TOLERANCE):
-    error, size = (actual.cpu().double() - expected.cpu()).norm(), expected.norm().item()
+    actual, expected = tensor(actual).cpu(), tensor(expected).cpu()
+    error, size = (actual.double() - expected).norm(), expected.norm().item()
     assert error <= tolerance * size, f"{what}: {error / size:.1e}"
+
+
+def same_bits(first, second):
+    return torch.equal(tensor(first), tensor(second))
 
 
 def policy_of(case, spaces=None):
@@ -126,24 +138,17 @@ class SameActivations(Arithmetic):
         return x
 
 
-def reference_of(policy, kind="muon"):
-    policy = copy.deepcopy(policy).double()
-    return make_engine("reference", policy, optimizer=optimizer_of(policy, kind))
-
-
 @over(CASES, MORE_CASES)
 def test_a_rollout_is_what_the_reference_makes_of_the_same_actions(where, case):
     policy = policy_of(case)
     ours = where.collector(case, where.engine(policy))
-    twin = case.open()
-    theirs = DeviceCollector(twin, None, None, policy.initial_state(twin.num_agents), case.horizon)
+    theirs = Replay(case, policy, SameActivations())
     endings = gaps = 0
     for _ in range(2):
         for name in ("initial_state", "actions", "logprobs", "values", "next_values", "rewards"):
-            getattr(ours.rollout, name).fill_(math.nan)
-        rollout, expected = converted(ours.collect(), torch.Tensor.cpu), theirs.rollout
-        theirs.engine = Replay(policy, rollout.actions, SameActivations())
-        theirs.collect()
+            tensor(getattr(ours.rollout, name)).fill_(math.nan)
+        rollout = converted(ours.collect(), torch.Tensor.cpu)
+        expected = theirs.rollout(rollout.actions)
         for name in ("resets", "ended", "valid"):
             assert torch.equal(getattr(rollout, name), getattr(expected, name)), name
         assert torch.equal(rollout.observed.masks, expected.observed.masks)
@@ -152,12 +157,12 @@ def test_a_rollout_is_what_the_reference_makes_of_the_same_actions(where, case):
         for name in ("initial_state", "logprobs", "values", "next_values"):
             assert_near(getattr(rollout, name), getattr(expected, name), name)
         assert torch.equal(rollout.magnitudes, rollout.observed.features.abs().amax((0, 1)))
-        ours.rollout.magnitudes.zero_()
+        arrays.fill(ours.rollout.magnitudes, 0)
         endings, gaps = endings + rollout.ended.sum(), gaps + (~rollout.valid).sum()
-    assert_near(ours.environment.totals, twin.totals, "totals", 1e-4)
-    assert int(ours.rng.step) == 2 * case.horizon
+    assert_near(ours.environment.totals, theirs.game.totals, "totals", 1e-4)
+    assert on_host(ours.rng.step).item() == 2 * case.horizon
     assert endings > 0
-    assert (gaps > 0) == (not twin.all_rows_valid)
+    assert (gaps > 0) == (not theirs.game.all_rows_valid)
 
 
 # Not the drone, whose arithmetic the compiler may contract differently in two kernels.
@@ -168,22 +173,20 @@ def test_collecting_gives_the_same_bits_as_acting_step_by_step(where, case):
     whole.collect()
     single.collect()
     for name in ("actions", "logprobs", "values", "next_values"):
-        assert torch.equal(getattr(whole.rollout, name), getattr(single.rollout, name)), name
-    for name, tensor in whole.saved().items():
-        assert torch.equal(tensor, single.saved()[name]), name
+        assert same_bits(getattr(whole.rollout, name), getattr(single.rollout, name)), name
+    for name, array in whole.saved().items():
+        assert same_bits(array, single.saved()[name]), name
 
 
 def test_the_users_own_game_is_collected_in_one_kernel(where, tmp_path):
     assert main(["new", str(tmp_path / "mine")]) == 0
     case = Case(str(tmp_path / "mine.h"), 32, 1, agents=19, horizon=9)
-    policy, twin = policy_of(case), case.open()
+    policy = policy_of(case)
     rollout = converted(where.collector(case, where.engine(policy)).collect(), torch.Tensor.cpu)
-    theirs = DeviceCollector(twin, None, None, policy.initial_state(19), case.horizon)
-    theirs.engine = Replay(policy, rollout.actions, SameActivations())
-    theirs.collect()
+    expected = Replay(case, policy, SameActivations()).rollout(rollout.actions)
     assert rollout.magnitudes is not None  # which only that kernel finds
-    assert_near(rollout.observed.features, theirs.rollout.observed.features, "features", 1e-4)
-    assert_near(rollout.logprobs, theirs.rollout.logprobs, "logprobs")
+    assert_near(rollout.observed.features, expected.observed.features, "features", 1e-4)
+    assert_near(rollout.logprobs, expected.logprobs, "logprobs")
 
 
 def minibatch_with_a_lesson(rollout, sequences):
@@ -195,21 +198,20 @@ def minibatch_with_a_lesson(rollout, sequences):
     return replace(minibatch, advantages=advantages, returns=returns)
 
 
-def parts_of(engine, gradient, minibatch):
+def parts_of(policy, gradient, minibatch):
     """Each result alone, so that a small one cannot hide beside a large one."""
+    minibatch = minibatch.tensors()
     parts = {"ratios": minibatch.ratios, **dict(zip(STATISTICS, minibatch.statistics, strict=True))}
-    weights = engine.policy.trained()
-    for block in engine.optimizer.blocks:
-        own = gradient[block.span].view_as(weights[block.name])
-        if "decoder" in block.name:
+    for weight, own in by_weight(policy, gradient).items():
+        if "decoder" in weight:
             pieces = {"head": own[:-1], "value": own[-1]}
-        elif "encoder" in block.name:
+        elif "encoder" in weight:
             pieces = {"features": own[:, :-1], "bias": own[:, -1]}
-        elif block.is_matrix and engine.policy.config.cell == "mingru":
+        elif own.dim() > 1 and policy.config.cell == "mingru":
             pieces = dict(zip(("hidden", "gate", "proj"), own.chunk(3), strict=True))
         else:
             pieces = {"whole": own}
-        parts |= {f"{block.name} ({name})": piece for name, piece in pieces.items()}
+        parts |= {f"{weight} ({name})": piece for name, piece in pieces.items()}
     return parts
 
 
@@ -225,18 +227,18 @@ def lesson_from(policy, rollout, sequences):
 
     def by_autograd(arithmetic):
         exact.arithmetic, wide = arithmetic, widened(minibatch)
-        return parts_of(exact, exact.gradient(wide_rollout, wide), wide)
+        return parts_of(policy, exact.gradient(wide_rollout, wide), wide)
 
     return rollout, minibatch, expectations(by_autograd)
 
 
 def assert_gradient_is_autograds(where, engine, rollout, minibatch, expected):
     rollout, minibatch = where(rollout), where(minibatch)
-    first = engine.gradient(rollout, minibatch).clone()
+    first = arrays.clone(engine.gradient(rollout, minibatch))
     for buffer in (*engine._scratch[len(minibatch.rows), rollout.horizon], engine._gradient):
-        buffer.view(torch.uint8).fill_(255)  # NaN
-    assert torch.equal(engine.gradient(rollout, minibatch), first)
-    assert_within_rounding(parts_of(engine, first, minibatch), expected)
+        tensor(buffer).view(torch.uint8).fill_(255)  # NaN
+    assert same_bits(engine.gradient(rollout, minibatch), first)
+    assert_within_rounding(parts_of(engine.weights.module, first, minibatch), expected)
 
 
 @over(CASES, MORE_CASES)
@@ -250,7 +252,7 @@ def test_the_gradient_is_that_of_autograd(where, case):
 
     replayed = where(minibatch_for(converted(rollout, torch.Tensor.cpu), sequences))
     engine.gradient(rollout, replayed)
-    assert replayed.statistics[-1] < 1e-5  # replay_error
+    assert on_host(replayed.statistics)[-1] < 1e-5  # replay_error
     assert_gradient_is_autograds(where, engine, *lesson_from(policy, rollout, sequences))
 
 
@@ -273,8 +275,9 @@ def test_a_trained_policy_is_as_near_to_float64_as_under_the_bfloat16_reference(
         trainer.run()
     for weight in trainer.policy.network.parameters():
         weight.data = weight.data.bfloat16().float()
-    engine, case = FusedCudaEngine(trainer.policy, None), Case(game, 0, 0, agents=64, horizon=40)
-    rollout = Where(trainer.device).collector(case, engine).collect()
+    where, case = Where(Device(trainer.device)), Case(game, 0, 0, agents=64, horizon=40)
+    engine = FusedCudaEngine(weights_of(copy.deepcopy(trainer.policy).cpu(), where.device), None)
+    rollout = where.collector(case, engine).collect().tensors()
 
     @torch.no_grad()
     def judged(policy, rollout, arithmetic):
@@ -299,7 +302,7 @@ FIRST_STEP = 2**33
 def mixed_start():
     """A policy, and three steps' observations."""
     policy = policy_of(Case("", 32, 2), Spaces.from_layout(MIXED))
-    start = Rollout.allocate(MIXED, 67, 3, 64, CPU)
+    start = Rollout.allocate(MIXED, 67, 3, 64, CPU).tensors()
     start.observed.features.normal_()
     start.observed.masks.bernoulli_(0.5)[..., [2, 3, 10]] = True
     start.initial_state.uniform_()
@@ -308,13 +311,13 @@ def mixed_start():
 
 
 def acted(where, engine, start, greedy):
-    rollout, rng = where(start), where(rng_at(FIRST_STEP, greedy=greedy))
-    state = rollout.initial_state.clone()
+    rollout, rng = where(start), rng_at(FIRST_STEP, where.device, greedy=greedy)
+    state = arrays.clone(rollout.initial_state)
     for step in range(3):
         hidden = HiddenState(state, rollout.resets[:, step])
         engine.act(rollout.observed[:, step], hidden, rng, rollout.decision(step))
-    assert int(rng.step) == FIRST_STEP + 3
-    return converted(rollout, torch.Tensor.cpu), state
+    assert on_host(rng.step).item() == FIRST_STEP + 3
+    return converted(rollout, torch.Tensor.cpu), tensor(state)
 
 
 def assert_acted_as_float64_does(policy, rollout, state, greedy):
@@ -424,18 +427,21 @@ def test_steps_move_the_weights_as_the_optimizer_defines(where, case):
     policy = policy_of(Case("", hidden, 1), Spaces.from_layout(layout))
     exact_engine, engine = reference_of(policy, kind), where.engine(policy, kind)
     ours, theirs = engine.optimizer, exact_engine.optimizer
-    start = theirs.parameters.clone()
+    start = exact_engine.weights.parameters.clone()
     for size in (0, 1, 1e-3):  # no gradient, clipped, not clipped
         gradient = size * torch.randn(len(start))
-        engine.step(where(gradient))
+        engine.step(arrays.placed(gradient.numpy(), where.device))
         exact_engine.step(gradient.double())
-    for block in ours.blocks:
-        moved = (side.parameters.cpu()[block.span] - start[block.span] for side in (ours, theirs))
-        assert_near(*moved, block.name, TOLERANCE if kind == "muon" and block.is_matrix else 1e-5)
+    moved, exact = (
+        by_weight(policy, tensor(side.weights.parameters).cpu() - start)
+        for side in (engine, exact_engine)
+    )
+    for name, own in moved.items():
+        assert_near(own, exact[name], name, TOLERANCE if kind == "muon" and own.dim() > 1 else 1e-5)
     assert_near(ours.state.first_moment, theirs.state.first_moment, tolerance=1e-5)
     assert_near(ours.state.second_moment, theirs.state.second_moment, tolerance=1e-5)
-    assert int(ours.state.updates) == 3
-    assert torch.equal(engine._packed, FusedCudaEngine(engine.policy, None)._packed)
+    assert on_host(ours.state.updates).item() == 3
+    assert same_bits(engine._packed, FusedCudaEngine(engine.weights, None)._packed)
 
 
 def test_an_observation_that_is_not_finite_is_reported(where):
@@ -443,7 +449,7 @@ def test_an_observation_that_is_not_finite_is_reported(where):
     collector = where.collector(case, where.engine(policy_of(case)))
     collector.collect()
     collector.environment.raise_fault()
-    collector.environment.worlds[5, 40:] = 255  # NaN throughout one game
+    tensor(collector.environment.worlds)[5, 40:] = 255  # NaN throughout one game
     collector.collect()
     with pytest.raises(RunError, match=r"drone.*observation"):
         collector.environment.raise_fault()
@@ -462,5 +468,6 @@ def test_an_observation_that_is_not_finite_is_reported(where):
     ],
 )
 def test_what_a_consumer_card_cannot_run_is_given_a_reason(case, layout, precision, reason):
-    found = unsupported(case.policy(Spaces.from_layout(layout)), precision, Card(89, 128, 101_376))
+    weights = weights_of(case.policy(Spaces.from_layout(layout)))
+    found = unsupported(weights, precision, Card(89, 128, 101_376))
     assert found is None if reason is None else reason in found

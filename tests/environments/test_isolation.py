@@ -98,7 +98,7 @@ def test_a_first_draw_that_could_not_be_foreseen_is_told(workers, tmp_path, capl
 
 def test_what_the_program_draws_in_mid_rollout_is_not_blamed_on_the_environment(caplog):
     with playing("gym:CartPole-v1", agents=2, horizon=LATE) as (_, collector):
-        collector.engine.value = lambda observed, hidden, out: out.fill_(random.random())
+        collector.engine.value = lambda observed, hidden, out: out.fill(random.random())
         collector.collect(), collector.collect()
     assert not caplog.text
 
@@ -159,7 +159,7 @@ def project(tmp_path, monkeypatch):
 )
 def test_copies_work_where_they_moved_and_the_program_stays(how, phrase, workers, project, caplog):
     with playing(Moving, 3, LATE, {"how": how}, num_workers=workers) as (environment, collector):
-        assert collector.collect().rewards.unique().tolist() == [7]
+        assert np.unique(collector.collect().rewards).tolist() == [7]
         assert Path.cwd() == project
         (folder,) = set(environment.call("folder"))
     assert project in folder.parents and Path.cwd() == project

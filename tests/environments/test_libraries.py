@@ -342,7 +342,7 @@ def test_ales_vector_reports_no_metric_of_the_next_episode(caplog):
 
     def metrics(mode):
         with playing(breakout(autoreset_mode=mode), horizon=25) as (environment, collector):
-            collector.engine.value = lambda observed, hidden, out: out.zero_()  # it has no features
+            collector.engine.value = lambda observed, hidden, out: out.fill(0)  # it has no features
             collector.collect()
             return means(environment)
 

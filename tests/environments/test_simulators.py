@@ -125,18 +125,18 @@ def test_checking_a_simulators_values_asks_nothing_of_its_device(mode, device):
     "source", [Counter, Noise, TwoOfEight, "pettingzoo.classic.tictactoe_v3:env"]
 )
 def test_a_policy_on_the_gpu_collects_what_it_does_on_the_cpu(source):
-    with playing(source, 6, device="cuda") as (_, on_gpu), playing(source, 6) as (_, on_cpu):
+    with playing(source, 6, device="cuda:0") as (_, on_gpu), playing(source, 6) as (_, on_cpu):
         for _ in range(2):
-            assert_same(on_gpu.collect(), on_cpu.collect())
+            assert_same(on_gpu.collect().tensors(), on_cpu.collect().tensors())
 
 
 @pytest.mark.gpu
 def test_a_step_of_a_simulator_on_the_gpu_never_waits_for_it():
-    with playing(Clocks, agents=4, parameters={"final": True}, device="cuda") as (_, collector):
+    with playing(Clocks, agents=4, parameters={"final": True}, device="cuda:0") as (_, collector):
         collector.collect()
         torch.cuda.set_sync_debug_mode("error")
         try:
             collector._play(restarted=False)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        assert collector.rollout.rewards.sum() == 4 * 7 * 3.5
+        assert collector.rollout.tensors().rewards.sum() == 4 * 7 * 3.5

@@ -10,7 +10,7 @@ from small_runs import small, train
 import puffer_train as pt
 from puffer_train.cli.main import main
 from puffer_train.core.spaces import Spaces
-from puffer_train.runs.assembly import make_policy
+from puffer_train.policy.module import build_policy
 
 onnxruntime = pytest.importorskip("onnxruntime")
 pytest.importorskip("onnxscript")
@@ -102,7 +102,8 @@ def slow(*values):
 )
 def test_every_kind_of_space_and_cell_is_exported(tmp_path, observations, actions, cell, encoder):
     spaces, config = Spaces.from_gymnasium(observations, actions), small(policy__cell=cell)
-    agent = pt.Agent(make_policy(spaces, config, encoder, None), spaces, config)
+    policy = build_policy(spaces, config.policy, config.base.seed, encoder=encoder)
+    agent = pt.Agent(policy, spaces, config)
     check_agreement(agent, pt.export(agent, tmp_path / "agent.onnx").path, observations)
 
 

@@ -60,7 +60,7 @@ def test_the_confidence_interval_is_students(count):
 
 def test_a_seed_decides_an_evaluation(breakout, device):
     def score(seed):
-        return pt.evaluate(breakout.run_dir, episodes=40, seed=seed, device=device)
+        return pt.evaluate(breakout.run_dir, episodes=40, seed=seed, device=torch.device(device))
 
     first = score(0)
     assert first == score(0) != score(1)

@@ -47,7 +47,7 @@ def test_a_maze_is_new_each_time_and_a_tree_with_one_way_out():
 
 def test_a_hand_on_the_wall_leaves_every_maze_in_time():
     def follow_wall(environment, _):
-        seen = environment.observed.features
+        seen = environment.observed.tensors().features
         choices = (seen[:, -4:].argmax(1, keepdim=True) + seen.new_tensor([1, 0, 3, 2]).long()) % 4
         blocked = seen[:, [7, 13, 17, 11]].gather(1, choices)
         return choices.gather(1, blocked.argmin(1, keepdim=True)).float()

@@ -2,7 +2,6 @@ import math
 
 import numpy as np
 import pytest
-import torch
 from native_games import generator, header, open_game
 
 import puffer_train as pt
@@ -28,14 +27,14 @@ def test_the_start_and_the_serve_are_where_the_rules_put_them():
 def test_it_plays_as_a_sweep_of_every_face_does(speed, frameskip, steps):
     parameters = {"max_ball_speed": speed, "frameskip": frameskip}
     fast, plain = (open_game(x, 24, **parameters) for x in ("breakout", header("plain_breakout")))
-    player, source, worst = breakout_tracker(0.02), generator(), torch.zeros(())
+    player, source, worst = breakout_tracker(0.02), generator(), 0.0
     for _ in range(steps):
         actions = player(fast, source)
         fast.step(actions)
         plain.step(actions)
-        worst = worst.maximum((fast.observed.features - plain.observed.features).abs().max())
+        worst = np.maximum(worst, abs(fast.observed.features - plain.observed.features).max())
     assert worst < 1e-6
-    assert torch.equal(fast.totals[:, :5], plain.totals[:, :5]) and fast.totals[:, 0].sum() > 10
+    assert np.array_equal(fast.totals[:, :5], plain.totals[:, :5]) and fast.totals[:, 0].sum() > 10
     assert speed > 448 or (fast.totals[:, 1] == 864).any()
 
 

@@ -9,10 +9,11 @@ from gymnasium.utils.env_checker import check_env
 from native_games import generator, open_game
 
 import puffer_train as pt
-from puffer_train.backend import nvrtc
+from puffer_train.backend import arrays, nvrtc
 from puffer_train.bench.players import random_player
 from puffer_train.check.game import GameCheck, check_native, check_play
 from puffer_train.core import paths
+from puffer_train.core.device import Device
 from puffer_train.core.errors import UsageError
 from puffer_train.environments import bundled_names
 from puffer_train.games.game import CompiledGame
@@ -61,8 +62,8 @@ def test_copying_the_state_makes_another_environment_go_on_alike(name):
     first, second, source = open_game(name, 8), open_game(name, 8, seed=1), generator()
     for step in range(60):
         if step == 20:
-            for key, tensor in second.saved().items():
-                tensor.copy_(first.saved()[key])
+            for key, array in second.saved().items():
+                array[...] = first.saved()[key]
         actions = random_player(first, source)
         first.step(actions)
         second.step(actions)
@@ -73,26 +74,27 @@ def assert_builds_agree(name, other, steps):
     """Rounding would grow in a float game, so each step starts from the CPU's state."""
     host, source = open_game(name, other.num_agents), generator()
     tolerance = {"rtol": 1e-4, "atol": 1e-5} if name in ROUNDED else {"rtol": 0, "atol": 0}
+
+    def assert_close(theirs, ours):
+        torch.testing.assert_close(arrays.on_host(theirs), ours, **tolerance)
+
     for _ in range(steps):
         for field in ("features", "masks"):
-            ours, theirs = getattr(host.observed, field), getattr(other.observed, field).cpu()
-            torch.testing.assert_close(theirs, ours, **tolerance)
+            assert_close(getattr(other.observed, field), getattr(host.observed, field))
         if name in ROUNDED:
-            other.worlds.copy_(host.worlds)
-        actions = random_player(host, source)
+            arrays.copy(other.worlds, host.worlds)
+        actions = random_player(host, source).numpy()
         host.step(actions)
-        other.step(actions.to(other.device))
+        other.step(arrays.placed(actions, other.device))
         for field in ("rewards", "terminated", "truncated", "valid"):
-            torch.testing.assert_close(
-                getattr(other, field).cpu(), getattr(host, field), **tolerance
-            )
-    torch.testing.assert_close(other.totals.cpu(), host.totals, **tolerance)
+            assert_close(getattr(other, field), getattr(host, field))
+    assert_close(other.totals, host.totals)
     other.raise_fault()
 
 
 @pytest.mark.gpu
 def test_the_gpu_plays_as_the_cpu_does(name):
-    assert_builds_agree(name, open_game(name, 100, device=torch.device("cuda:0")), steps=320)
+    assert_builds_agree(name, open_game(name, 100, device=Device("cuda:0")), steps=320)
 
 
 @pytest.mark.slow

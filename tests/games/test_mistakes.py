@@ -10,7 +10,9 @@ import torch
 from native_games import header, open_game
 
 import puffer_train as pt
+from puffer_train.backend.arrays import on_host
 from puffer_train.check import game as checker
+from puffer_train.core.device import Device
 from puffer_train.core.errors import RunError, UsageError
 from puffer_train.games import library
 
@@ -70,7 +72,7 @@ def test_and_it_stops_a_gymnasium_loop_at_that_step(mistake, message):
 def test_the_worlds_of_a_cuda_kernel_are_checked_on_the_host(on, request):
     if on == "cpu":
         request.getfixturevalue("emulated_cuda")
-    environment = open_game(header("probe"), 40, device=torch.device(on), use_cuda=True, fault=4)
+    environment = open_game(header("probe"), 40, device=Device(on), use_cuda=True, fault=4)
     actions = torch.zeros(40, 3, device=on)
     environment.step(actions)
     environment.raise_fault()
@@ -229,11 +231,11 @@ def test_a_reference_in_the_state_is_refused_in_plain_words(tmp_path):
 def test_a_world_larger_than_a_stack_plays_and_starts_anew(on, request):
     if on == "emulator":
         request.getfixturevalue("emulated_cuda")
-    device = torch.device("cpu" if on == "emulator" else on)
+    device = Device("cpu" if on == "emulator" else on)
     environment, seen = open_game(header("large"), 2, device=device, use_cuda=on != "cpu"), []
     for _ in range(6):
         environment.step(torch.zeros(2, 1, device=device))
-        seen.append(environment.observed.features.tolist())
+        seen.append(on_host(environment.observed.features).tolist())
     assert seen == [[[3, visits]] * 2 for visits in (1, 2, 3, 4, 0, 1)]
 
 

@@ -48,7 +48,7 @@ def test_pongs_opponent_beats_a_random_player_99_times_in_100():
 
 def test_pongs_opponent_never_misses_a_ball_that_it_can_keep_up_with():
     def follow(environment, _):
-        gap = environment.observed.features[:, 6:7]
+        gap = environment.observed.tensors().features[:, 6:7]
         return (gap < 0) + 2.0 * (gap > 0)
 
     options = {"frameskip": 1, "ball_max_speed_y": 8, "max_steps": 3000, "max_score": 1}

@@ -6,7 +6,9 @@ import torch
 from native_games import CPU, header, open_game
 
 from puffer_train.backend import cpu
+from puffer_train.backend.arrays import on_host
 from puffer_train.backend.buffers import Rollout
+from puffer_train.core.device import Device
 from puffer_train.core.errors import RunError, UsageError
 from puffer_train.core.schema import TOTALS
 from puffer_train.games.interface import FIRST_METRIC
@@ -18,7 +20,7 @@ PROBE = header("probe")
 def probe(request):
     if request.param == "emulated":
         request.getfixturevalue("emulated_cuda")
-    device = torch.device("cuda:0") if request.param == "cuda" else CPU
+    device = Device("cuda:0") if request.param == "cuda" else CPU
 
     def open_probe(count=1, **options):
         return open_game(PROBE, count, device=device, use_cuda=request.param != "cpu", **options)
@@ -34,17 +36,17 @@ def play(environment, steps, row=(0, 0, 0)):
 
 def totals(environment, agent=0):
     names = TOTALS + environment.metric_names
-    return dict(zip(names, environment.totals[agent].tolist(), strict=True))
+    return dict(zip(names, on_host(environment.totals)[agent].tolist(), strict=True))
 
 
 def test_termination_starts_the_next_episode_and_counts_the_last(probe):
     environment = probe()
-    luck = environment.observed.features[0, 1].item()
+    luck = on_host(environment.observed.features)[0, 1].item()
     play(environment, 3)
-    assert environment.terminated.item() and not environment.truncated.item()
-    assert environment.rewards.item() == 13
-    assert environment.observed.features[0, 0] == 10
-    assert environment.observed.features[0, 1] != luck
+    assert on_host(environment.terminated).item() and not on_host(environment.truncated).item()
+    assert on_host(environment.rewards).item() == 13
+    assert on_host(environment.observed.features)[0, 0] == 10
+    assert on_host(environment.observed.features)[0, 1] != luck
     assert list(totals(environment).values()) == [1, 36, 36**2, 3, 0, 0, luck]
     assert len(TOTALS) == FIRST_METRIC
 
@@ -62,9 +64,11 @@ def test_a_time_limit_truncates_and_keeps_the_final_observation(probe, options, 
     environment = probe(**options)
     assert environment.truncates
     play(environment, 2)
-    assert environment.truncated.item() == truncated != environment.terminated.item()
-    assert environment.final_observed.features[0, 0] == (12 if truncated else 0)
-    assert environment.observed.features[0, 0] == 10
+    assert (
+        on_host(environment.truncated).item() == truncated != on_host(environment.terminated).item()
+    )
+    assert on_host(environment.final_observed.features)[0, 0] == (12 if truncated else 0)
+    assert on_host(environment.observed.features)[0, 0] == 10
     assert totals(environment)["unfinished"] == cut_off
 
 
@@ -74,15 +78,21 @@ def test_agents_that_have_left_are_invalid_and_unpaid_until_the_world_ends(probe
     history = []
     for _ in range(3):
         play(environment, 1)
-        shown = environment.rewards, environment.terminated, environment.valid
-        history.append([x[3:].tolist() for x in (*shown, environment.observed.features[:, 0])])
-        assert environment.observed.masks[~environment.valid].all()
+        shown = (
+            on_host(environment.rewards),
+            on_host(environment.terminated),
+            on_host(environment.valid),
+        )
+        history.append(
+            [x[3:].tolist() for x in (*shown, on_host(environment.observed.features)[:, 0])]
+        )
+        assert on_host(environment.observed.masks)[~on_host(environment.valid)].all()
     assert history == [
         [[11, 21, 31], [1, 0, 0], [0, 1, 1], [0, 21, 31]],
         [[0, 22, 32], [0, 1, 0], [0, 0, 1], [0, 0, 32]],
         [[0, 0, 33], [0, 0, 1], [1, 1, 1], [10, 20, 30]],
     ]
-    assert environment.totals[3:, [0, 1, 3, 5]].tolist() == [
+    assert on_host(environment.totals)[3:, [0, 1, 3, 5]].tolist() == [
         [1, 11, 1, 0],
         [1, 43, 2, 1],
         [1, 96, 3, 2],
@@ -92,7 +102,7 @@ def test_agents_that_have_left_are_invalid_and_unpaid_until_the_world_ends(probe
 def test_the_quota_counts_only_each_agents_first_episodes(probe):
     environment = probe(3, agents=3, env_options={"episodes": 6})
     play(environment, 30)
-    assert environment.totals[:, 0].tolist() == [2, 2, 2]
+    assert on_host(environment.totals)[:, 0].tolist() == [2, 2, 2]
 
 
 @pytest.mark.parametrize(
@@ -106,8 +116,8 @@ def test_the_quota_counts_only_each_agents_first_episodes(probe):
 def test_actions_reach_the_game_within_their_bounds(probe, row, seen):
     environment = probe()
     play(environment, 1, row)
-    assert environment.observed.features[0, 2:5].tolist() == seen
-    assert environment.observed.masks[0].tolist() == [1, 1, 1, 0, 1]
+    assert on_host(environment.observed.features)[0, 2:5].tolist() == seen
+    assert on_host(environment.observed.masks)[0].tolist() == [1, 1, 1, 0, 1]
 
 
 @pytest.mark.parametrize("padding", [0, 500])
@@ -129,9 +139,10 @@ def test_a_step_can_write_straight_into_a_rollout(probe):
     rollout = Rollout.allocate(direct.spaces.layout, 35, 3, 1, direct.device)
     direct.step(rollout.actions[:, 0], rollout.rewards[:, 0], rollout.observed[:, 1])
     play(plain, 1)
-    torch.testing.assert_close(vars(rollout.observed[:, 1]), vars(plain.observed))
-    assert rollout.rewards.tolist() == [[11, 0, 0]] * 35
-    assert not rollout.observed.features[:, [0, 2]].any()
+    written = rollout.map(on_host)
+    torch.testing.assert_close(vars(written.observed[:, 1]), vars(plain.observed.map(on_host)))
+    assert written.rewards.tolist() == [[11, 0, 0]] * 35
+    assert not written.observed.features[:, [0, 2]].any()
     with pytest.raises(ValueError, match="rewards must be"):
         direct.step(rollout.actions[:, 0], rollout.rewards[1:, 0])
 
@@ -145,7 +156,7 @@ def test_a_faulty_final_observation_is_a_fault(probe):
 
 def test_a_world_depends_only_on_the_seed_and_its_global_index(probe):
     def luck(*count, **options):
-        return probe(*count, **options).observed.features[:, 1].tolist()
+        return on_host(probe(*count, **options).observed.features)[:, 1].tolist()
 
     together = luck(140)
     assert len(set(together + luck(70, seed=1))) == 210
@@ -158,7 +169,7 @@ def test_tables_are_read_from_files(probe, tmp_path):
     environment = probe(table=str(tmp_path / "table.csv"), map=tmp_path / "map.txt", lifetime=9)
     seen = []
     for _ in range(4):
-        seen.append(environment.observed.features[0, 5:7].tolist())
+        seen.append(on_host(environment.observed.features)[0, 5:7].tolist())
         play(environment, 1)
     assert seen == [[4, ord("#")], [5, ord(" ")], [6, ord(".")], [4, ord("@")]]
 
@@ -168,7 +179,7 @@ def test_a_parameter_changes_mid_run(probe):
     environment.set_parameter("pay", 2)
     environment.set_parameter("negated", True)
     play(environment, 1)
-    assert environment.rewards.item() == -22
+    assert on_host(environment.rewards).item() == -22
 
 
 @pytest.mark.parametrize(
@@ -176,11 +187,11 @@ def test_a_parameter_changes_mid_run(probe):
 )
 def test_a_change_that_running_worlds_cannot_take_is_refused_whole(key, value):
     environment = open_game(PROBE)
-    before = environment.setup.clone()
+    before = environment.setup.copy()
     with pytest.raises(UsageError, match="cannot change|unlucky"):
         environment.set_parameter(key, value)
     environment.set_parameter("pay", 1.0)
-    assert torch.equal(environment.setup, before)
+    assert np.array_equal(environment.setup, before)
 
 
 @pytest.mark.parametrize(
@@ -229,7 +240,7 @@ def test_the_thread_count_changes_nothing():
             cpu.set_threads(count)
             environment = open_game(PROBE, 1000)
             play(environment, 7)
-            results.append((environment.observed.features, environment.totals))
+            results.append((on_host(environment.observed.features), on_host(environment.totals)))
     finally:
         cpu.set_threads(threads)
     torch.testing.assert_close(*results, rtol=0, atol=0)
@@ -238,7 +249,7 @@ def test_the_thread_count_changes_nothing():
 
 def test_maths_and_random_numbers_match_numpy(device):
     seen = open_game(header("maths_probe"), 20_000, device=device).observed.features
-    x, normal, below, place, chance, wide, sin, cos, *rest = seen.double().cpu().numpy().T
+    x, normal, below, place, chance, wide, sin, cos, *rest = on_host(seen).astype(np.float64).T
     np.testing.assert_allclose([sin, cos], [np.sin(wide), np.cos(wide)], rtol=0, atol=2e-7)
     wanted = np.exp(x), np.log(2 + x), np.tanh(x), np.arctan2(x, -0.5), (2 + x) ** 1.5, wide // 1
     np.testing.assert_allclose(rest, wanted, rtol=1e-6, atol=1e-6)

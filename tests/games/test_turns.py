@@ -1,5 +1,6 @@
 """A native game of turns is found out, and gets the defaults for self-play."""
 
+import numpy as np
 import pytest
 import torch
 from native_games import header, open_game
@@ -25,8 +26,8 @@ def test_only_a_game_whose_agents_take_turns_is_a_board_game(game, parameters, t
 
 def test_finding_out_changes_neither_the_worlds_nor_their_limits():
     environment = open_game(TICTACTOE, 4, env_options={"max_episode_steps": 2})
-    worlds = environment.worlds.clone()
-    assert environment.board_game and torch.equal(environment.worlds, worlds)
+    worlds = environment.worlds.copy()
+    assert environment.board_game and np.array_equal(environment.worlds, worlds)
     environment.set_parameter("together", False)
     for _ in range(2):
         environment.step(torch.zeros(4, 1))

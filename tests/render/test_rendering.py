@@ -14,6 +14,7 @@ from python_envs import Counter
 from scripted import playing
 
 import puffer_train as pt
+from puffer_train.core.device import CPU
 from puffer_train.core.environment import EnvOptions
 from puffer_train.core.errors import UsageError
 from puffer_train.core.notes import note
@@ -25,7 +26,6 @@ from puffer_train.render.terminal import TerminalScreen, picture
 from puffer_train.render.video import Video
 from puffer_train.render.window import Window
 
-CPU = torch.device("cpu")
 RED, BLUE = [255, 0, 0], [0, 0, 255]
 BACKGROUND = Shape(drawing.BACKGROUND, 0x0000FF, 0, 0, 60, 40)
 

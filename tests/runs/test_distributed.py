@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from small_runs import STEPS, differing, reports, small, tensors, train, train_until
@@ -71,7 +72,7 @@ def test_the_games_go_on_under_another_number_of_processes(root, tmp_path, run):
     train(tmp_path, train__learning_rate=0)
     pt.Trainer.resume(root / run).run()
     worlds = "collector.game.worlds"
-    assert torch.equal(tensors(root / run)[worlds], tensors(tmp_path)[worlds])
+    assert np.array_equal(tensors(root / run)[worlds], tensors(tmp_path)[worlds])
 
 
 def test_a_signal_to_one_process_stops_both_at_one_checkpoint(root):

@@ -1,4 +1,4 @@
-"""Real processes and real signals. Children are forked from one server that has imported torch."""
+"""Real processes and real signals. Children are forked from one server that has the imports."""
 
 import json
 import multiprocessing

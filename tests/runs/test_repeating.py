@@ -98,7 +98,7 @@ def test_a_runs_config_gives_the_same_weights_or_says_why_not(tmp_path, caplog, 
     first, again = (
         tensors(tmp_path / run)["policy.network.decoder.weight"] for run in ("run", "again")
     )
-    assert torch.equal(first, again) == (reason is None)
+    assert np.array_equal(first, again) == (reason is None)
 
 
 def test_a_config_cut_short_anywhere_resumes_with_the_checkpoints_settings(tmp_path, caplog):
