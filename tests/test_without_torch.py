@@ -20,6 +20,7 @@ def watch(event, arguments):
 sys.addaudithook(watch)
 """
 SMALL = ["--vec.total_agents=8", "--train.horizon=8", "--train.minibatch_size=64"]
+SMALL += ["--policy.cell=mingru"]
 SMALL += ["--train.total_timesteps=256", "--policy.hidden_size=32", "--vec.num_threads=1"]
 
 
@@ -90,7 +91,7 @@ def test_the_module_brings_torch_in_when_it_is_asked_for(watched, device):
             print(json.dumps([before, [*values, next(reports)["value_mean"]]]))
     """)
     assert not before and values[0] != 0 and values[1] == 0
-    assert "in module" in watched.log.read_text()
+    assert "in policy" in watched.log.read_text()
 
 
 def test_an_environment_that_imports_torch_has_its_own_generator_from_then_on(watched):

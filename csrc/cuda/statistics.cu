@@ -185,6 +185,7 @@ extern "C" __global__ void discount_past(const float* __restrict__ rewards,
 }
 
 extern "C" __global__ void update_reward_scale(const double* own, double* running, float* scale) {
+  if (thread_in_grid() > 0) return;
   Moments moments = Moments::at(running, 1);
   moments.add(Moments::at(own, 1));
   moments.store(running, 1);
@@ -193,6 +194,7 @@ extern "C" __global__ void update_reward_scale(const double* own, double* runnin
 }
 
 extern "C" __global__ void mean_and_deviation(const double* own, float* out) {
+  if (thread_in_grid() > 0) return;
   out[0] = float(Moments::at(own, 1).mean());
   out[1] = float(Moments::at(own, 1).deviation());
 }

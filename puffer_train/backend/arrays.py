@@ -107,7 +107,7 @@ def on_host(array: Array) -> np.ndarray:
     if isinstance(array, GpuArray):
         copy(found := np.empty(array.shape, array.dtype), array)
         return found
-    return array.detach().cpu().numpy() if is_tensor(array) else array  # type: ignore[no-any-return]
+    return array.detach().cpu().numpy() if is_tensor(array) else array
 
 
 def staging_for(array: Array) -> np.ndarray:

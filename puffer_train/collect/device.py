@@ -106,14 +106,14 @@ class DeviceCollector(Collector):
         self._following = arrays.clone(rollout.values)
         self._truncated, self._unseen = (arrays.full(shape, "bool", self.device) for _ in range(2))
         self._same_episode = HiddenState(state, arrays.full(shape[:1], "bool", self.device))
-        observed = [*(rollout.observed[:, step] for step in range(rollout.horizon)), None]
-        wholes = (rollout.actions, rollout.rewards, rollout.valid, rollout.ended)
-        wholes += (self._truncated, self._unseen, rollout.next_values)
+        observed = [rollout.observed[:, step] for step in range(rollout.horizon)]
+        wholes = [rollout.actions, rollout.rewards, rollout.valid, rollout.ended]
+        wholes += [self._truncated, self._unseen, rollout.next_values]
         columns, resets = [], self.hidden.resets
-        for step, (seen, following) in enumerate(itertools.pairwise(observed)):
+        for step, (seen, following) in enumerate(itertools.zip_longest(observed, observed[1:])):
             hidden, decision = HiddenState(state, resets), rollout.decision(step)
             act = self.engine.prepared_act(seen, hidden, self.rng, decision)
-            columns.append(_Step(act, *(whole[:, step] for whole in wholes), following))
+            columns.append(_Step._make([act, *(whole[:, step] for whole in wholes), following]))
             resets = columns[-1].ended
         return columns
 

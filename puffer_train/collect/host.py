@@ -153,7 +153,7 @@ class TurnCollector(HostCollector):
                 self._move(group, own, on_the_record=False)
         for own in turns:
             own.drop_open_rows()
-        return self._host.next_values  # type: ignore[no-any-return]
+        return self._host.next_values
 
     def _move(self, group: int, turns: "_Turns", on_the_record: bool) -> None:
         actor = self.actors[group]

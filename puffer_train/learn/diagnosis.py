@@ -133,4 +133,4 @@ def _usual_range(values: np.ndarray) -> tuple[Any, Any]:
 
 def _on_host(array: Array) -> np.ndarray:
     """A plain copy of contiguous rows: a GPU would stall to load any kernel mid-run."""
-    return arrays.placed(array, CPU)  # type: ignore[no-any-return]
+    return arrays.placed(array, CPU)

@@ -51,8 +51,10 @@ class Policy(nn.Module):
 
     def flatten(self) -> Tensor:
         """Move the parameters that learn, or all if none does, into one buffer of views."""
-        chosen = list(self.trained().values()) or [*self.network.parameters(), self.log_std]
-        weights = [weight for weight in chosen if weight is not None]
+        every = [
+            weight for weight in (*self.network.parameters(), self.log_std) if weight is not None
+        ]
+        weights = list(self.trained().values()) or every
         flat = torch.cat([weight.detach().flatten() for weight in weights])
         for weight, place in zip(weights, flat.split([x.numel() for x in weights]), strict=True):
             weight.data = place.view(weight.shape)
@@ -113,7 +115,8 @@ class PolicyTensors:
         return lent is not None and not torch.equal(lent, self._values())
 
     def _values(self) -> Tensor:
-        return torch.cat([place.flatten().view(torch.uint8) for *_, place in self._places])
+        places = (place.flatten() for *_, place in self._places if place.numel())
+        return torch.cat([place.view(torch.uint8) for place in places])
 
     def take_back(self) -> None:
         """Put the new values where the old ones lay."""

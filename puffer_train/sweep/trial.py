@@ -68,14 +68,14 @@ def perform(
         finally:
             run.steps, run.seconds = trainer.step, trainer.summary().seconds
             del watch.trainer
-        agent = trainer.agent()
+        agent, device = trainer.agent(), trainer.summary().device
     began = time.perf_counter()
     scores = evaluate(
         agent,
         episodes=question.episodes,
         greedy=question.greedy,
         seed=run.seed,
-        device=run.device,
+        device=device,
         engine=config.base.engine,
     ).to_dict()
     run.scoring_seconds = time.perf_counter() - began

@@ -176,7 +176,7 @@ def test_default_threads_respect_affinity_and_quota(monkeypatch, affinity, quota
 @pytest.fixture
 def project(tmp_path):
     """The build script, with two small sources in place of the real ones."""
-    modules = ("core/errors", "core/schema", "backend/cpu", "backend/quotas")
+    modules = ("core/errors", "core/lazy_torch", "core/schema", "backend/cpu", "backend/quotas")
     for name in ("setup.py", *(f"puffer_train/{module}.py" for module in modules)):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, tmp_path / name)

@@ -1,9 +1,11 @@
+import numpy as np
 import pytest
 import torch
 
 from puffer_train import Trainer
 from puffer_train.backend.buffers import Settings
 from puffer_train.config import SweepRange, load_config
+from puffer_train.core.device import CPU
 from puffer_train.core.errors import UsageError
 from puffer_train.learn.schedule import Schedule
 
@@ -140,10 +142,10 @@ def test_advantages_are_normalized_before_version_5(load, text, normalized):
     ("text", "halfway"), [(VERSION_3, 0.4), (VERSION_4, 0.4), (VERSION_5, 0.4), ("", 0.6)]
 )
 def test_under_a_preset_beta_rises_by_alpha_of_the_way_to_1(load, text, halfway):
-    settings = Settings(torch.device("cpu"))
+    settings = Settings(CPU)
     schedule = Schedule(settings)
     schedule.configure(load(text, {"train.prio_alpha": 0.5, "train.prio_beta0": 0.2}).train, 10)
-    schedule.apply(torch.tensor([5]))
+    schedule.apply(np.array([5]))
     assert settings["prio_beta"].item() == pytest.approx(halfway)
 
 

@@ -76,7 +76,7 @@ def rollout_of(random, number, agents, horizon, columns, reward):
     return rollout
 
 
-def learned(device, keys, agents=70, horizon=37, columns=6, reward=1.0, kind="standard"):
+def learned(open_device, keys, agents=70, horizon=37, columns=6, reward=1.0, kind="standard"):
     """All that the learner gives an engine, and all that it keeps, over three iterations."""
     train = TrainConfig(
         horizon=horizon,
@@ -85,13 +85,14 @@ def learned(device, keys, agents=70, horizon=37, columns=6, reward=1.0, kind="st
         total_timesteps=5 * agents * horizon,
         **{"gamma": 0.9, "gae_lambda": 0.8, "center_rewards": False, "ent_coef": 0.01} | keys,
     )
-    scaling = Scaling.initial(kind, np.arange(columns) != 0).map(lambda x: arrays.placed(x, device))
-    engine = RecordingEngine(device, scaling)
-    environment = SimpleNamespace(native=False, all_rows_valid=False)
-    learner = Learner(train, Plan.of(train, agents, 1), engine, environment, Group())
     random = np.random.default_rng(0)
-    for number in range(3):
-        rollout = rollout_of(random, number, agents, horizon, columns, reward)
+    rollouts = [rollout_of(random, number, agents, horizon, columns, reward) for number in range(3)]
+    scaling, device = Scaling.initial(kind, np.arange(columns) != 0), open_device()
+    scaling = scaling.map(lambda x: arrays.placed(x, device))
+    engine = RecordingEngine(device, scaling)
+    environment = SimpleNamespace(native=False, all_rows_valid=False, num_agents=agents)
+    learner = Learner(train, Plan.of(train, agents, 1), engine, environment, Group())
+    for rollout in rollouts:
         learner.update(rollout.map(lambda x: arrays.placed(x, device)))
         kept = scaling.arrays() | learner.reward_scaler.state.arrays() | learner.state.arrays()
         own = {"settings": learner.settings.data, "value_offset": learner.targets.value_offset}
@@ -100,8 +101,8 @@ def learned(device, keys, agents=70, horizon=37, columns=6, reward=1.0, kind="st
 
 
 def assert_learns_alike(form, monkeypatch, keys, **sizes):
-    expected = learned(CPU, keys, **sizes)
-    found = learned(device_for(form, monkeypatch), keys, **sizes)
+    expected = learned(lambda: CPU, keys, **sizes)
+    found = learned(lambda: device_for(form, monkeypatch), keys, **sizes)
     for ours, theirs in zip(found, expected, strict=True):
         assert ours.keys() == theirs.keys()
         for name, values in theirs.items():
