@@ -50,10 +50,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> dict[str, list[Any]]:
     results: dict[str, list[Any]] = {}
     for seed in seeds_of(args):
-        with tempfile.TemporaryDirectory() as folder:
-            for name, value in _measure(args.device, seed, Path(folder)).items():
-                results.setdefault(name, []).append(value)
+        for name, value in measure(args.device, seed).items():
+            results.setdefault(name, []).append(value)
     return results
+
+
+def measure(device: str, seed: int) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        return _measure(device, seed, Path(folder))
 
 
 def _measure(device: str, seed: int, folder: Path) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from torch.profiler import ProfilerActivity, profile
 from puffer_train.backend import cpu, driver
 from puffer_train.backend.devices import choose_device, selected
 from puffer_train.backend.group import Group
+from puffer_train.bench import startup
 from puffer_train.bench.measuring import (
     add_seed_arguments,
     bare_trainer,
@@ -335,4 +336,5 @@ GPU_PARTS: dict[str, Part] = {
     "games": _games,
     "agents": _gpu_agents,
     "bits": _gpu_bits,
+    "startup": lambda setup: startup.measure(setup.device, setup.seed),
 }
