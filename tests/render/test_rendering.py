@@ -27,7 +27,7 @@ from puffer_train.render.video import Video
 from puffer_train.render.window import Window
 
 RED, BLUE = [255, 0, 0], [0, 0, 255]
-BACKGROUND = Shape(drawing.BACKGROUND, 0x0000FF, 0, 0, 60, 40)
+BACKGROUND = Shape(Shape.BACKGROUND, 0x0000FF, 0, 0, 60, 40)
 
 
 def halves(height=33, width=51):
@@ -39,10 +39,10 @@ def halves(height=33, width=51):
 @pytest.mark.parametrize(
     ("shape", "area", "centre"),
     [
-        (Shape(drawing.RECTANGLE, 0xFF0000, 10, 5, 30, 15), 200, (20, 10)),
-        (Shape(drawing.RECTANGLE, 0xFF0000, 30, 15, 10, 5), 200, (20, 10)),
-        (Shape(drawing.CIRCLE, 0xFF0000, 40, 20, size=10), 100 * np.pi, (40, 20)),
-        (Shape(drawing.LINE, 0xFF0000, 10, 30, 50, 30, 4), 160, (30, 30)),
+        (Shape(Shape.RECTANGLE, 0xFF0000, 10, 5, 30, 15), 200, (20, 10)),
+        (Shape(Shape.RECTANGLE, 0xFF0000, 30, 15, 10, 5), 200, (20, 10)),
+        (Shape(Shape.CIRCLE, 0xFF0000, 40, 20, size=10), 100 * np.pi, (40, 20)),
+        (Shape(Shape.LINE, 0xFF0000, 10, 30, 50, 30, 4), 160, (30, 30)),
     ],
 )
 def test_a_shape_covers_its_area_at_its_place(shape, area, centre):
@@ -53,7 +53,7 @@ def test_a_shape_covers_its_area_at_its_place(shape, area, centre):
 
 
 def test_impossible_shapes_are_left_out_and_a_missing_background_is_named():
-    broken = [Shape(drawing.CIRCLE, 0xFF0000, x, 1, size=5) for x in (np.nan, np.inf, 1e30)]
+    broken = [Shape(Shape.CIRCLE, 0xFF0000, x, 1, size=5) for x in (np.nan, np.inf, 1e30)]
     assert (drawing.paint([BACKGROUND, *broken], "game") == BLUE).all()
     with pytest.raises(UsageError, match="canvas.background"):
         drawing.paint(broken, "game")
