@@ -1,6 +1,8 @@
 """A trained policy on its own: raw observations in, the environment's own actions out."""
 
+import copy
 import threading
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -35,8 +37,9 @@ class StateArray(np.ndarray):
 class _OneAgent:
     """An engine, with the rows in which it finds and leaves one agent's step."""
 
-    def __init__(self, weights: Weights, rng: RngKey) -> None:
+    def __init__(self, weights: Weights, rng: RngKey, masked: bool) -> None:
         self.weights, self.by_module = weights, weights.has_module
+        layout = replace(weights.layout, masked=masked)
         engine: Engine
         if self.by_module or cpu.unavailable() or fused_cpu.unsupported(weights):
             from puffer_train.engines.torch_engine import TorchEngine
@@ -44,11 +47,13 @@ class _OneAgent:
             engine, self.by_module = TorchEngine("reference", weights, None), True
             weights.module.eval()
         else:
-            engine = fused_cpu.FusedCpuEngine(weights, None)
+            same_numbers = copy.copy(weights)
+            same_numbers.layout = layout
+            engine = fused_cpu.FusedCpuEngine(same_numbers, None)
         self.engine, self.initial = engine.name, weights.initial_state(1)
-        self.observed = Observed.allocate(weights.layout, (1,), CPU)
+        self.observed = Observed.allocate(layout, (1,), CPU)
         self.hidden = HiddenState(self.initial.copy(), np.zeros(1, bool))
-        self.decision = Decision.of_sizes(weights.layout.sizes(), CPU, (1,))
+        self.decision = Decision.of_sizes(layout.sizes(), CPU, (1,))
         self.act = engine.prepared_act(self.observed, self.hidden, rng, self.decision)
 
 
@@ -66,15 +71,15 @@ class Agent(TrainedPolicy):
         if weights.has_module:
             weights.module.eval()
         self._rng = RngKey(seed, np.zeros(1, np.int64))
-        self._prepared: _OneAgent | None = None
+        self._prepared: dict[bool, _OneAgent] = {}  # by whether it takes a mask
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_prepared": None}
+        return vars(self) | {"_prepared": {}}
 
     @property
     def engine(self) -> str:
         """`fused`, or `reference` if that cannot run the policy, or once `policy` has been used."""
-        return self._one().engine
+        return self._one(self.weights.layout.masked).engine
 
     @property
     def observation_space(self) -> Any:
@@ -90,7 +95,7 @@ class Agent(TrainedPolicy):
         """One agent's action and its next state. `state` is None when an episode begins."""
         rows = self._encode(observation, mask)
         with _ACTING, own_defaults():
-            one, self._rng.greedy = self._one(), bool(greedy)
+            one, self._rng.greedy = self._one(rows.masks.size > 0), bool(greedy)
             one.observed.features[0], one.observed.pixels[0], one.observed.masks[0] = rows
             one.hidden.state[:] = one.initial if state is None else _checked(state, one.initial)
             one.act()
@@ -98,10 +103,10 @@ class Agent(TrainedPolicy):
         state = arrays.tensor(state) if lazy_torch.loaded() else state.view(StateArray)
         return self.spaces.decode(action), state
 
-    def _one(self) -> _OneAgent:
-        one, weights = self._prepared, self.weights
+    def _one(self, masked: bool) -> _OneAgent:
+        one, weights = self._prepared.get(masked), self.weights
         if one is None or one.weights is not weights or one.by_module != weights.has_module:
-            one = self._prepared = _OneAgent(weights, self._rng)
+            one = self._prepared[masked] = _OneAgent(weights, self._rng, masked)
         return one
 
     def _encode(self, observation: Any, mask: Any) -> ObservedArrays:
