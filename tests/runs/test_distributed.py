@@ -50,7 +50,7 @@ def seen(root, key):
 def test_two_processes_make_the_update_that_one_makes(root, tmp_path, engine):
     train(tmp_path, 1, base__engine=engine, **ONE_UPDATE)
     one, two = tensors(tmp_path), tensors(root / f"update-{engine}")
-    assert one["optimizer.first_moment"].abs().max() > 1e-3
+    assert abs(one["optimizer.first_moment"]).max() > 1e-3
     torch.testing.assert_close(
         two["optimizer.first_moment"], one["optimizer.first_moment"], rtol=1e-4, atol=1e-7
     )
