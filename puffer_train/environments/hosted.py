@@ -42,6 +42,8 @@ class PythonEnvironment(Environment):
         self.all_rows_valid = description.always_acting and not may_sit_out
         self.episode_quota, self.metric_names = env_options.episode_quota(agents), ()
         self.totals = arrays.full((agents, len(TOTALS)), "float64", on)
+        if self.steps_by == "tensors":
+            self.totals = arrays.tensor(self.totals)
         self._columns: dict[str, int] = {}
         self.notices: list[Notice] = []
         self.quiet = False  # the notices are only kept, for a caller that shows them itself
@@ -114,8 +116,8 @@ class HostEnvironment(PythonEnvironment):
 
     def __init__(self, pool: Pool, description: EnvDescription, env_options: EnvOptions) -> None:
         agents = len(pool.buffers.rewards)
-        super().__init__(pool, description, agents, env_options, CPU)
         self.steps_by = "turns" if description.turn_based else "arrays"
+        super().__init__(pool, description, agents, env_options, CPU)
         self._metrics: list[tuple[int, dict[str, float]]] = []
 
     def begin_rollout(self) -> bool:

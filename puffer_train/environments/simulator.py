@@ -46,7 +46,6 @@ class Simulator(PythonEnvironment):
     def __init__(self, pool: Pool, description: EnvDescription, env_options: EnvOptions) -> None:
         agents, device = description.agents, env_options.device
         super().__init__(pool, description, agents, env_options, device)
-        self.totals = tensor(self.totals)
         link = pool.links[0]
         assert isinstance(link, LocalLink)
         self.whereabouts, adapter = link.whereabouts, link.host.adapters[0]
