@@ -2,7 +2,8 @@
 // crash anywhere else goes to whoever handled it before. A hang shows in `pt_stalled_polls`. In a
 // sample of calls, the game writes to fenced copies of its rows.
 //
-// It is compiled apart from the game, whose own names might clash with those of POSIX.
+// It is compiled apart from the game, whose own names might clash with those of POSIX, and once for
+// all games.
 #include "guard.h"
 
 #include <pthread.h>
@@ -21,6 +22,7 @@ namespace pt {
 // In library.cpp.
 const GameInterface* compiled_game();
 GameRange unaudited_step();
+const char* game_header();
 
 namespace {
 
@@ -109,11 +111,12 @@ int excess_of(std::vector<T>& scratch, int size, T fence) {
 
 void on_crash(int signal, siginfo_t* info, void* context) {
   if (in_game) {
-    static const char notice[] =
-        "\nerror: " PT_GAME_HEADER
+    const char* const notice =
         " crashed: a bad memory access, a division by 0, a stack overflow or the like. "
         "`puffer check` on it looks for the line. Checkpoints that were saved before are whole.\n";
-    [[maybe_unused]] const auto written = write(STDERR_FILENO, notice, sizeof notice - 1);
+    for (const char* part : {"\nerror: ", game_header(), notice}) {
+      [[maybe_unused]] const auto written = write(STDERR_FILENO, part, std::strlen(part));
+    }
     _exit(1);
   }
   const struct sigaction& earlier = earlier_actions[signal];

@@ -25,6 +25,7 @@ PT_DETECT(HasMask, mask);
 PT_DETECT(HasReport, report);
 PT_DETECT(HasDraw, draw);
 PT_DETECT(HasMaxAgents, max_agents);
+PT_DETECT(Raises, pt_raises);
 #undef PT_DETECT
 
 template <class Game>
@@ -74,7 +75,16 @@ struct Endings {
 
 // The earliest fault of a run is one word, lowered from kNoFault, that the host reads when it
 // likes.
-enum class Fault { kLongObservation, kLongMask, kUnwritten, kReward, kMask, kObservation, kReport };
+enum class Fault {
+  kRaised,
+  kLongObservation,
+  kLongMask,
+  kUnwritten,
+  kReward,
+  kMask,
+  kObservation,
+  kReport
+};
 constexpr u64 kNoFault = ~u64(0) >> 1;
 
 // `index` is that of the feature, or of the head with no legal action. For a row that was overrun,
@@ -92,6 +102,21 @@ PT_INLINE void record_fault(u64* first, Fault fault, u64 age, int index) {
 }
 
 PT_INLINE bool is_fault(float x) { return (float_bits(x) & 0x7f800000u) == 0x7f800000u; }
+
+// What the methods of a game that was translated from Python return: 0, or the place at which
+// Python would have raised an exception.
+struct Raised {
+  int site;
+};
+
+// Calls one of a game's methods, at the world's step `age`.
+#define PT_PLAY(age, call)                                               \
+  if constexpr (Raises<Game>::value) {                                   \
+    const int site = (call).site;                                        \
+    if (site && fault_) record_fault(fault_, Fault::kRaised, age, site); \
+  } else {                                                               \
+    call;                                                                \
+  }
 
 // What a game did wrong to a row.
 struct RowAudit {
@@ -153,7 +178,7 @@ class Runner {
     } else {
       world.game = Game{};
     }
-    world.game.reset(p_, world.random);
+    PT_PLAY(world.age, world.game.reset(p_, world.random));
   }
 
   // A step that starts the next episode when this one is over. `final_features` is written for
@@ -176,7 +201,7 @@ class Runner {
     const u64 acting = kAgents == 1 ? 1 : world.alive;
     float paid[kAgents] = {};
     puffer::Step step(world.random, spec_, actions, paid, acting);
-    world.game.step(p_, step);
+    PT_PLAY(world.age + 1, world.game.step(p_, step));
     ++world.age;
     ++world.steps;
 
@@ -211,7 +236,7 @@ class Runner {
   PT_INLINE void observe_features(const World<Game>& world, u64 present, Rows<float> rows) const {
     for (int agent = 0; agent < agents(); ++agent) {
       if (present >> agent & 1) {
-        world.game.observe(p_, agent, guard_.lend(rows[agent], spec_.features));
+        PT_PLAY(world.age, world.game.observe(p_, agent, guard_.lend(rows[agent], spec_.features)));
         record(guard_.take_back(rows[agent], spec_.features), Fault::kLongObservation, world.age);
       } else {
         for (int i = 0; i < spec_.features; ++i) rows[agent][i] = 0;
@@ -229,7 +254,7 @@ class Runner {
       for (int agent = 0; agent < agents(); ++agent) {
         for (int i = 0; i < logits; ++i) masks[agent][i] = true;
         if (present >> agent & 1) {
-          world.game.mask(p_, agent, guard_.lend(masks[agent], logits));
+          PT_PLAY(world.age, world.game.mask(p_, agent, guard_.lend(masks[agent], logits)));
           record(guard_.take_back(masks[agent], logits), Fault::kLongMask, world.age);
           check_mask(masks[agent], world.age);
         }
@@ -269,7 +294,7 @@ class Runner {
     if (unfinished) add_to_total(totals + kUnfinished, 1);
     if constexpr (HasReport<Game>::value) {
       puffer::Report report(totals + kFirstMetric, limits_.metrics);
-      world.game.report(p_, agent, report);
+      PT_PLAY(world.age, world.game.report(p_, agent, report));
 #ifndef __CUDA_ARCH__
       if (limits_.metric_signature) check_names(world, agent);
 #endif
@@ -298,5 +323,6 @@ class Runner {
   u64* fault_;
   Guard guard_;
 };
+#undef PT_PLAY
 
 }  // namespace pt

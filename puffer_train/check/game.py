@@ -21,6 +21,7 @@ from puffer_train.core.errors import UsageError
 from puffer_train.games.game import CompiledGame
 from puffer_train.games.interface import FIRST_METRIC, NO_FAULT, read_fault
 from puffer_train.games.library import compiler_output, run_compiler
+from puffer_train.games.naming import is_python_game, load_game
 from puffer_train.games.worlds import Worlds
 
 _WORLDS, _MOST_BYTES = 16, 2**28
@@ -51,9 +52,9 @@ class GameCheck:
             self.report.error(topic, problem, fix)
 
 
-def check_native(name: str, parameters: Mapping[str, Any], steps: int, seed: int) -> CheckReport:
+def check_native(name: Any, parameters: Mapping[str, Any], steps: int, seed: int) -> CheckReport:
     """Plays `steps` steps in each of 16 worlds, or fewer if they are very large."""
-    check = GameCheck(CompiledGame(name, parameters))
+    check = GameCheck(load_game(name, parameters))
     if pointer := check.game.library.pointer:
         check.error(
             "memory",
@@ -62,8 +63,22 @@ def check_native(name: str, parameters: Mapping[str, Any], steps: int, seed: int
             "Keep an index in its place, and read tables through `Parameters`.",
         )
         return check.report
-    # First, and in a process of its own: a game that corrupts memory must not run in this one.
-    verdict = play_sanitized(check.game, seed, steps * _WORLDS, _PLAY_SECONDS + steps // 100)
+    seconds = _PLAY_SECONDS + steps // 100
+    if is_python_game(name):
+        from puffer_train.check.both_ways import BothWays
+
+        survives = BothWays(check.game, check.report, seed).play(steps, seconds)  # type: ignore[arg-type]
+    else:
+        survives = _check_memory(check, seed, steps, seconds)
+    if survives:
+        check_play(check, seed, steps)
+        _check_gpu_build(check)
+    return check.report
+
+
+def _check_memory(check: GameCheck, seed: int, steps: int, seconds: int) -> bool:
+    """In a process of its own: a game that corrupts memory must not run in this one."""
+    verdict = play_sanitized(check.game, seed, steps * _WORLDS, seconds)
     if not verdict.sanitized:
         check.report.warning(
             "memory",
@@ -78,10 +93,7 @@ def check_native(name: str, parameters: Mapping[str, Any], steps: int, seed: int
             "spec.features numbers in `observe` and one flag a choice in `mask`, and let every "
             "loop end.",
         )
-        return check.report
-    check_play(check, seed, steps)
-    _check_gpu_build(check)
-    return check.report
+    return not verdict.failure
 
 
 def check_play(check: GameCheck, seed: int, steps: int) -> None:
@@ -139,6 +151,9 @@ def _check_fault(check: GameCheck, worlds: Worlds) -> None:
     worlds.fault[:] = NO_FAULT
     if kind != "unwritten" and (mistake := check.game.row_mistake(kind, index)):
         check.error("memory", f"{mistake[0]}, at step {step}", mistake[1])
+    elif kind == "raised":
+        problem = f"{check.game.raised_at(index)}, at step {step}"
+        check.error("exceptions", problem, "Mend that line, or what leads there.")
     elif kind == "reward":
         check.error(
             "rewards", f"a reward is not finite at step {step}", "Mend what `step.reward` is given."

@@ -1,6 +1,7 @@
 """List the bundled environments, or the parameters of one."""
 
 import argparse
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,16 +14,18 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", nargs="?", metavar="GAME", help="a bundled game, or GAME.h")
+    parser.add_argument(
+        "name", nargs="?", metavar="GAME", help="a bundled game, GAME.h or FILE.py:Class"
+    )
 
 
 def run(args: argparse.Namespace) -> Any:
     from puffer_train.environments import bundled_names
-    from puffer_train.games.game import CompiledGame
+    from puffer_train.games.naming import load_game
 
     if args.name:
-        return _describe(CompiledGame(args.name, {}))
-    games = [_describe(CompiledGame(name, {})) for name in bundled_names()]
+        return _describe(load_game(args.name, {}))
+    games = [_describe(load_game(name, {})) for name in bundled_names()]
     configs = sorted(paths.CONFIGS.glob("gym/*.ini"))
     return games + [_describe_config(path) for path in configs]
 
@@ -31,9 +34,10 @@ def show(result: Any) -> None:
     if isinstance(result, dict):
         _show_parameters(result)
         return
-    print(f"{'game':10}{'features':>8}  {'actions':14}summary")
+    width = 1 + max(len(entry["name"]) for entry in result if entry["native"])
+    print(f"{'game':{width}}{'features':>8}  {'actions':14}summary")
     for game in (entry for entry in result if entry["native"]):
-        print(f"{game['name']:10}{game['features']:8}  {_actions(game):14}{game['summary']}")
+        print(f"{game['name']:{width}}{game['features']:8}  {_actions(game):14}{game['summary']}")
     print("\nPython environments with a bundled config:")
     for entry in (entry for entry in result if not entry["native"]):
         print(f"  {entry['name']:42}{'tuned' if entry['tuned'] else 'the defaults'}")
@@ -41,10 +45,10 @@ def show(result: Any) -> None:
 
 
 def _describe(game: "CompiledGame") -> dict[str, Any]:
-    first_line = game.library.header.read_text(errors="replace").partition("\n")[0]
-    summary = first_line[2:].strip() if first_line.startswith("//") else ""
+    text = game.file.read_text(errors="replace").partition("\n")[0]
+    summary = opening[1].strip() if (opening := re.match(r'(?://|""")(.*?)(?:"""|$)', text)) else ""
     config = f"ocean/{game.name}.ini"
-    bundled = game.library.header.parent == paths.GAMES and (paths.CONFIGS / config).exists()
+    bundled = game.library.bundled and (paths.CONFIGS / config).exists()
     return {
         "name": game.name,
         "native": True,

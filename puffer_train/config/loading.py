@@ -14,6 +14,7 @@ from puffer_train.config.sections import default_entries
 from puffer_train.core import paths
 from puffer_train.core.errors import UsageError, did_you_mean
 from puffer_train.core.notes import note
+from puffer_train.core.user_code import may_define_a_game
 
 
 def load_config(
@@ -46,7 +47,8 @@ def load_config(
     own = own_config(env_name) if env_name else None
     if own and not (file and own.samefile(file)):
         if own.parent.parent != paths.CONFIGS and file is None:
-            note(f"Using {own.name}, which lies beside {own.stem}.h.")
+            game = Path(str(env_name)).name.partition(":")[0]
+            note(f"Using {own.name}, which lies beside {game}.")
         config = config.layered(ini.read_file(own))
     if env_name:  # first, as it decides how [env] keys are spelt
         config = config.replace({"base.env_name": env_name})
@@ -84,7 +86,14 @@ def find_file(name: str) -> Path:
 
 
 def own_config(env_name: str) -> Path | None:
-    """The bundled config of an environment; for the user's GAME.h, the GAME.ini beside it."""
+    """The bundled config of an environment; for the user's game, the GAME.ini beside its file."""
+    file = Path(env_name.rpartition(":")[0] or env_name)
+    if file.suffix == ".py":
+        beside = file.with_suffix(".ini")
+        if not (os.path.isfile(beside) and may_define_a_game(env_name)):  # noqa: PTH113
+            return None
+        # A file may hold several games.
+        return beside if named_environment(ini.read_file(beside)) in (None, env_name) else None
     if env_name.endswith(".h"):
         beside = Path(env_name).with_suffix(".ini")
         return beside if os.path.isfile(beside) else None  # noqa: PTH113 (never raises)

@@ -15,6 +15,12 @@ CONFIGS = _ROOT / "configs"
 BENCHMARKS = _ROOT / "benchmarks"
 
 
+def bundled_games() -> dict[str, Path]:
+    """Each game's header or Python file, by name."""
+    files = (file for file in GAMES.glob("[!_.]*") if file.suffix in (".h", ".py"))
+    return {file.stem: file for file in sorted(files)}
+
+
 def cache_dir() -> Path:
     """`PUFFER_CACHE`, else `puffer-train` in the user's cache folder."""
     if chosen := os.environ.get("PUFFER_CACHE"):

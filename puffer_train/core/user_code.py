@@ -1,10 +1,12 @@
 """Finding what a user names as `package.module:name` or `path/to/file.py:name`."""
 
 import builtins
+import contextlib
 import hashlib
 import importlib
 import importlib.machinery
 import importlib.util
+import os
 import pkgutil
 import re
 import sys
@@ -19,6 +21,11 @@ from puffer_train.core.errors import UsageError, did_you_mean
 GENERATORS_LOCK = threading.RLock()
 
 _RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.", re.MULTILINE)
+_USES_GAMES = re.compile(
+    r"\bgames\.Game\b|puffer_train\.games import|puffer_train import (\([^)]*|.*)\bgames\b"
+)
+_IMPORTED = re.compile(r"^(?:from|import) +\.?(\w[\w.]*)", re.MULTILINE)
+_MOST_NEIGHBOURS = 32
 _folders: set[Path] = set()  # those whose files find each other
 
 
@@ -41,6 +48,44 @@ def load_callable(reference: str) -> Any:
     if not callable(found):
         raise UsageError(f"{reference} is a {type(found).__name__}. Name a function or a class.")
     return found
+
+
+def may_define_a_game(reference: str) -> bool:
+    """Whether the module, or a neighbour that it imports, uses the language for games.
+
+    It runs nothing: a Python environment must first be imported where its random numbers are kept
+    apart.
+    """
+    place, seen = reference.rpartition(":")[0], set[Path]()
+    if place.endswith(".py"):
+        waiting = [Path(os.path.expanduser(place))]  # noqa: PTH111 (never raises)
+    elif place == "__main__":
+        return "puffer_train.games.language.classes" in sys.modules
+    else:
+        top, *inner = place.split(".")
+        waiting = _files_of(Path.cwd(), place)
+        with contextlib.suppress(ImportError, ValueError):
+            if spec := importlib.util.find_spec(top):
+                folders = spec.submodule_search_locations or []
+                waiting += [file for x in folders for file in _files_of(Path(x), ".".join(inner))]
+                waiting += [Path(spec.origin)] if spec.origin and not folders else []
+    while waiting and len(seen) < _MOST_NEIGHBOURS:
+        if (file := waiting.pop()) in seen or file.suffix != ".py":
+            continue
+        try:
+            text = file.read_text(errors="replace")
+        except (OSError, ValueError):
+            continue
+        seen.add(file)
+        if _USES_GAMES.search(text):
+            return True
+        waiting += [x for name in _IMPORTED.findall(text) for x in _files_of(file.parent, name)]
+    return False
+
+
+def _files_of(folder: Path, module: str) -> list[Path]:
+    place = folder.joinpath(*module.split("."))
+    return [Path(f"{place}.py"), place / "__init__.py"]
 
 
 def import_module(name: str) -> ModuleType:

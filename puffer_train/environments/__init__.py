@@ -6,6 +6,7 @@ Worker processes import this package, so importing it must not import torch.
 from typing import TYPE_CHECKING, Any
 
 from puffer_train.core import paths
+from puffer_train.games.naming import is_python_game
 
 if TYPE_CHECKING:
     from puffer_train.core.environment import Environment, EnvOptions
@@ -14,13 +15,17 @@ GYM = "gym:"
 
 
 def bundled_names() -> list[str]:
-    return sorted(header.stem for header in paths.GAMES.glob("*.h"))
+    return list(paths.bundled_games())
 
 
 def is_native(source: Any) -> bool:
     """Before it is open. From then on, ask `Environment.native`."""
-    named = isinstance(source, str)
-    return named and (source.endswith(".h") or source.removeprefix("puffer_") in bundled_names())
+    if isinstance(source, str):
+        if source.endswith(".h") or source.removeprefix("puffer_") in bundled_names():
+            return True
+        if source.startswith(GYM):
+            return False
+    return is_python_game(source)
 
 
 def names_user_code(name: str) -> bool:

@@ -20,6 +20,7 @@ from puffer_train.core.user_code import import_module, load_callable
 from puffer_train.environments import GYM, bundled_names
 from puffer_train.environments.isolation import Isolation
 from puffer_train.environments.wrappers import find_attribute, layers, owner_of, set_attribute
+from puffer_train.games.naming import is_game_class
 
 _IMPORT = -1  # the copy whose generators a module draws from as it is imported, in every run alike
 _GYM_MAKE_KEYS = ("max_episode_steps", "disable_env_checker", "render_mode")
@@ -101,6 +102,11 @@ class Recipe:
             isolation.seed(_IMPORT, 0)
             self._factory = find_factory(source) if isinstance(source, str) else source
             signed = None if self.ready else self._signed()
+        if is_game_class(self._factory) or is_game_class(type(self._factory)):
+            raise UsageError(
+                f"{self.name} is a games.Game, and is not taken for one. Pass the class itself, or "
+                "name a file that has the line `from puffer_train import games`."
+            )
         self._named, self._takes_any = _keywords(signed) if signed else ((), False)
         isolation.used |= isolation.drawn_from()
         isolation.expect([getattr(signed, "func", signed)])

@@ -11,8 +11,9 @@ from puffer_train.backend.buffers import Buffers, Observed
 from puffer_train.core import schema
 from puffer_train.core.environment import Environment, EnvOptions
 from puffer_train.core.errors import UsageError
-from puffer_train.games.game import CompiledGame, point_array
+from puffer_train.games.game import point_array
 from puffer_train.games.interface import NO_FAULT, GameBatch, Rows
+from puffer_train.games.naming import load_game
 from puffer_train.games.worlds import check_rows, takes_turns
 
 _BLOCK_WORLDS, _MAX_THREADS = 32, 256  # as in csrc/cuda/game.cu
@@ -29,8 +30,8 @@ class NativeEnvironment(Environment):
     steps_by, native = "tensors", True
     unseen = None  # a truncated episode always shows its final observation
 
-    def __init__(self, name: str, env_options: EnvOptions) -> None:
-        self.game = game = CompiledGame(name, env_options.parameters)
+    def __init__(self, name: Any, env_options: EnvOptions) -> None:
+        self.game = game = load_game(name, env_options.parameters)
         check_rows(game)
         self.name, self.spaces, self.metric_names = game.name, game.spaces, game.metric_names
         self.truncates = bool(game.spec.time_limit or env_options.max_episode_steps)
@@ -45,7 +46,7 @@ class NativeEnvironment(Environment):
         self.device = device = env_options.device
         self._use_cuda = device.type == "cuda" or cuda.serves(device)
         if env_options.render and not game.interface.drawn:
-            raise UsageError(f"{game.name} cannot be shown: its struct Game has no `draw`.")
+            raise UsageError(f"{game.name} cannot be shown: it has no `draw`.")
 
         sizes = game.layout.sizes(
             agents=agents,

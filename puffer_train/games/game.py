@@ -2,27 +2,29 @@
 
 import ctypes
 import hashlib
-import math
 import os
 import re
 from collections.abc import Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from puffer_train.backend import cpu
+from puffer_train.core import paths
 from puffer_train.core.errors import RunError, UsageError
 from puffer_train.core.spaces import Layout, Spaces
 from puffer_train.games import interface as c
 from puffer_train.games.keys import GameKey, checked_values, find_key
 from puffer_train.games.library import GameLibrary, load_library
+from puffer_train.games.spec import check_spec, feature_bounds, structure_of
 
 _WORLD_VERSION = 1  # of pt::World in csrc/game/runner.h, whose bytes checkpoints hold
 _LARGEST_LIMIT = 2**31 - 1
 
 
-def _declared_parameters(library: GameLibrary) -> tuple[dict[str, GameKey], np.ndarray]:
+def declared_parameters(library: GameLibrary) -> tuple[dict[str, GameKey], np.ndarray]:
     """The parameters by name, and the bytes of a setup that holds their defaults."""
     interface = library.interface
     setup = np.zeros(interface.setup_bytes, np.uint8)
@@ -44,27 +46,93 @@ def _declared_parameters(library: GameLibrary) -> tuple[dict[str, GameKey], np.n
     return parameters, setup
 
 
-class CompiledGame:
-    """Holds no worlds, and needs no torch. Making one runs only the header's `spec`."""
+class PlayableGame:
+    """A game under chosen values of its parameters, compiled or not."""
 
-    def __init__(self, name: str, values: Mapping[str, Any]) -> None:
-        self.library = load_library(name)
-        self.name, self.interface = self.library.name, self.library.interface
-        # `setup` is the bytes of pt::Setup, with the addresses that the arrays have on the host.
-        self.parameters, self.setup = _declared_parameters(self.library)
-        self.values = checked_values(self.parameters, values, self.name)
-        for key, value in self.values.items():
-            _write(self.setup, self.parameters[key], value)
+    name: str
+    file: Path  # that its author wrote
 
-        self.spec = spec = self._specify(self.setup)
+    def _describe(self, spec: c.GameSpec, masked: bool, drawn: bool) -> None:
+        self.spec, self.drawn = spec, drawn
         heads = tuple(spec.heads[: spec.head_count])
-        self.layout = Layout(spec.features, heads, spec.continuous, bool(self.interface.masked))
+        self.layout = Layout(spec.features, heads, spec.continuous, masked)
         self.agents: int = spec.agents
         self.spaces = Spaces.from_layout(
             self.layout,
-            observation_bounds=(_bound(spec.low), _bound(spec.high)),
+            observation_bounds=feature_bounds(spec),
             action_bounds=(spec.action_low, spec.action_high),
         )
+
+    def frame(self, world: Any) -> np.ndarray:
+        raise NotImplementedError
+
+    def raised_at(self, site: int) -> str:
+        """The line and the exception, of a game that was translated from Python."""
+        raise NotImplementedError
+
+    def raise_fault(self, word: int) -> None:
+        if word == c.NO_FAULT:
+            return
+        step, kind, index = c.read_fault(word)
+        if kind == "raised":
+            raise RunError(
+                f"{self.raised_at(index)}, at step {step} of {self.name}. `puffer check` shows the "
+                "values, and pt.make(..., interpret=True) lets a debugger in."
+            )
+        if mistake := self.row_mistake(kind, index):
+            error = RunError if step else UsageError  # at step 0, nothing has run yet
+            problem, fix = mistake
+            raise error(f"{problem}, at step {step} of {self.file}. {fix}")
+        cause = {
+            "reward": "a reward that is not finite",
+            "mask": f"an action mask with no legal action (head {index})",
+            "observation": f"an observation that is not finite (feature {index})",
+        }[kind]
+        raise RunError(
+            f"environment {self.name} gave {cause} at its step {step}. "
+            f"Mend {self.file}; `puffer check` on it looks for the like."
+        )
+
+    def row_mistake(self, kind: str, index: int) -> tuple[str, str] | None:
+        """The problem and the fix, if the fault is one of writing a row."""
+        features, logits = self.layout.features, self.layout.logits
+        if kind == "unwritten":
+            fix = "Write every feature on every call, zeros too, or lower spec.features."
+            return f"`observe` leaves feature {index} of {features} unwritten", fix
+        if kind == "long observation":
+            written = f"{features + index} features" if index else "before its first feature"
+            problem = f"`observe` writes {written}, and spec.features is {features}"
+            return problem, "Keep each index from 0 to spec.features - 1."
+        if kind == "long mask":
+            side = "past" if index else "before"
+            problem = f"`mask` writes {side} the {logits} choices of its heads"
+            return problem, "Write one flag for each choice, head after head."
+        return None
+
+
+class CompiledGame(PlayableGame):
+    """Holds no worlds, and needs no torch. Making one runs only the header's `spec`."""
+
+    def __init__(self, name: str, values: Mapping[str, Any]) -> None:
+        library = load_library(name)
+        parameters, setup = declared_parameters(library)
+        self._set_up(library, parameters, setup, checked_values(parameters, values, library.name))
+
+    def _set_up(
+        self,
+        library: GameLibrary,
+        parameters: dict[str, GameKey],
+        setup: np.ndarray,
+        values: dict[str, Any],
+    ) -> None:
+        self.library, self.interface = library, library.interface
+        self.name, self.file = library.name, library.file
+        # `setup` is the bytes of pt::Setup, with the addresses that the arrays have on the host.
+        self.parameters, self.setup, self.values = parameters, setup, values
+        for key, value in values.items():
+            write_parameter(setup, parameters[key], value)
+        masked, drawn = bool(self.interface.masked), bool(self.interface.drawn)
+        self._describe(self._specify(setup, values), masked, drawn)
 
     def limited_setup(self, max_episode_steps: int | None, episode_quota: int | None) -> np.ndarray:
         """A copy of `setup` that worlds can be played under."""
@@ -88,7 +156,7 @@ class CompiledGame:
         """What a CUDA module that includes game/device_game.h is compiled with."""
         header = self.library.header
         return {
-            "PT_GAME_HEADER": f'"{header.name if self.library.bundled else header}"',
+            "PT_GAME_HEADER": f'"{header.name if header.parent == paths.GAMES else header}"',
             "PT_GAME_SIZES": self.fixed_sizes,
             "PT_GAME_BYTES": self.interface.world_bytes,
             "PT_GAME_HASH": self.library.digest,  # unused, but an edit then misses the cache
@@ -125,9 +193,9 @@ class CompiledGame:
         if parameter.fixed:
             raise UsageError(f"{fixed}: it sets a size. Start a new run with it.")
         changed = self.setup.copy()
-        _write(changed, parameter, value)
-        spec = self._specify(changed)
-        if _structure(spec) != _structure(self.spec):
+        write_parameter(changed, parameter, value)
+        spec = self._specify(changed, self.values | {key: value})
+        if structure_of(spec) != structure_of(self.spec):
             raise UsageError(
                 f"{fixed}: {value} would change the spaces, or whether there is a time limit."
             )
@@ -152,61 +220,11 @@ class CompiledGame:
         self.interface.draw(*addresses, shapes, len(shapes))
         return paint(list(shapes), self.name)
 
-    def raise_fault(self, word: int) -> None:
-        if word == c.NO_FAULT:
-            return
-        step, kind, index = c.read_fault(word)
-        if mistake := self.row_mistake(kind, index):
-            error = RunError if step else UsageError  # at step 0, nothing has run yet
-            problem, fix = mistake
-            raise error(f"{problem}, at step {step} of {self.library.header}. {fix}")
-        cause = {
-            "reward": "a reward that is not finite",
-            "mask": f"an action mask with no legal action (head {index})",
-            "observation": f"an observation that is not finite (feature {index})",
-        }[kind]
-        raise RunError(
-            f"environment {self.name} gave {cause} at its step {step}. "
-            f"Mend {self.library.header}; `puffer check` on it looks for the like."
-        )
-
-    def row_mistake(self, kind: str, index: int) -> tuple[str, str] | None:
-        """The problem and the fix, if the fault is one of writing a row."""
-        features, logits = self.layout.features, self.layout.logits
-        if kind == "unwritten":
-            fix = "Write every feature on every call, zeros too, or lower spec.features."
-            return f"`observe` leaves feature {index} of {features} unwritten", fix
-        if kind == "long observation":
-            written = f"{features + index} features" if index else "before its first feature"
-            problem = f"`observe` writes {written}, and spec.features is {features}"
-            return problem, "Keep each index from 0 to spec.features - 1."
-        if kind == "long mask":
-            side = "past" if index else "before"
-            problem = f"`mask` writes {side} the {logits} choices of its heads"
-            return problem, "Write one flag for each choice, head after head."
-        return None
-
-    def _specify(self, setup: np.ndarray) -> c.GameSpec:
+    def _specify(self, setup: np.ndarray, values: Mapping[str, Any]) -> c.GameSpec:
+        """`setup` holds the `values`."""
         spec = c.GameSpec()
         self.interface.specify(setup.ctypes.data, spec)
-        if spec.error:
-            raise UsageError(f"the parameters of {self.name} do not fit: {spec.error.decode()}.")
-        heads, most = spec.heads[: spec.head_count], self.interface.max_agents
-        rules = {
-            f"features must be 1 to {c.MAX_FEATURES}": 1 <= spec.features <= c.MAX_FEATURES,
-            "it needs an action: call add_head, or set continuous": heads or spec.continuous,
-            "continuous and time_limit cannot be negative": min(spec.continuous, spec.time_limit)
-            >= 0,
-            "a head needs at least one choice": all(choices >= 1 for choices in heads),
-            "a game with `mask` needs a head": heads or not self.interface.masked,
-            f"agents must be 1 to Game::max_agents, which is {most}": 1 <= spec.agents <= most,
-            "low must be below high": spec.low < spec.high,
-            "action_low must be below action_high": 0 < spec.action_high - spec.action_low < 1e38,
-            "steps_per_second must be above 0": 0 < spec.steps_per_second < math.inf,
-        }
-        for rule, holds in rules.items():
-            if not holds:
-                raise UsageError(f"the spec in {self.library.header} is wrong: {rule}.")
+        check_spec(spec, self.name, self.file, self.interface.masked, self.interface.max_agents)
         return spec
 
     @cached_property
@@ -216,7 +234,7 @@ class CompiledGame:
         names = tuple((name or b"").decode(errors="replace") for name in found[:count])
         if len(set(names)) < count or not all(re.fullmatch(r"\w+", name) for name in names):
             raise UsageError(
-                f"`report` in {self.library.header} may add up to {c.MAX_METRICS} metrics, each "
+                f"`report` in {self.file} may add up to {c.MAX_METRICS} metrics, each "
                 f"with a name of its own of letters, digits and _. It adds: {', '.join(names)}."
             )
         return names
@@ -226,18 +244,9 @@ def point_array(setup: np.ndarray, parameter: GameKey, address: int) -> None:
     c.TableView.from_buffer(setup.data, parameter.offset).data = address
 
 
-def _write(setup: np.ndarray, parameter: GameKey, value: Any) -> None:
+def write_parameter(setup: np.ndarray, parameter: GameKey, value: Any) -> None:
     if parameter.kind == c.ARRAY:
         raw = bytes(c.TableView(value.ctypes.data, *value.shape))
     else:
         raw = parameter.dtype.type(value).tobytes()
     setup[parameter.offset : parameter.offset + len(raw)] = np.frombuffer(raw, np.uint8)
-
-
-def _structure(spec: c.GameSpec) -> tuple[Any, ...]:
-    actions = list(spec.heads), spec.continuous, spec.action_low, spec.action_high
-    return spec.features, actions, spec.agents, spec.time_limit > 0
-
-
-def _bound(value: float) -> float:
-    return math.copysign(math.inf, value) if abs(value) > 3.4e38 else value

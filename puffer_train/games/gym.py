@@ -12,41 +12,48 @@ from gymnasium.vector.utils import batch_space
 
 from puffer_train.core.errors import UsageError
 from puffer_train.core.extras import require
-from puffer_train.games.game import CompiledGame
+from puffer_train.games.naming import define_game, load_game
 from puffer_train.games.worlds import Session
 
 
 def make(
-    name: str | os.PathLike[str],
+    name: str | os.PathLike[str] | type,
     *,
     render_mode: str | None = None,
     max_episode_steps: int | None = None,
+    interpret: bool = False,
     **parameters: Any,
 ) -> Any:
-    """A bundled game, or a header's, as a `gymnasium.Env`.
+    """A bundled game, a header's, `file.py:Class` or such a class, as a `gymnasium.Env`.
 
     A game with several agents comes as a `pettingzoo.ParallelEnv`. `parameters` are its [env] keys.
+    With `interpret`, a game in Python is not compiled, so `print` and a debugger work.
     """
-    game = CompiledGame(os.fspath(name), parameters)
-    session = Session(game, 1, render_mode, max_episode_steps)
-    if game.agents > 1:
+    session = _session(name, parameters, interpret, 1, render_mode, max_episode_steps)
+    if session.game.agents > 1:
         require("pettingzoo", extra="pettingzoo", purpose="A game with several agents")
         from puffer_train.games.zoo import ParallelGame
 
         return ParallelGame(session)
     env = GymGame(session)
-    arguments = {"name": name, "render_mode": render_mode, "max_episode_steps": max_episode_steps}
+    arguments: dict[str, Any] = {
+        "name": name,
+        "render_mode": render_mode,
+        "max_episode_steps": max_episode_steps,
+    }
+    arguments |= {"interpret": True} if interpret else {}
     # With it, Gymnasium's own tools can make another.
     env.spec = EnvSpec("puffer_train/game", f"{__name__}:make", kwargs=arguments | parameters)
     return env
 
 
 def make_vec(
-    name: str | os.PathLike[str],
+    name: str | os.PathLike[str] | type,
     num_envs: int = 1,
     *,
     render_mode: str | None = None,
     max_episode_steps: int | None = None,
+    interpret: bool = False,
     **parameters: Any,
 ) -> "VectorGame":
     """Many worlds as one `gymnasium.vector.VectorEnv`, which resets on the step after an end."""
@@ -55,13 +62,23 @@ def make_vec(
             f"make_vec needs gymnasium 1.1 or newer, and {gymnasium.__version__} is installed. "
             "Upgrade it, or give `make` to its SyncVectorEnv."
         )
-    game = CompiledGame(os.fspath(name), parameters)
-    if game.agents > 1:
+    session = _session(name, parameters, interpret, num_envs, render_mode, max_episode_steps)
+    if (game := session.game).agents > 1:
         raise UsageError(
             f"{game.name} has {game.agents} agents in a world, and a VectorEnv has one. "
             "`make` gives it as a PettingZoo environment."
         )
-    return VectorGame(Session(game, num_envs, render_mode, max_episode_steps))
+    return VectorGame(session)
+
+
+def _session(name: Any, parameters: dict[str, Any], interpret: bool, *options: Any) -> Session:
+    source = os.fspath(name) if isinstance(name, os.PathLike) else name
+    if not interpret:
+        return Session(load_game(source, parameters), *options)
+    from puffer_train.games.interpreted import InterpretedGame, InterpretedWorlds
+
+    game = InterpretedGame(define_game(source, parameters))
+    return Session(game, *options, make_worlds=InterpretedWorlds)  # type: ignore[misc]
 
 
 class GymGame(gymnasium.Env[np.ndarray, Any]):

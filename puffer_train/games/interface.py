@@ -24,22 +24,33 @@ MAX_HEADS, MAX_METRICS, MAX_FEATURES = 16, 32, 2**20
 FIRST_METRIC = 5  # the column of the totals after the runner's own
 NO_FAULT = 2**63 - 1
 TUNABLE, SIZE, ARRAY = range(3)
+_FAULTS = (
+    "raised",
+    "long observation",
+    "long mask",
+    "unwritten",
+    "reward",
+    "mask",
+    "observation",
+    "report",
+)
 
 
 def read_fault(word: int) -> tuple[int, str, int]:
     """The step, the kind and the index that `record_fault` in csrc/game/runner.h packed."""
-    kinds = (
-        "long observation",
-        "long mask",
-        "unwritten",
-        "reward",
-        "mask",
-        "observation",
-        "report",
-    )
     if word == NO_FAULT:
         return 0, "none", 0
-    return word >> 23, kinds[word >> 20 & 7], word & 0xFFFFF
+    return word >> 23, _FAULTS[word >> 20 & 7], word & 0xFFFFF
+
+
+def fault_word(step: int, kind: str, index: int) -> int:
+    return step << 23 | _FAULTS.index(kind) << 20 | index
+
+
+def world_head(agents: int) -> list[tuple[Any, ...]]:
+    """The members of pt::World before its game, as the fields of a NumPy dtype."""
+    words = [(name, "u8") for name in ("random", "age", "alive")]
+    return [*words, ("steps", "u4"), ("episodes", "u4"), ("returns", "f8", (agents,))]
 
 
 def metric_signature(names: Iterable[str]) -> int:

@@ -1,5 +1,6 @@
 """Finds a game's compiled code: in the extension if it is bundled, else by compiling its header."""
 
+import contextlib
 import ctypes
 import hashlib
 import platform
@@ -15,30 +16,37 @@ from puffer_train.backend import cpu
 from puffer_train.backend.cache import cached
 from puffer_train.backend.cxx import cxx_command, expected_wait
 from puffer_train.core import paths
-from puffer_train.core.errors import UsageError, did_you_mean
+from puffer_train.core.errors import RunError, UsageError, did_you_mean
 from puffer_train.core.notes import note
 from puffer_train.games.interface import GameInterface
 from puffer_train.games.watchdog import WATCHDOG
 
 # Without contraction, a game plays the same on every processor.
 _LANGUAGE = ("-std=c++17", "-ffp-contract=off", "-fno-math-errno", "-Werror=return-type")
-_LIBRARY = ("-O3", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread")
+_CODE = ("-O3", "-fPIC", "-fvisibility=hidden", "-pthread")
 _ERROR_LINES = 30
+_LIBRARY_SOURCE, _GUARD_SOURCE = (paths.SOURCES / "game" / x for x in ("library.cpp", "guard.cpp"))
 
-_loaded: dict[str, "GameLibrary"] = {}
+_loaded: dict[str, GameInterface] = {}
+_pointers: dict[str, str] = {}
+
+
+class CompilerError(UsageError):
+    pass
 
 
 @dataclass(frozen=True)
 class GameLibrary:
     name: str
     header: Path
+    file: Path  # that its author wrote: the header, or what it was translated from
     digest: str  # of the header and of the user's files that it includes
     interface: GameInterface
     pointer: str = ""  # a member of its state that is one
 
     @property
     def bundled(self) -> bool:
-        return self.header.parent == paths.GAMES
+        return self.file.parent == paths.GAMES
 
 
 def load_library(name: str) -> GameLibrary:
@@ -50,16 +58,16 @@ def load_library(name: str) -> GameLibrary:
             raise UsageError(f"there is no file {name}.{hint or ' `puffer new NAME` writes one.'}")
         return _compiled(header)
     name = name.removeprefix("puffer_")
-    games = {header.stem: header for header in paths.GAMES.glob("*.h")}
+    games = paths.bundled_games()
     if name not in games:
         raise UsageError(
             f"there is no native game '{name}'.{did_you_mean(name, games)} "
-            "`puffer envs` lists the bundled ones, and your own is named by its path: GAME.h."
+            "`puffer envs` lists the bundled ones, and your own is GAME.h or FILE.py:Class."
         )
     if cpu.unavailable():
         return _compiled(games[name])
     interface = GameInterface.from_address(cpu.kernel(f"game_{name}")())
-    return GameLibrary(name, games[name], _digest([games[name]]), interface)
+    return GameLibrary(name, games[name], games[name], _digest([games[name]]), interface)
 
 
 def run_compiler(header: Path, *arguments: str) -> subprocess.CompletedProcess[str]:
@@ -82,7 +90,7 @@ def compiler_output(header: Path, *arguments: str) -> str:
             if not re.match(r"In file included from|\s+from ", line)
         ]
         more = ["..."] if len(lines) > _ERROR_LINES else []
-        raise UsageError(
+        raise CompilerError(
             "\n".join([f"{header.name} does not compile:", *lines[:_ERROR_LINES], *more])
         )
     return result.stdout
@@ -93,38 +101,78 @@ def _digest(files: list[Path], *words: str) -> str:
     return hashlib.sha256(repr([parts, words]).encode()).hexdigest()[:32]
 
 
+def translated_library(header: Path, name: str, file: Path) -> GameLibrary:
+    """Of a header that was translated from `file`: it holds no pointer and includes no other."""
+    try:
+        interface = _built(header, file, _runner_sources(), "-DPT_TRANSLATED", "-w")
+    except CompilerError as error:
+        log = header.with_suffix(".log")
+        with contextlib.suppress(OSError):
+            log.write_text(str(error))
+        raise RunError(
+            f"{name} is within the language, but {cxx_command()[0]} could not build it. Name "
+            f"another C++17 compiler in CXX, or report it as a fault of puffer-train with {log}."
+        ) from None
+    return GameLibrary(name, header, file, _digest([header]), interface)
+
+
 def _compiled(header: Path) -> GameLibrary:
-    source, guard = (paths.SOURCES / "game" / x for x in ("library.cpp", "guard.cpp"))
-    rule = compiler_output(header, "-MM", "-MT", "game", str(source)).replace("\\\n", " ")
+    rule = compiler_output(header, "-MM", "-MT", "game", str(_LIBRARY_SOURCE)).replace("\\\n", " ")
     words = re.findall(r"(?:\\.|\S)+", rule)[1:]
     files = [Path(re.sub(r"\\([ #])", r"\1", word).replace("$$", "$")).resolve() for word in words]
     digest = _digest([file for file in files if not file.is_relative_to(paths.SOURCES)])
-    build = (*cxx_command(), *_LANGUAGE, *_LIBRARY, platform.platform())
-    key = f"{header.stem}-{_digest([*files, guard], str(header), *build)}"
-    if key not in _loaded:
-        with tempfile.TemporaryDirectory(prefix="puffer-game-") as folder:
-            file = Path(folder, f"{key}.so")
-
-            def compile_game() -> bytes:
-                note(f"compiling {header.name}{expected_wait()}")
-                compiler_output(header, *_LIBRARY, str(source), str(guard), "-o", str(file))
-                return file.read_bytes()
-
-            file.write_bytes(cached(key, compile_game, "games"))
-            code = _load(file, header)
-            pointer = cached(f"{key}-pointer", lambda: _first_pointer(header, folder), "games")
-        if pointer:
+    interface = _built(header, header, files)
+    key = f"{header.stem}-{_digest(files, str(header), *cxx_command())}-pointer"
+    if key not in _pointers:
+        _pointers[key] = cached(key, lambda: _first_pointer(header), "games").decode()
+        if _pointers[key]:
             note(
-                f"The state in {header} holds a pointer, `{pointer.decode()}`, which goes stale "
+                f"The state in {header} holds a pointer, `{_pointers[key]}`, which goes stale "
                 "when a world is copied: a resumed run starts new episodes, and a GPU may play "
                 "wrongly. Keep an index in its place."
             )
-        WATCHDOG.watch(header, code.pt_stalled_polls)
+    return GameLibrary(header.stem, header, header, digest, interface, _pointers[key])
+
+
+def _built(header: Path, file: Path, included: list[Path], *flags: str) -> GameInterface:
+    """Compiled unless it is in the cache, loaded and watched. `file` is what messages name."""
+    build = (*cxx_command(), *_LANGUAGE, *_CODE, platform.platform())
+    key = f"{header.stem}-{_digest([header, *included, _GUARD_SOURCE], str(header), *build)}"
+    if key not in _loaded:
+        with tempfile.TemporaryDirectory(prefix="puffer-game-") as folder:
+            library, game, guard = (Path(folder, x) for x in (f"{key}.so", "game.o", "guard.o"))
+
+            def compile_part(source: Path, built: Path) -> bytes:
+                compiler_output(header, *_CODE, *flags, "-c", str(source), "-o", str(built))
+                return built.read_bytes()
+
+            def compile_game() -> bytes:
+                from concurrent.futures import ThreadPoolExecutor
+
+                note(f"compiling {file.name}{expected_wait()}")
+                shared = f"guard-{_digest(_runner_sources(), *build)}"
+                with ThreadPoolExecutor(1) as beside:
+                    compiling = beside.submit(compile_part, _LIBRARY_SOURCE, game)
+                    guard.write_bytes(
+                        cached(shared, lambda: compile_part(_GUARD_SOURCE, guard), "games")
+                    )
+                    compiling.result()
+                compiler_output(
+                    header, *_CODE, "-shared", str(game), str(guard), "-o", str(library)
+                )
+                return library.read_bytes()
+
+            library.write_bytes(cached(key, compile_game, "games"))
+            code = _load(library, file)
+        WATCHDOG.watch(file, code.pt_stalled_polls)
         code.pt_game.restype = ctypes.c_void_p
-        interface = GameInterface.from_address(code.pt_game())
-        _loaded[key] = GameLibrary(header.stem, header, digest, interface, pointer.decode())
+        _loaded[key] = GameInterface.from_address(code.pt_game())
     WATCHDOG.listen()
     return _loaded[key]
+
+
+def _runner_sources() -> list[Path]:
+    return sorted([*paths.SOURCES.glob("*.h"), *paths.SOURCES.glob("game/*.[hc]*")])
 
 
 def _load(library: Path, header: Path) -> ctypes.CDLL:
@@ -137,15 +185,17 @@ def _load(library: Path, header: Path) -> ctypes.CDLL:
         ) from error
 
 
-def _first_pointer(header: Path, folder: str) -> bytes:
+def _first_pointer(header: Path) -> bytes:
     """The name of a pointer in struct Game, whose members only debugging information lists."""
-    source, built = Path(folder, "state.cpp"), str(Path(folder, "state.o"))
-    source.write_text("#include PT_GAME_HEADER\nstruct pt_state { Game game; } *pt_described;")
-    run_compiler(header, "-g", "-c", str(source), "-o", built)
-    try:
-        dump = subprocess.run(["readelf", "--debug-dump=info", built], capture_output=True).stdout
-    except OSError:  # as on macOS; `puffer check` then finds only the pointers that are followed
-        return b""
+    with tempfile.TemporaryDirectory(prefix="puffer-game-") as folder:
+        source, built = Path(folder, "state.cpp"), str(Path(folder, "state.o"))
+        source.write_text("#include PT_GAME_HEADER\nstruct pt_state { Game game; } *pt_described;")
+        run_compiler(header, "-g", "-c", str(source), "-o", built)
+        try:
+            command = ["readelf", "--debug-dump=info", built]
+            dump = subprocess.run(command, capture_output=True).stdout
+        except OSError:  # as on macOS; `puffer check` then finds only pointers that are followed
+            return b""
 
     entries: dict[int, dict[str, Any]] = {}  # by offset: attributes, a tag and children
     parents: list[dict[str, Any]] = []

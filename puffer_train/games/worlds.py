@@ -1,11 +1,12 @@
 """Worlds of a game in NumPy arrays, stepped as Gymnasium and PettingZoo step them."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from puffer_train.core.errors import UsageError
-from puffer_train.games.game import CompiledGame
+from puffer_train.games.game import CompiledGame, PlayableGame
 from puffer_train.games.interface import (
     FIRST_METRIC,
     NO_FAULT,
@@ -24,26 +25,65 @@ _TRIAL_WORLDS, _TRIAL_BYTES, _TRIAL_STEPS = 16, 2**22, 32
 _ROWS = ("totals", "actions", "features", "masks", "rewards", "terminated", "truncated", "valid")
 
 
-class Worlds:
+class WorldRows:
     """A world that ends shows its last observation, and its next step is spent on a reset.
 
     Each array has a row for each agent, and is overwritten by every call.
     """
 
-    def __init__(
-        self, game: CompiledGame, count: int, max_episode_steps: int | None = None
-    ) -> None:
-        self._setup = game.limited_setup(max_episode_steps, None)
+    state: Any  # an item for each world
+
+    def __init__(self, game: PlayableGame, count: int) -> None:
         self.game, self.count = game, count
         agents, layout = count * game.agents, game.layout
-        self.state = np.zeros((count, game.interface.world_bytes), np.uint8)
         self.fault = np.full(1, NO_FAULT, np.int64)
-        self.totals = np.zeros((agents, FIRST_METRIC + len(game.metric_names)))
         self.actions = np.zeros((agents, layout.action_size), np.float32)  # the caller's to fill
         self.features = _with_margins(np.zeros((agents, layout.features), np.float32))
         self.masks = _with_margins(np.ones((agents, layout.logits), bool))
         self.rewards = np.zeros(agents, np.float32)
         self.terminated, self.truncated, self.valid = np.zeros((3, agents), bool)
+
+    def start(self, seed: int) -> None:
+        raise NotImplementedError
+
+    def restart(self) -> None:
+        """New episodes, with the random numbers going on."""
+        raise NotImplementedError
+
+    def step(self) -> None:
+        raise NotImplementedError
+
+    def has_metrics(self, agent: int) -> bool:
+        raise NotImplementedError
+
+    def take_metrics(self, agents: int | np.ndarray) -> dict[str, np.ndarray]:
+        """Of the episodes that have just ended, if those of all earlier ones were taken."""
+        raise NotImplementedError
+
+    def raise_fault(self) -> None:
+        self.game.raise_fault(self.fault.item())
+
+    def choose_randomly(self, random: np.random.Generator) -> None:
+        """Fill `actions` with legal ones."""
+        layout, first = self.game.layout, 0
+        draws = random.random((len(self.actions), layout.head_size))  # row by row
+        self.actions[:, len(layout.heads) :] = 2 * draws[:, layout.logits :] - 1
+        for head, choices in enumerate(layout.heads):
+            columns = slice(first, first + choices)
+            self.actions[:, head] = (self.masks[:, columns] + draws[:, columns]).argmax(1)
+            first += choices
+
+
+class Worlds(WorldRows):
+    game: CompiledGame
+
+    def __init__(
+        self, game: CompiledGame, count: int, max_episode_steps: int | None = None
+    ) -> None:
+        super().__init__(game, count)
+        self._setup = game.limited_setup(max_episode_steps, None)
+        self.state = np.zeros((count, game.interface.world_bytes), np.uint8)
+        self.totals = np.zeros((len(self.valid), FIRST_METRIC + len(game.metric_names)))
         rows = {name: Rows.of(getattr(self, name)) for name in _ROWS}
         self._batch = GameBatch(
             self.state.ctypes.data, self._setup.ctypes.data, self.fault.ctypes.data, **rows
@@ -67,7 +107,6 @@ class Worlds:
         self.game.run("start", self._batch, self.count)
 
     def restart(self) -> None:
-        """New episodes, with the random numbers going on."""
         self.totals[:] = 0
         self.game.run("restart", self._batch, self.count)
 
@@ -77,24 +116,13 @@ class Worlds:
     def observe(self) -> None:
         self.game.run("observe", self._batch, self.count)
 
-    def raise_fault(self) -> None:
-        self.game.raise_fault(self.fault.item())
+    def has_metrics(self, agent: int) -> bool:
+        return bool(self.totals[agent, 0])
 
     def take_metrics(self, agents: int | np.ndarray) -> dict[str, np.ndarray]:
-        """Of the episodes that have just ended, if those of all earlier ones were taken."""
         metrics = self.totals[agents, FIRST_METRIC:].T.copy()
         self.totals[agents] = 0
         return dict(zip(self.game.metric_names, metrics, strict=True))
-
-    def choose_randomly(self, random: np.random.Generator) -> None:
-        """Fill `actions` with legal ones."""
-        layout, first = self.game.layout, 0
-        draws = random.random((len(self.actions), layout.head_size))  # row by row
-        self.actions[:, len(layout.heads) :] = 2 * draws[:, layout.logits :] - 1
-        for head, choices in enumerate(layout.heads):
-            columns = slice(first, first + choices)
-            self.actions[:, head] = (self.masks[:, columns] + draws[:, columns]).argmax(1)
-            first += choices
 
 
 def _with_margins(rows: np.ndarray) -> np.ndarray:
@@ -148,9 +176,14 @@ class Session:
     """`Worlds` for `pt.make`: checks what the caller gives, seeds them and shows the first."""
 
     def __init__(
-        self, game: CompiledGame, count: int, render_mode: str | None, max_episode_steps: int | None
+        self,
+        game: PlayableGame,
+        count: int,
+        render_mode: str | None,
+        max_episode_steps: int | None,
+        make_worlds: Callable[..., WorldRows] = Worlds,
     ) -> None:
-        modes = ["rgb_array", "human"] if game.interface.drawn else []
+        modes = ["rgb_array", "human"] if game.drawn else []
         if render_mode is not None and render_mode not in modes:
             allowed = " or ".join(map(repr, [*modes, None]))
             raise UsageError(f"render_mode of {game.name} must be {allowed}, not {render_mode!r}.")
@@ -163,8 +196,9 @@ class Session:
             "render_modes": modes,
             "render_fps": game.spec.steps_per_second,
         }
-        check_rows(game)
-        self.worlds = Worlds(game, int(count), max_episode_steps)
+        if isinstance(game, CompiledGame):
+            check_rows(game)
+        self.worlds = make_worlds(game, int(count), max_episode_steps)
         self._heads = np.array(game.layout.heads)
         self._started = False
         self._window: Window | None = None
@@ -210,7 +244,7 @@ class Session:
     def info(self, agent: int) -> dict[str, Any]:
         """The agent's mask, and the metrics of an episode that has just ended."""
         worlds, info = self.worlds, {}
-        if worlds.totals[agent, 0]:
+        if worlds.has_metrics(agent):
             info = {key: value.item() for key, value in worlds.take_metrics(agent).items()}
         if self.game.layout.masked:
             info["action_mask"] = self.as_mask(worlds.masks[agent])

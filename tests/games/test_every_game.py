@@ -16,14 +16,14 @@ from puffer_train.core import paths
 from puffer_train.core.device import Device
 from puffer_train.core.errors import UsageError
 from puffer_train.environments import bundled_names
-from puffer_train.games.game import CompiledGame
+from puffer_train.games.naming import load_game
 
 pytestmark = pytest.mark.parametrize("name", bundled_names())
 ROUNDED = ("cartpole", "pendulum", "pong", "drone")  # a GPU fuses their products and sums
 
 
 def test_it_keeps_the_contract(name):
-    check = GameCheck(CompiledGame(name, {}))
+    check = GameCheck(load_game(name, {}))
     check_play(check, seed=0, steps=400)
     assert check.report.findings == []
     assert check.game.interface.drawn and check.game.metric_names
@@ -37,9 +37,7 @@ def test_it_passes_under_the_sanitisers(name):
 
 def test_parameters_at_their_limits_play_or_are_refused(name):
     chance, played = random.Random(0), 0
-    limits = {
-        key: p for key, p in CompiledGame(name, {}).parameters.items() if p.default is not None
-    }
+    limits = {key: p for key, p in load_game(name, {}).parameters.items() if p.default is not None}
     for _ in range(25):
         chosen = chance.sample(sorted(limits), min(2, len(limits)))
         values = {key: chance.choice([limits[key].low, limits[key].high]) for key in chosen}
@@ -103,7 +101,7 @@ def test_the_emulated_kernel_plays_as_the_cpu_does(name, emulated_cuda):
 
 
 def test_it_compiles_for_a_gpu(name):
-    source = nvrtc.Source.of("game.cu", CompiledGame(name, {}).kernel_constants | {"PT_STAGED": 0})
+    source = nvrtc.Source.of("game.cu", load_game(name, {}).kernel_constants | {"PT_STAGED": 0})
     code, messages = nvrtc.compile_source(source, 80, "--Ofast-compile=max")
     assert code and not messages
 

@@ -39,7 +39,7 @@ class Record(Fielded):
         if "_kind" not in vars(cls):
             cls._kind = record_kind(cls, {})
         self._clear(cls._kind)
-        for name, value in signature_of(cls._kind).bind_partial(*values, **named).arguments.items():
+        for name, value in signature_of(cls._kind).bind(*values, **named).arguments.items():
             setattr(self, name, value)
 
     def copy(self) -> Self:
@@ -49,7 +49,7 @@ class Record(Fielded):
 
 def signature_of(kind: RecordKind) -> inspect.Signature:
     either = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    return inspect.Signature([inspect.Parameter(name, either) for name in kind.names])
+    return inspect.Signature([inspect.Parameter(x, either, default=...) for x in kind.names])
 
 
 class Game(Fielded):

@@ -122,7 +122,7 @@ Kind = NumberKind | EnumKind | ArrayKind | TupleKind | RecordKind
 
 def _struct(items: tuple[Kind, ...]) -> np.dtype[Any]:
     """Laid out as C++ does it, where an empty struct has one byte."""
-    members = [(f"m{place}", item.dtype) for place, item in enumerate(items)]
+    members: list[Any] = [(f"m{place}", item.dtype) for place, item in enumerate(items)]
     return np.dtype(members or [("empty", "u1")], align=True)
 
 
@@ -170,7 +170,7 @@ def kind_of(
     )
 
 
-def enum_kind(cls: type[enum.Enum]) -> Kind:
+def enum_kind(cls: type[enum.Enum]) -> NumberKind | EnumKind:
     if issubclass(cls, enum.IntFlag):
         return INT
     if issubclass(cls, enum.Flag | str | float | tuple) or not len(cls):
@@ -243,7 +243,7 @@ def record_kind(cls: type, sizes: Mapping[str, Any], depth: int = 0) -> RecordKi
     found: dict[str, tuple[Kind, Any]] = {}
     owners = {name: c for c in reversed(cls.__mro__) for name in inspect.get_annotations(c)}
     for name, owner in owners.items():
-        default = _default(cls, name)
+        default = default_of(cls, name)
         if owner.__module__.startswith(__package__) or isinstance(default, Declared):
             continue
         try:
@@ -263,7 +263,7 @@ def record_kind(cls: type, sizes: Mapping[str, Any], depth: int = 0) -> RecordKi
     return RecordKind(cls, tuple(found), kinds, defaults)
 
 
-def _default(cls: Any, name: str) -> Any:
+def default_of(cls: Any, name: str) -> Any:
     if issubclass(cls, tuple):
         return cls._field_defaults.get(name, NO_DEFAULT)
     if field := getattr(cls, "__dataclass_fields__", {}).get(name):
@@ -345,6 +345,6 @@ def zero_of(kind: Kind, default: Any = NO_DEFAULT) -> Any:
         case TupleKind(cls=None):
             return tuple(map(zero_of, kind.items))
         case TupleKind():
-            own_defaults = (_default(kind.cls, name) for name in item_names(kind.cls))
+            own_defaults = (default_of(kind.cls, name) for name in item_names(kind.cls))
             return kind.cls(*map(zero_of, kind.items, own_defaults))
     return kind.dtype.type(0).item()

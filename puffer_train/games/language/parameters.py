@@ -53,13 +53,13 @@ def _require(holds: object, rule: str) -> None:
 
 
 def _require_range(default: Any, low: Any, high: Any, whole: bool) -> None:
-    given = (default, low, high)
+    given: list[Any] = [default, low, high]
     _require(
         all(isinstance(x, numbers.Real) for x in given),
         "a parameter takes three numbers and its help: (default, low, high, help)",
     )
     _require(
-        not whole or all(isinstance(x, numbers.Integral) and -(2**31) <= x < 2**31 for x in given),
+        not whole or all(isinstance(x, numbers.Integral) and abs(int(x)) < 2**31 for x in given),
         "a whole number's default, low and high must be 32-bit ints. For a float, write the "
         "default with a point, as in games.Parameter(1.0, ...)",
     )

@@ -1,0 +1,223 @@
+"""Translates each of a game's methods, and puts the header together."""
+
+import contextlib
+import functools
+import itertools
+import linecache
+import sys
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from puffer_train.core.errors import UsageError
+from puffer_train.games import interface as c
+from puffer_train.games.keys import GameKey
+from puffer_train.games.language.definition import GameDefinition
+from puffer_train.games.language.fields import (
+    BOOL,
+    FLOAT,
+    INT,
+    TEXT,
+    ArrayKind,
+    BadTypeError,
+    NumberKind,
+    place_of,
+)
+from puffer_train.games.translator.flow import MOST_NESTING, RaisingSite
+from puffer_train.games.translator.sequences import TableKey
+from puffer_train.games.translator.statements import Statements
+from puffer_train.games.translator.values import (
+    ROW,
+    STATE,
+    Held,
+    Known,
+    Reference,
+    RefusalError,
+    Value,
+)
+
+_MOST_PASSES = 24
+_MOST_INLINED_OPERATIONS = 200  # of a method, on a CPU: a larger one takes too long to compile
+_FRAMES_A_LEVEL = 16  # of Python's stack, for a level of the user's nesting
+_SIGNATURES = {
+    "reset": "(const Parameters& p, puffer::Random& random)",
+    "step": "(const Parameters& p, puffer::Step& step)",
+    "observe": "(const Parameters& p, int agent, float* __restrict__ row) const",
+    "mask": "(const Parameters& p, int agent, bool* __restrict__ row) const",
+    "report": "(const Parameters& p, int agent, puffer::Report& report) const",
+}
+
+
+@dataclass(frozen=True)
+class Translation:
+    """The text holds no name, line or tunable value, so changing those compiles nothing.
+
+    Its parameters are the game's keys in order, and then the time limit.
+    """
+
+    text: str
+    sites: list[RaisingSite]  # a method returns a site's place here, plus 1
+
+
+def translate(game: GameDefinition, strict: bool = False) -> Translation:
+    """With `strict`, a whole number that overflows raises."""
+    lessons: dict[Hashable, Any] = {}
+    with _deeper_stack():
+        for _ in range(_MOST_PASSES):
+            translator = Translator(game, lessons, strict)
+            try:
+                text = translator.header()
+            except (RefusalError, BadTypeError) as refusal:
+                if not translator.learned:
+                    raise UsageError(translator.explained(refusal)) from None
+            if not translator.learned:
+                return Translation(text, translator.sites)
+    raise UsageError(
+        f"{place_of(game.cls)}: the types of the variables do not settle. Start each that is to "
+        "hold a float as one, such as 0.0."
+    )
+
+
+@contextlib.contextmanager
+def _deeper_stack() -> Iterator[None]:
+    usual = sys.getrecursionlimit()
+    sys.setrecursionlimit(usual + _FRAMES_A_LEVEL * MOST_NESTING)
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(usual)
+
+
+class Translator(Statements):
+    def __init__(self, game: GameDefinition, lessons: dict[Hashable, Any], strict: bool) -> None:
+        super().__init__(lessons, strict)
+        self.game, self.spec, self.method = game, game.spec, ""
+        self.state = Reference(game.state, "self", frozenset({(STATE,)}), 0)
+        self.keys = {
+            key.name: self._reader(key, f"k{index}") for index, key in enumerate(game.keys.values())
+        }
+
+    def _reader(self, key: GameKey, member: str) -> Callable[[], Value]:
+        value, kind = self.game.values[key.name], _kind_of(key)
+        if key.kind == c.TUNABLE:
+            return functools.partial(self.compute, kind, f"p.{member}")
+        return lambda: Known(TableKey(member, kind, *value.shape) if key.kind == c.ARRAY else value)
+
+    def explained(self, refusal: Exception) -> str:
+        place, *callers = self.places() or [place_of(self.game.cls, self.method)]
+        file, _, number = place.rpartition(":")
+        line = linecache.getline(file, int(number)).strip() if number.isdigit() else ""
+        shown = [f"    {line[:200]}"] if line else []
+        return "\n".join([f"{place}: {refusal}", *shown, *(f"  called from {x}" for x in callers)])
+
+    def header(self) -> str:
+        state = self.c_type(self.game.state)
+        methods = [self._method(name) for name in _SIGNATURES if hasattr(self.game.cls, name)]
+        if self.game.drawn:
+            methods += [
+                "void draw(const Parameters&, puffer::Canvas&) const {}  // Python draws it"
+            ]
+        lines = [
+            "// Translated from a game in Python.",
+            '#include "game/python.h"',
+            "namespace pt::translated {",
+            *self.definitions,
+            *self._letters(),
+            "struct Game {",
+            f"static constexpr int version = 1, max_agents = {self.spec.agents};",
+            "static constexpr bool pt_raises = true;",
+            *self._parameters(),
+            f"{state} state;",
+            *self._spec(),
+            *methods,
+            "};",
+            "}",
+            "using Game = pt::translated::Game;",
+        ]
+        return "\n".join(lines) + "\n"
+
+    def _parameters(self) -> Iterator[str]:
+        yield "struct Parameters {"
+        for index, key in enumerate(self.game.keys.values()):
+            member = f"{self.c_type(_kind_of(key))}, k{index}"
+            array = key.kind == c.ARRAY
+            yield (
+                f'PUFFER_ARRAY({member}, "", "");'
+                if array
+                else f'PUFFER_PARAMETER({member}, 0, 0, 0, "");'
+            )
+        yield 'PUFFER_PARAMETER(int, time_limit, 0, 0, 0, "");'
+        yield "};"
+
+    def _spec(self) -> Iterator[str]:
+        """Only what a runner reads. The rest of it is asked of Python."""
+        spec = self.spec
+        yield "PT_INLINE static puffer::Spec spec(const Parameters& p) {"
+        yield "puffer::Spec spec;"
+        for name in ("features", "continuous", "agents"):
+            yield f"spec.{name} = {getattr(spec, name)};"
+        for name in ("action_low", "action_high"):
+            yield f"spec.{name} = {self.literal(getattr(spec, name), FLOAT)};"
+        yield from (f"spec.add_head({choices});" for choices in spec.heads[: spec.head_count])
+        yield f"spec.time_limit = {'p.time_limit' if spec.time_limit else 0};"
+        yield "return spec;"
+        yield "}"
+
+    def _letters(self) -> Iterator[str]:
+        """Each string's letters, which are strings too."""
+        if self.reads_letters:
+            for letter in "".join(self.texts):
+                self.literal(letter, TEXT)
+            letters = [self.texts[letter] for text in self.texts for letter in text]
+            starts = [0, *itertools.accumulate(map(len, self.texts))]
+            for name, numbers in (("letters", [*letters, 0]), ("text_starts", starts)):
+                yield f"const int {name}[] = {{{', '.join(map(str, numbers))}}};"
+
+    def _method(self, name: str) -> str:
+        self.begin_function()
+        self.method, self.unrolls, before = name, name == "report", self.operations
+        self.read_only = "" if name in ("reset", "step") else name
+        if name == "reset":
+            self.initialise(self.whole(self.state), zeroed=True)
+        method = self.attribute(self.state, name)
+        assert isinstance(method, Known)
+        result = self.call(method.value, self._arguments(name), {})
+        if not (isinstance(result, Known) and result.value is None):
+            raise RefusalError(f"what `{name}` returns would be lost. {_INSTEAD_OF_RETURN[name]}")
+        large = self.operations - before > _MOST_INLINED_OPERATIONS
+        state = self.c_type(self.game.state)
+        lines = [
+            f"{'PT_LARGE_METHOD' if large else 'PT_INLINE'} Raised {name}{_SIGNATURES[name]} {{",
+            f"{state}* const self = const_cast<{state}*>(&state);",
+            *(["puffer::Random& random = step.random;"] if name == "step" else []),
+            "int raised = 0;",
+            *self.declarations,
+            *(line for part in self.code for line in ([part] if isinstance(part, str) else part)),
+            "return {raised};",
+            "}",
+        ]
+        return "\n".join(lines)
+
+    def _arguments(self, name: str) -> list[Value]:
+        if name in ("reset", "step"):
+            return [Known(self.random_object() if name == "reset" else self.step_object())]
+        agent = Known(0) if self.spec.agents == 1 else Held(INT, "agent")
+        if name == "report":
+            return [agent, Known(self.report_object())]
+        features = ArrayKind(FLOAT, self.spec.features)
+        kind = features if name == "observe" else ArrayKind(BOOL, sum(self.spec.heads))
+        return [agent, Reference(kind, "row", frozenset({(ROW,)}), 0)]
+
+
+_INSTEAD_OF_RETURN = {
+    "reset": "Set the fields, and leave the observation to `observe`.",
+    "step": "Call step.reward(amount) and step.end().",
+    "observe": "Write into its last argument: features[0] = ...",
+    "mask": "Write into its last argument: legal[0] = ...",
+    "report": 'Call report.add("name", value).',
+}
+
+
+def _kind_of(key: GameKey) -> NumberKind:
+    kinds = (kind for kind in (BOOL, INT, FLOAT) if kind.dtype == key.dtype)
+    return next(kinds, NumberKind("games.u8", key.dtype))
