@@ -22,6 +22,7 @@ HERE = Path(__file__).parent
 CARD = cuda.Card(architecture=90, multiprocessors=3, shared_bytes=227 * 1024)
 FLAGS = ["-std=c++17", "-O1", "-fPIC", "-shared", "-w", "-fno-strict-aliasing", "-fno-gnu-unique"]
 FLAGS += ["-ffp-contract=off", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
+FLAGS += ["-Wl,-Bsymbolic"]  # or libc's `advance` would stand in for the kernel of that name
 FAILURES = {1: "its threads wait for each other for ever", 2: "it wrote past its shared memory"}
 
 
