@@ -15,7 +15,7 @@ import numpy as np
 from puffer_train.check import CheckReport
 from puffer_train.core.errors import PufferError
 from puffer_train.games import interface as c
-from puffer_train.games.interpreted import InterpretedGame, InterpretedWorlds, World
+from puffer_train.games.interpreter import InterpretedGame, InterpretedWorlds, World
 from puffer_train.games.language.contract import Random
 from puffer_train.games.language.fields import (
     FLOAT,

@@ -75,7 +75,7 @@ def _session(name: Any, parameters: dict[str, Any], interpret: bool, *options: A
     source = os.fspath(name) if isinstance(name, os.PathLike) else name
     if not interpret:
         return Session(load_game(source, parameters), *options)
-    from puffer_train.games.interpreted import InterpretedGame, InterpretedWorlds
+    from puffer_train.games.interpreter import InterpretedGame, InterpretedWorlds
 
     game = InterpretedGame(define_game(source, parameters))
     return Session(game, *options, make_worlds=InterpretedWorlds)  # type: ignore[misc]

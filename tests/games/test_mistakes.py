@@ -138,7 +138,9 @@ def test_sigterm_ends_a_run_that_hangs_on_several_threads(tmp_path):
 
 
 def test_a_stack_overflow_names_the_game():
-    process = start(playing(DEEP))
+    # NVRTC lifts this process's limit, and without one the stack would grow until memory is gone.
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_STACK, (2**23, 2**23))\n"
+    process = start(limit + playing(DEEP))
     assert "late.h crashed" in process.communicate()[1] and process.returncode == 1
 
 

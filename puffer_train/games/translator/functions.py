@@ -151,7 +151,8 @@ class Functions(Objects):
     ) -> Value:
         if not more or key is not NONE:
             items = bundle((first, *more)) if more else first
-            return self.call(prelude.extreme, [items, Known(greatest), key, default], {})
+            given = [] if default is _NOT_GIVEN else [default]
+            return self.call(prelude.extreme, [items, Known(greatest), key, *given], {})
         for other in more:
             first = self._pick(self.compare(">" if greatest else "<", other, first), other, first)
         return first

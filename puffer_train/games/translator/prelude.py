@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-from puffer_train.games.language.fields import NO_DEFAULT
 from puffer_train.games.translator.values import NOTHING_YET
 
 
@@ -39,7 +38,7 @@ def all_of(items: Any, /) -> bool:
     return not any(not item for item in items)
 
 
-def extreme(items: Any, greatest: bool, key: Any = None, default: Any = NO_DEFAULT) -> Any:
+def extreme(items: Any, greatest: bool, key: Any, *default: Any) -> Any:
     best = best_score = NOTHING_YET
     found = False
     for item in items:
@@ -49,9 +48,9 @@ def extreme(items: Any, greatest: bool, key: Any = None, default: Any = NO_DEFAU
         found = True
     if found:
         return best
-    if default is NO_DEFAULT:
+    if not default:
         raise ValueError("min or max of no items")
-    return default
+    return default[0]
 
 
 def count(items: Any, wanted: Any, /) -> int:
