@@ -23,6 +23,7 @@ namespace pt {
 const GameInterface* compiled_game();
 GameRange unaudited_step();
 const char* game_header();
+bool game_checks_its_indices();
 
 namespace {
 
@@ -96,6 +97,7 @@ T* fenced(std::vector<T>& scratch, int size, T fence) {
 // `RowAudit::excess`. A broken fence is built anew for the next row.
 template <class T>
 int excess_of(std::vector<T>& scratch, int size, T fence) {
+  if (game_checks_its_indices()) return 0;
   const T *before = scratch.data(), *after = before + kFence + size;
   const auto whole = [&](const T* part) {  // libc's comparison is the fastest at hand
     return part[0] == fence && !std::memcmp(part, part + 1, (kFence - 1) * sizeof(T));

@@ -18,4 +18,6 @@ GameRange unaudited_step() { return Host<::Game, kDeclarations, Beating>::steppe
 
 const char* game_header() { return PT_GAME_HEADER; }
 
+bool game_checks_its_indices() { return Raises<::Game>::value; }
+
 }  // namespace pt

@@ -153,9 +153,11 @@ class BothWays:
         return None
 
     def _in_python(self, world: np.ndarray) -> World:
-        random, age, alive, steps, *_ = world[: self._head.itemsize].view(self._head)[0].item()
+        state, age, alive, steps, *_ = world[: self._head.itemsize].view(self._head)[0].item()
         living = [bool(alive >> agent & 1) for agent in range(self.game.agents)]
-        return World(self.game.in_python(world), Random(random), living, age, steps)
+        random = object.__new__(Random)
+        random.state = state
+        return World(self.game.in_python(world), random, living, age, steps)
 
     def _is_rounding(self, index: int) -> bool:
         """Whether Python agrees once the floats that the step began with are a hair otherwise."""

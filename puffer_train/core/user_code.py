@@ -11,6 +11,7 @@ import pkgutil
 import re
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -27,6 +28,7 @@ _USES_GAMES = re.compile(
 _IMPORTED = re.compile(r"^(?:from|import) +\.?(\w[\w.]*)", re.MULTILINE)
 _MOST_NEIGHBOURS = 32
 _folders: set[Path] = set()  # those whose files find each other
+_hiding: dict[str, list[Path]] = {}  # those with a module of a name that means another to Python
 
 
 def load_callable(reference: str) -> Any:
@@ -199,13 +201,19 @@ def _let_neighbours_meet(folder: Path) -> None:
     }
     if not hidden:
         return
-    package, usual = _package_for(folder), builtins.__import__
+    if getattr(builtins.__import__, "__module__", None) != __name__:
+        builtins.__import__ = _with_neighbours_first(builtins.__import__)
+    for name in hidden:
+        _hiding.setdefault(name, []).append(folder)
 
+
+def _with_neighbours_first(usual: Callable[..., ModuleType]) -> Callable[..., ModuleType]:
     def import_neighbour_first(
         name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
     ) -> ModuleType:
         top = name.partition(".")[0]
-        if top in hidden and not level and globals:
+        for folder in _hiding.get(top, ()) if globals and not level else ():
+            package = _package_for(folder)
             importer = str(globals.get("__name__")).removeprefix(f"{package}.").partition(".")[0]
             is_neighbour = str(globals.get("__file__")).startswith(str(folder / importer))
             # A minigrid.py that imports minigrid means the installed one.
@@ -214,4 +222,4 @@ def _let_neighbours_meet(folder: Path) -> None:
                 return module if fromlist else sys.modules[f"{package}.{top}"]
         return usual(name, globals, locals, fromlist, level)
 
-    builtins.__import__ = import_neighbour_first
+    return import_neighbour_first

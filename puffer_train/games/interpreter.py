@@ -16,9 +16,6 @@ from puffer_train.games.language.contract import Random, Report, Step
 from puffer_train.games.language.definition import GameDefinition
 from puffer_train.games.worlds import WorldRows
 
-_WORLD_STREAM = 0x776F726C64 << 24  # as in Runner::start
-_WORD = 2**32
-
 
 class InterpretedGame(PlayableGame):
     def __init__(self, definition: GameDefinition) -> None:
@@ -53,8 +50,7 @@ class InterpretedWorlds(WorldRows):
         self.metrics: dict[int, dict[str, float]] = {}  # by row, until they are taken
 
     def start(self, seed: int) -> None:
-        seeds = (_first_random_state(seed % 2**64, index) for index in range(self.count))
-        self.state = [World(None, Random(state), []) for state in seeds]
+        self.state = [World(None, Random(seed, index), []) for index in range(self.count)]
         self.fault[:] = c.NO_FAULT
         self.restart()
 
@@ -160,14 +156,3 @@ class InterpretedWorlds(WorldRows):
 
     def _record(self, world: World, kind: str, index: int) -> None:
         self.fault[0] = min(self.fault[0], c.fault_word(world.age, kind, index))
-
-
-def _first_random_state(seed: int, index: int) -> int:
-    """The first two words of csrc/philox.h."""
-    (k1, k0), (c3, c2) = divmod(seed, _WORD), divmod(_WORLD_STREAM, _WORD)
-    c1, c0 = divmod(index | _WORLD_STREAM, _WORD)
-    for _ in range(10):
-        first, second = divmod(0xD2511F53 * c0, _WORD), divmod(0xCD9E8D57 * c2, _WORD)
-        c0, c1, c2, c3 = second[0] ^ c1 ^ k0, second[1], first[0] ^ c3 ^ k1, first[1]
-        k0, k1 = (k0 + 0x9E3779B9) % _WORD, (k1 + 0xBB67AE85) % _WORD
-    return c0 * _WORD + c1

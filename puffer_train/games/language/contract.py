@@ -12,6 +12,8 @@ from puffer_train.games.language.maths import count_bits, lowest_bit
 
 LARGEST = single(3.402823466e38)
 _MOST_TEXT_BYTES = 56
+_WORLD_STREAM = 0x776F726C64 << 24  # as in Runner::start
+_WORD = 2**32
 
 
 @dataclass(slots=True)
@@ -40,11 +42,23 @@ class Spec:
             self.error = message
 
 
+def _first_random_state(seed: int, index: int) -> int:
+    """The first two words of csrc/philox.h."""
+    (k1, k0), (c3, c2) = divmod(seed, _WORD), divmod(_WORLD_STREAM, _WORD)
+    c1, c0 = divmod(index | _WORLD_STREAM, _WORD)
+    for _ in range(10):
+        first, second = divmod(0xD2511F53 * c0, _WORD), divmod(0xCD9E8D57 * c2, _WORD)
+        c0, c1, c2, c3 = second[0] ^ c1 ^ k0, second[1], first[0] ^ c3 ^ k1, first[1]
+        k0, k1 = (k0 + 0x9E3779B9) % _WORD, (k1 + 0xBB67AE85) % _WORD
+    return c0 * _WORD + c1
+
+
 class Random:
     """A world's random numbers: the same ones, compiled or not."""
 
-    def __init__(self, state: int = 0x853C49E6748FEA9B) -> None:
-        self.state = state % 2**64
+    def __init__(self, seed: int = 0, world: int = 0) -> None:
+        """Those that this world of a run with this seed begins with."""
+        self.state = _first_random_state(seed % 2**64, world)
 
     def bits(self) -> int:
         """32 bits: 0 to 2**32 - 1."""

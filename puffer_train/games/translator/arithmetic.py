@@ -77,6 +77,8 @@ def number_kind(value: Value, use: str) -> NumberKind:
     fix = " Use its .value, or make it an IntEnum." * isinstance(scalar_kind(value), EnumKind)
     if isinstance(value, Reference):
         fix = " Work on its parts, one at a time."
+    if described(value) in ("a function", "a method"):
+        fix = " Call it, with ()."
     raise RefusalError(f"{use} takes a number, not {described(value)}.{fix}")
 
 

@@ -3,6 +3,7 @@
 import ast
 import builtins
 import enum
+import functools
 import inspect
 import sys
 import types
@@ -155,7 +156,9 @@ class Calls(Contract):
             )
         if len(self.scopes) > MOST_CALL_DEPTH:
             raise RefusalError(f"calls may nest {MOST_CALL_DEPTH} deep. Merge some functions.")
-        arguments = defaults | bound_arguments(name, _signature(node, defaults), values, named)
+        arguments = defaults | bound_arguments(
+            name, _signature(node, tuple(defaults)), values, named
+        )
         if rest := node.args.vararg:
             arguments[rest.arg] = bundle(arguments.get(rest.arg, ()))  # type: ignore[arg-type]
         scope = Scope(function, node, assigned_in(node), self.node, enclosing)
@@ -180,7 +183,8 @@ def defaults_of(node: Definition, given: list[Value]) -> dict[str, Value]:
     return dict(zip(reversed(names), reversed(given), strict=False))
 
 
-def _signature(node: Definition, defaults: dict[str, Value]) -> inspect.Signature:
+@functools.lru_cache(maxsize=1024)
+def _signature(node: Definition, optional: tuple[str, ...]) -> inspect.Signature:
     kinds, args = inspect.Parameter, node.args
     groups: list[tuple[Any, list[ast.arg]]] = [
         (kinds.POSITIONAL_ONLY, args.posonlyargs),
@@ -190,7 +194,7 @@ def _signature(node: Definition, defaults: dict[str, Value]) -> inspect.Signatur
     ]
     return inspect.Signature(
         [
-            kinds(each.arg, kind, default=defaults.get(each.arg, kinds.empty))
+            kinds(each.arg, kind, default=... if each.arg in optional else kinds.empty)
             for kind, group in groups
             for each in group
         ]

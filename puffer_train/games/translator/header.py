@@ -91,7 +91,7 @@ def _deeper_stack() -> Iterator[None]:
 class Translator(Statements):
     def __init__(self, game: GameDefinition, lessons: dict[Hashable, Any], strict: bool) -> None:
         super().__init__(lessons, strict)
-        self.game, self.spec, self.method = game, game.spec, ""
+        self.game, self.spec = game, game.spec
         self.state = Reference(game.state, "self", frozenset({(STATE,)}), 0)
         self.keys = {
             key.name: self._reader(key, f"k{index}") for index, key in enumerate(game.keys.values())
@@ -181,9 +181,7 @@ class Translator(Statements):
             self.initialise(self.whole(self.state), zeroed=True)
         method = self.attribute(self.state, name)
         assert isinstance(method, Known)
-        result = self.call(method.value, self._arguments(name), {})
-        if not (isinstance(result, Known) and result.value is None):
-            raise RefusalError(f"what `{name}` returns would be lost. {_INSTEAD_OF_RETURN[name]}")
+        self.call(method.value, self._arguments(name), {})
         large = self.operations - before > _MOST_INLINED_OPERATIONS
         state = self.c_type(self.game.state)
         lines = [
@@ -207,15 +205,6 @@ class Translator(Statements):
         features = ArrayKind(FLOAT, self.spec.features)
         kind = features if name == "observe" else ArrayKind(BOOL, sum(self.spec.heads))
         return [agent, Reference(kind, "row", frozenset({(ROW,)}), 0)]
-
-
-_INSTEAD_OF_RETURN = {
-    "reset": "Set the fields, and leave the observation to `observe`.",
-    "step": "Call step.reward(amount) and step.end().",
-    "observe": "Write into its last argument: features[0] = ...",
-    "mask": "Write into its last argument: legal[0] = ...",
-    "report": 'Call report.add("name", value).',
-}
 
 
 def _kind_of(key: GameKey) -> NumberKind:

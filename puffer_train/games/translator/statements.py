@@ -11,7 +11,14 @@ from puffer_train.games.translator.functions import NONE
 from puffer_train.games.translator.objects import class_of
 from puffer_train.games.translator.sequences import FIXED_LENGTH, is_array
 from puffer_train.games.translator.source import Definition, assigned_in
-from puffer_train.games.translator.values import Known, Reference, RefusalError, Value, as_bundle
+from puffer_train.games.translator.values import (
+    Known,
+    Reference,
+    RefusalError,
+    Value,
+    as_bundle,
+    same,
+)
 
 _SHARED = "Keep what changes in a field of the game, or return it."
 _TEST_FIRST = "`try` is not compiled. Test with `if` before the line that might fail."
@@ -27,9 +34,18 @@ _REFUSED: dict[type, str] = {
     ast.ImportFrom: f"`import` cannot stand in a compiled function. {_AT_THE_TOP}",
     ast.ClassDef: f"a class cannot be defined in a compiled function. {_AT_THE_TOP}",
 }
+_INSTEAD_OF_RETURN = {
+    "reset": "Set the fields, and leave the observation to `observe`.",
+    "step": "Call step.reward(amount) and step.end().",
+    "observe": "Write into its last argument: features[0] = ...",
+    "mask": "Write into its last argument: legal[0] = ...",
+    "report": 'Call report.add("name", value).',
+}
 
 
 class Statements(Expressions):
+    method = ""  # of the game, that is under way
+
     def run_body(self, node: Definition) -> Value:
         if isinstance(node, ast.Lambda):
             return self.evaluate(node.body)
@@ -67,7 +83,11 @@ class Statements(Expressions):
             case ast.Continue():
                 scope.loops[-1].continues += self.leave()
             case ast.Return():
-                scope.returns += self.leave_with(self.evaluate(node.value) if node.value else NONE)
+                value = self.evaluate(node.value) if node.value else NONE
+                if len(self.scopes) == 1 and not same(value, NONE):
+                    instead = _INSTEAD_OF_RETURN[self.method]
+                    raise RefusalError(f"what `{self.method}` returns would be lost. {instead}")
+                scope.returns += self.leave_with(value)
             case ast.Assert() if not sys.flags.optimize:
                 yes, no = self.branch(node.test)
                 if self.arrive(no):

@@ -164,7 +164,7 @@ class Idioms(Base):
             total += 100
         while b < 2:
             b += 3
-        else:  # noqa: PLW0120
+        else:
             a, b = b, a
         return total, last, a, b
 
