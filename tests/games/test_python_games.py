@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from generated_programs import generated_game
 from native_games import generator, open_game
 from python_games import ARENA, CATCH, FOLDER, write_game
 
@@ -90,8 +91,11 @@ def test_a_test_can_play_the_class_by_hand():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [CATCH, ARENA, f"{FOLDER}/idioms.py:Idioms"])
-def test_the_gpu_plays_as_the_cpu_does(name):
+@pytest.mark.parametrize("name", [CATCH, ARENA, f"{FOLDER}/idioms.py:Idioms", "generated"])
+def test_the_gpu_plays_as_the_cpu_does(name, tmp_path):
+    if name == "generated":
+        (tmp_path / "generated.py").write_text(generated_game(seed=0, count=8))
+        name = f"{tmp_path}/generated.py:Generated"
     host, gpu = (open_game(name, 300, device=torch.device(x)) for x in ("cpu", "cuda:0"))
     source = generator()
     for _ in range(40):
@@ -205,7 +209,8 @@ assert "torch" not in sys.modules"""
 
 
 def test_mypy_knows_the_types_in_a_users_game(tmp_path):
-    wrong = "self.height -= 1\n        step.reward('much')\n        self.ball = self.prize\n        self.bal += 1"
+    lines = ["step.reward('much')", "self.ball = self.prize", "self.bal += 1"]
+    wrong = "\n        ".join(lines)
     (tmp_path / "wrong.py").write_text(
         (FOLDER / "catch.py").read_text().replace("self.height -= 1", wrong)
     )
