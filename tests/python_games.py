@@ -27,7 +27,7 @@ class Test(games.Game):
 {members}
 
     def spec(self):
-        return games.Spec(1, [2], time_limit=20)
+        return games.Spec({features}, [2], time_limit=20)
 
     def observe(self, agent, features):
 {observe}
@@ -37,11 +37,14 @@ class Test(games.Game):
 """
 
 
-def write_game(folder, step="pass", *, top="", members="", observe="features[0] = self.x"):
+def write_game(
+    folder, step="pass", *, top="", members="", observe="features[0] = self.x", features=1
+):
     """Its name, and FILE:LINE of the line that ends in `# here`."""
     parts = {"top": (top, 0), "members": (members, 4), "observe": (observe, 8), "step": (step, 8)}
     text = _GAME.format(
-        **{key: textwrap.indent(textwrap.dedent(x), " " * n) for key, (x, n) in parts.items()}
+        features=features,
+        **{key: textwrap.indent(textwrap.dedent(x), " " * n) for key, (x, n) in parts.items()},
     )
     file = folder / "game.py"
     file.write_text(text)

@@ -7,11 +7,15 @@
 #ifdef __CUDACC__
 #define PT_RARELY(condition) (condition)
 #define PT_LARGE_METHOD PT_INLINE
+#define PT_INFINITY (1.f / 0.f)
+#define PT_NAN (0.f / 0.f)
 // Written by a program, a header has unused variables, dead lines and tests of constants.
 #pragma nv_diag_suppress 111, 128, 177, 186, 550, 549
 #else
 #define PT_RARELY(condition) __builtin_expect(bool(condition), 0)
 #define PT_LARGE_METHOD __attribute__((noinline))  // a runner calls each from several places
+#define PT_INFINITY __builtin_huge_valf()
+#define PT_NAN __builtin_nanf("")
 #endif
 
 namespace pt::py {

@@ -30,7 +30,8 @@ from puffer_train.games.worlds import Worlds
 
 _WORLDS, _MOST_BYTES = 16, 2**20
 _TOLERANCE = 1e-3  # of a float within one step, as a share of 1 plus its size
-_NUDGES = (1 + 2**-22, 1 - 2**-22, 1 + 2**-18, 1 - 2**-18)  # what 32 bits may lose in a step
+_DRIFT = 2e-6  # likewise: beyond it, Python goes on from the compiled world's floats
+_NUDGES = (1, 1 + 2**-22, 1 - 2**-22, 1 + 2**-18, 1 - 2**-18)  # what 32 bits may lose in a step
 PATIENCE_SECONDS = 10.0  # for one step of all worlds
 
 
@@ -38,6 +39,7 @@ class Difference(NamedTuple):
     what: str
     python: Any
     compiled: Any
+    is_drift: bool = False  # of a float, and within the tolerance
 
     def __str__(self) -> str:
         return f"{self.what} is {self.python!r:.80} in Python and {self.compiled!r:.80} compiled"
@@ -108,7 +110,7 @@ class BothWays:
                 self.report.warning(
                     "rounding",
                     f"at step {self.step}, {found}, as a float of 32 bits is rounded otherwise",
-                    "That is rare and harmless at a boundary. For a timer, count in an int.",
+                    "At a boundary that is harmless. If the step matters, count in an int.",
                 )
         if problem := self._raised(self.compiled):
             self._tell(f"at step {self.step}, only the compiled game fails: {problem}")
@@ -118,16 +120,18 @@ class BothWays:
         return True
 
     def _difference(self, index: int) -> Difference | None:
-        """The first. Python then takes the compiled world's floats, so no rounding builds up."""
+        """The first, if there is any."""
         python, compiled, rows = self.python, self.compiled, self.python.rows_of(index)
         own, other = python.state[index], self._in_python(compiled.state[index])
-        found = next(_differences("self", self.game.definition.state, own.game, other.game), None)
+        drifts = list(_differences("self", self.game.definition.state, own.game, other.game))
+        found = next((each for each in drifts if not each.is_drift), None)
         if own.random.state != other.random.state and not found:
             found = Difference("the state of `random`", own.random.state, other.random.state)
-        if self._has_floats:
+        if drifts:
             python.state[index] = other
         found = found or self._in_rows(rows, "rewards", "terminated", "truncated")
         if not found and self._in_rows(rows, "features", "masks"):
+            python.state[index] = other  # a float that was rounded otherwise may be the cause
             python.show(index, (python.terminated[rows] | python.truncated[rows]).tolist())
             found = self._in_rows(rows, "features", "masks")
         for row in range(rows.start, rows.stop):
@@ -160,7 +164,7 @@ class BothWays:
         return World(self.game.in_python(world), random, living, age, steps)
 
     def _is_rounding(self, index: int) -> bool:
-        """Whether Python agrees once the floats that the step began with are a hair otherwise."""
+        """Whether Python agrees from the compiled floats before the step, or a hair beside."""
         for nudge in _NUDGES:
             world = self._before[index].copy()
             state = self.game.definition.state.dtype
@@ -192,9 +196,9 @@ class BothWays:
         )
 
 
-def _close(a: float, b: float) -> bool:
+def _close(a: float, b: float, tolerance: float = _TOLERANCE) -> bool:
     both_nan = math.isnan(a) and math.isnan(b)
-    return both_nan or math.isclose(a, b, rel_tol=_TOLERANCE, abs_tol=_TOLERANCE)
+    return both_nan or math.isclose(a, b, rel_tol=tolerance, abs_tol=tolerance)
 
 
 def _differences(path: str, kind: Kind, python: Any, compiled: Any) -> Iterator[Difference]:
@@ -208,8 +212,8 @@ def _differences(path: str, kind: Kind, python: Any, compiled: Any) -> Iterator[
         ours, theirs = (x if isinstance(x, list) else items_of(x) for x in (python, compiled))
         for index, parts in enumerate(zip(kinds, ours, theirs, strict=True)):
             yield from _differences(f"{path}[{index}]", *parts)
-    elif not (_close(python, compiled) if kind == FLOAT else python == compiled):
-        yield Difference(path, python, compiled)
+    elif not (_close(python, compiled, _DRIFT) if kind == FLOAT else python == compiled):
+        yield Difference(path, python, compiled, kind == FLOAT and _close(python, compiled))
 
 
 def _holds_floats(kind: Kind) -> bool:

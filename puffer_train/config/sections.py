@@ -73,7 +73,8 @@ class BaseConfig(Section):
 
     env_name: str | None = key(
         or_none(text("an environment's name")),
-        "The environment: a bundled game, GAME.h, gym:ID, module:callable or FILE.py:callable.",
+        "The environment: a bundled game, GAME.h, FILE.py:Class, gym:ID, module:callable or "
+        "FILE.py:callable.",
     )
     seed: int = key(integer(0, 2**63 - 1), "Decides the weights, the actions and the episodes.")
     device: str = key(kinds.DEVICE, "Where to train; auto takes a GPU if there is one.")

@@ -39,10 +39,14 @@ def test_an_index_out_of_range_is_shown_with_its_line_and_value(tmp_path):
 
 
 def test_rounding_at_a_boundary_is_only_a_warning(tmp_path):
-    # In 32 bits 0.3 + 0.1 rounds to the float 0.4, which is not above itself.
-    name, _ = write_game(tmp_path, "self.y += 0.1\nself.flag = self.y > 0.4")
+    # Ten tenths make 0.9999999999999999 in 64 bits, and 1.0000001 in 32.
+    name, _ = write_game(tmp_path, "self.y += 0.1\nself.flag = self.y >= 1")
     ((level, problem),) = findings(name)
-    assert level == "warning" and problem.startswith("at step 4, self.flag is True in Python")
+    assert level == "warning" and problem.startswith("at step 10, self.flag is False in Python")
+
+
+def test_a_float_that_is_only_stored_still_equals_its_constant(tmp_path):
+    assert findings(write_game(tmp_path, "self.flag = self.y == 0.1\nself.y = 0.1")[0]) == []
 
 
 def test_a_loop_that_never_ends_is_named(tmp_path, monkeypatch):

@@ -165,6 +165,11 @@ def test_a_resumed_run_ends_with_the_same_weights(tmp_path):
     )
 
 
+def test_the_references_example_is_the_catch_of_these_tests():
+    page = (FOLDER.parents[2] / "docs" / "python-games.md").read_text()
+    assert (FOLDER / "catch.py").read_text() in page
+
+
 def test_a_new_game_goes_through_every_command(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     name = command(capsys, "new", "my-game", "--python")["env"]

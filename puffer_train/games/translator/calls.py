@@ -46,7 +46,8 @@ _INSTEAD = {
     "set": "Use an array of bools, or the bits of an int.",
     "map": "Write a generator, as in sum(f(x) for x in items).",
     "filter": "Write a generator, as in sum(x for x in items if x > 0).",
-    "next": "Write a `for` loop that ends with `break`.",
+    "isinstance": "Keep the kind of thing in a field, as an enum.",
+    "getattr": "Write the name out, or keep the values in an array.",
     "open": "Declare the file as a games.Table.",
     "collections": FIXED_LENGTH,
     "itertools": "Write the loops out.",
@@ -105,7 +106,7 @@ class Calls(Contract):
         if result := folded(function, values, named):
             return result
         if isinstance(function, ArrayOf):
-            function = Intrinsic("games.Array", lambda made=function: self.new_array(made))
+            function = Intrinsic("games.Array", functools.partial(self.new_array, function))
         elif function is super and not values:
             return self._super()
         elif getattr(type(function), "__hash__", None) and function in self.intrinsics:
@@ -148,7 +149,8 @@ class Calls(Contract):
         values: list[Value],
         named: dict[str, Value],
     ) -> Value:
-        name, built_in = getattr(node, "name", "lambda"), function.__module__ == prelude.__name__
+        built_in = function.__module__ == prelude.__name__
+        name = prelude.NAMES.get(function) or getattr(node, "name", "lambda")
         if not built_in and any(scope.node is node for scope in self.scopes):
             raise RefusalError(
                 f"`{name}` calls itself, and a compiled game has no recursion. Use a loop, with "
@@ -203,7 +205,8 @@ def _signature(node: Definition, optional: tuple[str, ...]) -> inspect.Signature
 
 def _module_of(function: Any) -> str:
     owner = getattr(function, "__self__", None)
-    return str(getattr(function, "__module__", None) or type(owner or function).__module__)
+    made_by = type(function if owner is None else owner).__module__
+    return str(getattr(function, "__module__", None) or made_by)
 
 
 def _is_foreign(function: Any) -> bool:
@@ -219,7 +222,7 @@ def _not_compiled(function: Any) -> RefusalError:
     module, name = _module_of(function), getattr(function, "__name__", type(function).__name__)
     library = "random" if "random" in module else module.partition(".")[0].lstrip("_")
     fix = _INSTEAD.get(name if library == "builtins" else library, _ANY_OTHER)
-    if isinstance(function, type) and library not in _LIBRARIES:
+    if isinstance(function, type) and library not in (*_LIBRARIES, "puffer_train"):
         fix = "Derive it from games.Record, and declare its fields with their types."
     elif hasattr(function, "__wrapped__") and library not in _LIBRARIES:
         fix = "Leave out its decorator."

@@ -176,10 +176,9 @@ class Expressions(Calls):
 
     def read_once(self, node: ast.expr) -> Value:
         """For a place where nothing can change it, so that a list may as well be a tuple."""
-        if isinstance(node, ast.List) and len(node.elts) <= LONGEST_TUPLE:
-            plain = not any(isinstance(item, ast.Starred) for item in node.elts)
-            if plain:
-                return bundle(self._items_of(node.elts))
+        items = node.elts if isinstance(node, ast.List) else []
+        if 0 < len(items) <= LONGEST_TUPLE and not any(isinstance(x, ast.Starred) for x in items):
+            return bundle(self._items_of(items))
         return self.evaluate(node)
 
     def _new_list(self, items: list[Value]) -> Value:

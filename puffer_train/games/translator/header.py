@@ -39,6 +39,7 @@ from puffer_train.games.translator.values import (
 _MOST_PASSES = 24
 _MOST_INLINED_OPERATIONS = 200  # of a method, on a CPU: a larger one takes too long to compile
 _FRAMES_A_LEVEL = 16  # of Python's stack, for a level of the user's nesting
+_UNFORESEEN = "this cannot be compiled. Write it more plainly, or try it with interpret=True."
 _SIGNATURES = {
     "reset": "(const Parameters& p, puffer::Random& random)",
     "step": "(const Parameters& p, puffer::Step& step)",
@@ -67,9 +68,11 @@ def translate(game: GameDefinition, strict: bool = False) -> Translation:
             translator = Translator(game, lessons, strict)
             try:
                 text = translator.header()
-            except (RefusalError, BadTypeError) as refusal:
+            except Exception as refusal:  # a constant of the user's may raise anything
                 if not translator.learned:
-                    raise UsageError(translator.explained(refusal)) from None
+                    foreseen = isinstance(refusal, RefusalError | BadTypeError)
+                    why = str(refusal) if foreseen else f"{_UNFORESEEN} ({refusal!r:.200})"
+                    raise UsageError(translator.explained(why)) from None if foreseen else refusal
             if not translator.learned:
                 return Translation(text, translator.sites)
     raise UsageError(
@@ -103,7 +106,7 @@ class Translator(Statements):
             return functools.partial(self.compute, kind, f"p.{member}")
         return lambda: Known(TableKey(member, kind, *value.shape) if key.kind == c.ARRAY else value)
 
-    def explained(self, refusal: Exception) -> str:
+    def explained(self, refusal: str) -> str:
         place, *callers = self.places() or [place_of(self.game.cls, self.method)]
         file, _, number = place.rpartition(":")
         line = linecache.getline(file, int(number)).strip() if number.isdigit() else ""

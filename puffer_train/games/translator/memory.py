@@ -121,7 +121,7 @@ class Memory(Flow):
             return "true" if constant else "false"
         if kind == FLOAT:
             number = single(constant)
-            special = '__builtin_nanf("")' if math.isnan(number) else "__builtin_huge_valf()"
+            special = "PT_NAN" if math.isnan(number) else "PT_INFINITY"
             text = f"{abs(number)!r}f" if math.isfinite(number) else special
             return f"(-{text})" if math.copysign(1, number) < 0 else text
         whole, suffix = int(constant), "LL" * (kind == LONG)

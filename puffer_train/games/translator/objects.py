@@ -138,7 +138,9 @@ class Objects(Sequences):
             return known(getattr(constant, name))
         if cls:
             return self._of_class(owner, cls.__mro__, name)
-        raise RefusalError(f"{described(owner)} has no `{name}` in a compiled game. Use a loop.")
+        raise RefusalError(
+            f"{described(owner)} has no `{name}` when compiled. Use operators or a loop."
+        )
 
     def _of_class(self, owner: Value, order: tuple[type, ...], name: str) -> Value:
         cls = class_of(owner)
@@ -300,7 +302,9 @@ def _check_plain(cls: type) -> None:
 
 def _no_attribute(owner: str, name: str, names: Any) -> RefusalError:
     public = [each for each in names if not each.startswith("_")]
-    hint = did_you_mean(name, public) or f" It has: {', '.join(public[:20])}."
+    hint = did_you_mean(name, public)
+    if len(public) < 10 or not hint:
+        hint += f" It has: {', '.join(public[:20])}."
     return RefusalError(f"{owner} has no `{name}`.{hint}")
 
 

@@ -38,6 +38,14 @@ def all_of(items: Any, /) -> bool:
     return not any(not item for item in items)
 
 
+def first(items: Any, /, *default: Any) -> Any:
+    for item in items:
+        return item
+    if not default:
+        raise StopIteration("`next` finds no item")
+    return default[0]
+
+
 def extreme(items: Any, greatest: bool, key: Any, *default: Any) -> Any:
     best = best_score = NOTHING_YET
     found = False
@@ -141,6 +149,10 @@ def radians(angle: float, /) -> float:
     return angle * (math.pi / 180)
 
 
+def isclose(a: float, b: float, *, rel_tol: float = 1e-9, abs_tol: float = 0.0) -> bool:
+    return a == b or abs(a - b) <= max(rel_tol * max(abs(a), abs(b)), abs_tol) < math.inf
+
+
 def isnan(x: float, /) -> bool:
     return x != x
 
@@ -157,6 +169,7 @@ FUNCTIONS: dict[Any, Any] = {
     sum: total,
     any: any_of,
     all: all_of,
+    next: first,
     sorted: in_order,
     divmod: quotient_and_rest,
     pow: power,
@@ -168,7 +181,9 @@ FUNCTIONS: dict[Any, Any] = {
     math.dist: dist,
     math.degrees: degrees,
     math.radians: radians,
+    math.isclose: isclose,
     math.isnan: isnan,
     math.isinf: isinf,
     math.isfinite: isfinite,
 }
+NAMES = {ours: theirs.__name__ for theirs, ours in FUNCTIONS.items()}

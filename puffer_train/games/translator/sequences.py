@@ -190,6 +190,8 @@ class Sequences(Arithmetic):
         if (parts := as_bundle(index)) and parts.items:
             if not (isinstance(container, Reference) and self.has_array_methods(container)):
                 raise RefusalError("only a field takes [row, column]. Write [row][column].")
+            if any(isinstance(x, Known) and isinstance(x.value, slice) for x in parts.items):
+                raise RefusalError("[row, column] takes no slice. Write a loop over the rows.")
             *outer, index = parts.items
             for part in outer:
                 container = self.item(container, part)

@@ -4,6 +4,7 @@ import ast
 import sys
 
 from puffer_train.games.language import maths
+from puffer_train.games.language.fields import INT
 from puffer_train.games.translator.arithmetic import OPERATORS, is_own
 from puffer_train.games.translator.expressions import Branches, Expressions
 from puffer_train.games.translator.flow import Edge, Jumps, Variable
@@ -18,6 +19,7 @@ from puffer_train.games.translator.values import (
     Value,
     as_bundle,
     same,
+    scalar_kind,
 )
 
 _SHARED = "Keep what changes in a field of the game, or return it."
@@ -67,7 +69,8 @@ class Statements(Expressions):
                 self._assignment(node)
             case ast.AnnAssign(value=ast.expr() as given):
                 value = self.evaluate(given)
-                self.assign(node.target, self.widened(value) if _is_i64(node.annotation) else value)
+                widens = _is_i64(node.annotation) and scalar_kind(value) == INT
+                self.assign(node.target, self.widened(value) if widens else value)
             case ast.AugAssign():
                 self._update(node)
             case ast.If():

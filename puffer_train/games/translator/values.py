@@ -204,7 +204,7 @@ def united(first: Any, second: Any) -> Any:
 
 
 def is_table(constant: Any) -> bool:
-    return isinstance(constant, tuple | list | range | np.ndarray)
+    return isinstance(constant, tuple | list | range | bytes | np.ndarray)
 
 
 def table_kind(rows: Any) -> ArrayKind:

@@ -13,6 +13,7 @@ from puffer_train import games
 MAP = ("#.S", "..#", "G#.")
 LINES = [(0, 1, 2), (1, 2, 3), (3, 0, -1)]
 RAGGED = ((1,), (2, 3), (4, 5, 6))
+EXTREMES = (math.inf, -math.inf, math.nan)
 COSTS = {-1: 0.5, 0: 2, 3: 7}
 WEIGHTS = np.arange(6).reshape(2, 3)
 AROUND = [(dx, dy) for dx in (-1, 0, 1) for dy in (-1, 0, 1) if dx or dy]
@@ -130,9 +131,19 @@ class Idioms(Base):
         counts = games.count_bits(self.board), games.lowest_bit(self.board), a.bit_count()
         return a >> b + 4, a << b, ~a & b | a ^ 5, *counts, a.bit_length(), self.board >> 36
 
+    def case_wide_numbers(self, a, b):
+        total: games.i64 = a
+        for _ in range(5):
+            total = total * 1000 + b
+        return total % 1009, total // 10**12, games.i64(a) * 2**30 * 4 >> 31
+
     def case_powers(self, a, b):
         whole = a**3, 2 ** (b + 4), math.gcd(a, b), math.isqrt(a * a + b + 4)
         return *whole, 2.0**a, math.hypot(3 * a, 4 * a), math.sqrt(b * b), math.copysign(2, a)
+
+    def case_extremes(self, a, b):
+        x = EXTREMES[a % 3]
+        return math.isnan(x), math.isinf(x), x > b, x != x, min(b, x) < 9, max(x, b) == b
 
     def case_domain(self, a, b):
         return (math.sqrt(a * abs(a)),)
@@ -178,6 +189,10 @@ class Idioms(Base):
 
     def case_empty_max(self, a, b):
         return (max(x for x in self.cells if x > a),)
+
+    def case_searches(self, a, b):
+        found = next((i for i, x in enumerate(self.cells) if x == a), -1)
+        return found, math.isclose(a / 4, b / 4, abs_tol=0.3), b"\x01\xff"[a % 2]
 
     def case_lists(self, a, b):
         counts, rows = [0] * 3, [[a] * 2 for _ in range(2)]
