@@ -32,6 +32,9 @@ def test_an_install_from_git_trains_breakout_from_another_folder(tmp_path):
         "benchmarks/sb3.py",
     ):
         assert (site / "puffer_train" / "bundled" / carried).is_file()
+    for words in (["new", "own", "--python"], ["envs", "own.py:Own"]):
+        in_site = os.environ | {"PYTHONPATH": str(site)}
+        subprocess.run([site / "bin" / "puffer", *words], cwd=tmp_path, env=in_site, check=True)
     race = [site / "bin" / "puffer", "bench", "sb3", "--help"]
     subprocess.run(race, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, check=True)
 

@@ -15,11 +15,11 @@ from puffer_train.games.language.arrays import ArrayOf
 from puffer_train.games.language.classes import Game
 from puffer_train.games.language.fields import is_record
 from puffer_train.games.translator import prelude
-from puffer_train.games.translator.arithmetic import usable
 from puffer_train.games.translator.contract import Contract
 from puffer_train.games.translator.flow import Scope
 from puffer_train.games.translator.functions import NONE, folded
 from puffer_train.games.translator.objects import Bound, Intrinsic, Super, bound_arguments
+from puffer_train.games.translator.operators import usable
 from puffer_train.games.translator.sequences import FIXED_LENGTH
 from puffer_train.games.translator.source import Definition, assigned_in, definition_of
 from puffer_train.games.translator.values import (

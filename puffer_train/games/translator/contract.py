@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from puffer_train.games import interface as c
 from puffer_train.games.language.fields import BOOL, FLOAT, INT, LONG
-from puffer_train.games.translator.arithmetic import constant_of
 from puffer_train.games.translator.functions import ZERO, Functions
 from puffer_train.games.translator.objects import Intrinsic, Members
+from puffer_train.games.translator.operators import constant_of
 from puffer_train.games.translator.values import Known, RefusalError, Value
 
 _ONE = Known(1)

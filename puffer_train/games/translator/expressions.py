@@ -9,10 +9,10 @@ from typing import Any
 from puffer_train.games.language.arrays import ArrayOf
 from puffer_train.games.language.fields import INT, LONG, array_of
 from puffer_train.games.translator import prelude
-from puffer_train.games.translator.arithmetic import OPERATORS, constant_of, is_own, usable
 from puffer_train.games.translator.calls import Calls, Closure, defaults_of
 from puffer_train.games.translator.flow import MOST_NESTING, Edge, Scope, Variable
 from puffer_train.games.translator.objects import class_of
+from puffer_train.games.translator.operators import OPERATORS, constant_of, is_own, usable
 from puffer_train.games.translator.sequences import FIXED_LENGTH, is_array
 from puffer_train.games.translator.source import Comprehension, Definition, assigned_in
 from puffer_train.games.translator.values import (

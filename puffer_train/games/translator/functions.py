@@ -11,8 +11,8 @@ from typing import Any
 from puffer_train.games.language import maths
 from puffer_train.games.language.fields import BOOL, FLOAT, INT, LONG, NO_DEFAULT
 from puffer_train.games.translator import prelude
-from puffer_train.games.translator.arithmetic import constant_of, number_kind, whole_kind
 from puffer_train.games.translator.objects import Objects
+from puffer_train.games.translator.operators import constant_of, number_kind, whole_kind
 from puffer_train.games.translator.values import (
     NOTHING_YET,
     Held,

@@ -26,8 +26,8 @@ from puffer_train.games.language.fields import (
 )
 from puffer_train.games.language.parameters import Declared
 from puffer_train.games.translator import prelude
-from puffer_train.games.translator.arithmetic import is_own, usable
 from puffer_train.games.translator.memory import Slot, holds_objects
+from puffer_train.games.translator.operators import is_own, usable
 from puffer_train.games.translator.sequences import FIXED_LENGTH, Sequences, TableKey, is_array
 from puffer_train.games.translator.values import (
     CONSTANT,

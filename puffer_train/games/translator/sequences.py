@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from puffer_train.games.language.fields import BOOL, INT, TEXT, ArrayKind, NumberKind, array_of
-from puffer_train.games.translator.arithmetic import (
-    Arithmetic,
+from puffer_train.games.translator.memory import Slot, holds_objects
+from puffer_train.games.translator.operators import (
+    Operators,
     constant_of,
     usable,
     whole_kind,
 )
-from puffer_train.games.translator.memory import Slot, holds_objects
 from puffer_train.games.translator.values import (
     CONSTANT,
     LONGEST_TUPLE,
@@ -57,7 +57,7 @@ def is_array(value: Value) -> bool:
     return isinstance(value, Reference) and isinstance(value.kind, ArrayKind)
 
 
-class Sequences(Arithmetic):
+class Sequences(Operators):
     reads_letters = False  # of a string that is chosen at run time
 
     def checked_index(self, index: Value, length: Value) -> Value:

@@ -5,11 +5,11 @@ import sys
 
 from puffer_train.games.language import maths
 from puffer_train.games.language.fields import INT
-from puffer_train.games.translator.arithmetic import OPERATORS, is_own
 from puffer_train.games.translator.expressions import Branches, Expressions
 from puffer_train.games.translator.flow import Edge, Jumps, Variable
 from puffer_train.games.translator.functions import NONE
 from puffer_train.games.translator.objects import class_of
+from puffer_train.games.translator.operators import OPERATORS, is_own
 from puffer_train.games.translator.sequences import FIXED_LENGTH, is_array
 from puffer_train.games.translator.source import Definition, assigned_in
 from puffer_train.games.translator.values import (

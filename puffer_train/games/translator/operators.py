@@ -98,7 +98,7 @@ def constant_of(value: Value) -> Any:
     )
 
 
-class Arithmetic(Memory):
+class Operators(Memory):
     def as_float(self, value: Value, use: str) -> str:
         number_kind(value, use)
         return self.converted(value, FLOAT)
