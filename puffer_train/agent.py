@@ -135,9 +135,11 @@ def _checked(state: Any, initial: np.ndarray) -> np.ndarray:
     return given.reshape(initial.shape)
 
 
-def load_agent(run: RunPath, *, encoder: Code = None, policy: Code = None, seed: int = 0) -> Agent:
+def load_agent(
+    run: RunPath, *, encoder: Code = None, policy: Code = None, seed: int = 0, best: bool = False
+) -> Agent:
     """From a run folder or a checkpoint file. It needs no environment, compiler or GPU."""
-    trained = open_run(run).load_policy(encoder, policy)
+    trained = open_run(run, best=best).load_policy(encoder, policy)
     agent = Agent(trained.weights, trained.spaces, trained.config, seed)
     agent.config_file = trained.config_file
     return agent

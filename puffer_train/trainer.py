@@ -20,20 +20,22 @@ from puffer_train.core.hooks import Hook, Report, RunState
 from puffer_train.core.notes import note
 from puffer_train.core.results import Summary
 from puffer_train.environments import is_native
+from puffer_train.evaluation import during_training
 from puffer_train.learn.automatic import AutoSettings
 from puffer_train.learn.diagnosis import Diagnosis
 from puffer_train.learn.metrics import MetricsReader
 from puffer_train.learn.schedule import checked_change
-from puffer_train.policy import Code, with_code
+from puffer_train.learn.verdict import Verdict
+from puffer_train.policy import Code, Loss, with_code
 from puffer_train.report import Reporter, RunInfo, default_reporters
 from puffer_train.report.base import Reporting
-from puffer_train.runs.assembly import assemble
+from puffer_train.runs.assembly import OwnCode, assemble
 from puffer_train.runs.checkpoint import storable
 from puffer_train.runs.pacing import Pacer
 from puffer_train.runs.ranks import Ranks
 from puffer_train.runs.recorder import Recorder
 from puffer_train.runs.resume import Resumption, plan_resume, restore
-from puffer_train.runs.saved import RunPath, open_run
+from puffer_train.runs.saved import RunPath, SavedRun, open_run
 from puffer_train.runs.signals import Abandoned, Interruptions, pass_on
 
 if TYPE_CHECKING:
@@ -46,7 +48,8 @@ class Trainer:
     """Trains a policy. Call `run`, or iterate over it for one report at a time.
 
     `env` is a name, a callable or a ready environment; without it, the config's `env_name`.
-    `encoder` and `policy` are the user's own code. `init` is a run whose weights to start from.
+    `encoder`, `policy` and `loss` are the user's own code. `init` is a run or an agent whose
+    weights to start from. `eval_env` is what [eval] plays in, if not new copies of `env`.
     With `run_folder=False` nothing is written.
     """
 
@@ -57,7 +60,9 @@ class Trainer:
         *,
         encoder: Code = None,
         policy: Code = None,
-        init: RunPath | None = None,
+        loss: Loss | None = None,
+        init: RunPath | Agent | None = None,
+        eval_env: Any = None,
         reporters: Sequence[Reporter] | None = None,
         run_folder: bool = True,
         _plan: Resumption | None = None,
@@ -79,13 +84,17 @@ class Trainer:
             )
         device = choose_device(config.base.device, ranks.local_rank, native_game=is_native(source))
         self._device, config = device, config.for_device(device)
-        initial = None if init is None else ranks.by_first(lambda: open_run(init))
+        during_training.check_settings(config, source, eval_env, run_folder)
+        initial = SavedRun.of(init) if isinstance(init, Agent) else None
+        if not (init is None or isinstance(init, Agent)):
+            initial = ranks.by_first(lambda: open_run(init))
         if initial:
             config = initial.lend_policy_shape(config, device)
         in_force = config.replace(plan.changes)
         cpu.set_threads(config.vec.num_threads)
         with self._working(UsageError), contextlib.ExitStack() as on_failure:
-            parts = assemble(in_force, source, encoder, policy, device, ranks, initial, plan.saved)
+            code = OwnCode(encoder, policy, loss)
+            parts = assemble(in_force, source, code, device, ranks, initial, plan.saved)
             self._parts = parts
             self._close_parts = weakref.finalize(self, parts.close)
             on_failure.callback(self._close_parts)
@@ -97,8 +106,13 @@ class Trainer:
             if plan.saved:
                 restore(parts, self._run, plan, ranks)
                 self._timer.go_on_from(self._run.latest)
+            if evaluator := self._evaluator:
+                on_failure.callback(evaluator.close)
+                evaluator.open(config, source, eval_env)
+                self._run.reached_target = evaluator.has_reached_target(self._run)
             if run_folder:
                 self._recorder.open(home, plan, initial)
+            self._verdict.go_on_from(self._recorder.earlier_reports(), trained=initial is not None)
             parts.lend_policy()
             on_failure.pop_all()
         self._startup_seconds: float | None = None
@@ -111,14 +125,22 @@ class Trainer:
         )
         self._interruptions = Interruptions(parts, ranks, clock)
         self._metrics = MetricsReader(parts.learner, clock, self._timer)
+        reporting = Reporting(reporters if ranks.rank == 0 else [], self._info, self.summary)
+        self._evaluator = None
+        if self.config.eval.every_steps:
+            others = (self._metrics, self._recorder, self._interruptions, reporting.add_video)
+            self._evaluator = during_training.Evaluator(parts, ranks, clock, *others)
+        self._verdict = Verdict(parts.learner, parts.collector.rollout)
         self._hooks: list[Hook] = [
             self._interruptions,
             AutoSettings(parts.learner, parts.collector.rollout, self._recorder.settle),
+            *filter(None, [self._evaluator]),
             self._metrics,
             Pacer(clock, ranks, self._recorder.save_every if saves else math.inf),
             Diagnosis(parts.learner, parts.collector.rollout),
             self._recorder,
-            Reporting(reporters if ranks.rank == 0 else [], self._info, self.summary),
+            reporting,
+            self._verdict,
         ]
 
     def _loop(self, reports: list[Report]) -> None:
@@ -144,6 +166,8 @@ class Trainer:
         """Wait for the device, and give the reports that have fallen due."""
         self._run.wants_sync = False
         self._metrics.read(self._run)
+        for hook in self._hooks:
+            hook.before_reports(self._run)
         reports = self._publish()
         self._parts.take_up_policy()
         for hook in self._hooks:
@@ -242,20 +266,23 @@ class Trainer:
         overrides: Mapping[str, Any] | None = None,
         encoder: Code = None,
         policy: Code = None,
+        loss: Loss | None = None,
+        eval_env: Any = None,
         reporters: Sequence[Reporter] | None = None,
     ) -> Self:
         """Go on in a run folder, or from one checkpoint file in a new folder."""
         plan = plan_resume(run, overrides, Ranks.join())
         try:
             plan.check_code(with_code(plan.config, env, encoder, policy), env)
-            trainer = cls(
-                plan.config, env, encoder=encoder, policy=policy, reporters=reporters, _plan=plan
-            )
+            given = {"encoder": encoder, "policy": policy, "loss": loss, "eval_env": eval_env}
+            trainer = cls(plan.config, env, **given, reporters=reporters, _plan=plan)
         except BaseException:
             if plan.folder:
                 plan.folder.unlock()
             raise
-        if trainer._run.finished:
+        if trainer._run.reached_target:
+            note("The run has reached its eval.target. Raise that, or set it to none, for more.")
+        elif trainer._run.finished:
             note(f"The run is done. Raise train.total_timesteps above {trainer.step:,} for more.")
         return trainer
 
@@ -304,7 +331,13 @@ class Trainer:
             "stopped_by": run.stopped_by and run.stopped_by.name,
         }
         latest = {k: v for k, v in run.latest.items() if k not in (*fields, "step")}
-        return Summary(**fields, **latest)
+        has_target = self.config.eval.target is not None
+        reached = run.reached_target if has_target else latest.get("reached_target")
+        return Summary(**fields | latest | {"reached_target": reached})
+
+    def log(self, name: str, value: Any) -> None:
+        """Add a number of your own to the next report. Of several before it, the last counts."""
+        self._metrics.log(self._run, name, value)
 
     def set(self, key: str, value: Any) -> None:
         """Change "train.KEY" or "env.KEY" from the next iteration on. Checkpoints keep it."""

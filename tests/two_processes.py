@@ -18,6 +18,15 @@ ENGINES = ("reference", "ops", "auto")
 ONE_UPDATE = {"train__minibatch_size": STEPS, "vec__max_episode_steps": 3}
 
 
+class Bias(torch.nn.Module):
+    def __init__(self, start):
+        super().__init__()
+        self.bias = torch.nn.Parameter(torch.tensor(100.0 * start))
+
+    def forward(self, batch, outputs, ppo):
+        return ppo + self.bias
+
+
 def play(root, rank):
     seen = {}
     for engine in ENGINES:
@@ -51,6 +60,11 @@ def play(root, rank):
         with pt.Trainer(config, lambda: Counter(length, next(pays)), run_folder=False) as trainer:  # noqa: B023
             trainer.run()
             seen[name] = trainer.config.train.center_rewards
+    evaluated = {"eval__every_steps": 2 * STEPS, "eval__episodes": 4, "eval__target": 3}
+    config = small(root / "evaluated", env=None, **evaluated)
+    with pt.Trainer(config, Counter, loss=(loss := Bias(rank))) as trainer:
+        seen["evaluated"] = [trainer.run()[key] for key in ("steps", "eval_return")]
+        seen["bias"] = loss.bias.item()
     for name, changes in {"taken": {}, "uneven": {"vec__total_agents": 7}}.items():
         try:
             train(root / "whole", **changes)

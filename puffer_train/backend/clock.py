@@ -66,12 +66,25 @@ class Clock:
         self.seconds = seconds  # at the latest `settle`
         self.queues = device.type == "cuda"
         self._device = device
-        self._origin = 0.0
+        self._origin = self.paused_seconds = 0.0
 
     def start(self) -> None:
         """Go on from `seconds`."""
         self.wait()
         self._origin = time.perf_counter() - self.seconds
+
+    def now(self) -> float:
+        return time.perf_counter() - self._origin
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        began = time.perf_counter()
+        try:
+            yield
+        finally:
+            away = time.perf_counter() - began
+            self._origin += away
+            self.paused_seconds += away
 
     def mark(self) -> Mark:
         return _Event(self._device) if self.queues else time.perf_counter()
@@ -80,7 +93,7 @@ class Clock:
         """Wait for the device, and give the seconds at which it passed each mark."""
         last = self.mark()
         self.wait()
-        self.seconds = time.perf_counter() - self._origin
+        self.seconds = self.now()
         return [self.seconds - (last - mark) for mark in marks]
 
     def wait(self) -> None:
@@ -117,14 +130,15 @@ class PhaseTimer:
             began = time.perf_counter()
             yield
             devices.synchronize(self._device)
-            self._add(name, time.perf_counter() - began)
+            self.add(name, time.perf_counter() - began)
 
     def settle(self) -> None:
         """Bring `seconds` up to date, once the device has caught up."""
         for name, samples in self._samples.items():
             mean = sum(end - start for start, end in samples) / len(samples)
-            self._add(name, mean * self._calls[name])
+            self.add(name, mean * self._calls[name])
         self._samples, self._calls = {}, Counter()
 
-    def _add(self, name: str, seconds: float) -> None:
+    def add(self, name: str, seconds: float) -> float:
         self.seconds[name] = self.seconds.get(name, 0.0) + seconds
+        return self.seconds[name]

@@ -11,6 +11,7 @@ from puffer_train.cli.main import run_command
 BENCHMARKS = {
     "dashboard": "What the dashboard costs, beside plain lines.",
     "envs": "The native games alone: steps a second, and what scripted players score.",
+    "evaluation": "What [eval] adds to a run, beside its episodes alone.",
     "games": "The score of each bundled game, trained on its own config.",
     "group": "What the several-device path costs, in a process group of one.",
     "gym": "Scores on Python environments, with the defaults and the bundled configs.",

@@ -32,6 +32,9 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
         help="a run folder, or a checkpoint file (with --policy.encoder or --policy.factory if it "
         "was trained with your own)",
     )
+    parser.add_argument(
+        "--best", action="store_true", help="the checkpoint with the highest eval_return"
+    )
 
 
 def policy_code_from(args: argparse.Namespace) -> tuple[str | None, str | None]:
@@ -52,7 +55,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     from puffer_train.evaluation.scoring import evaluate
     from puffer_train.runs.saved import open_run
 
-    saved = open_run(args.run)
+    saved = open_run(args.run, best=args.best)
     checkpoint = saved.path.absolute()
     cpu.set_threads(None)
     # The environment's name decides how its keys are spelt.

@@ -21,7 +21,9 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     from puffer_train.evaluation.onnx import export
 
     encoder, factory = policy_code_from(args)
-    return export(load_agent(args.run, encoder=encoder, policy=factory), args.file).to_dict()
+    return export(
+        load_agent(args.run, encoder=encoder, policy=factory, best=args.best), args.file
+    ).to_dict()
 
 
 def show(result: dict[str, Any]) -> None:

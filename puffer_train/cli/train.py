@@ -24,8 +24,6 @@ if TYPE_CHECKING:
     from puffer_train.config import Config
     from puffer_train.trainer import Trainer
 
-_VIDEO_STEPS = 1000
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_config_arguments(parser)
@@ -51,8 +49,9 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         # The display comes last, so it is still there to pass on what a closing logger prints.
         with _trainer(args, config, [*loggers, display]) as trainer:
             summary = trainer.run(reraise=False)
+            filmed = trainer.config.eval.every_steps and trainer.config.eval.video
             for logger in loggers:
-                if isinstance(logger, WandbLogger) and not summary.stopped_by:
+                if isinstance(logger, WandbLogger) and not (summary.stopped_by or filmed):
                     _add_video(logger, trainer)
     if summary.stopped_by:
         args.exit_status = 128 + signal.Signals[summary.stopped_by]
@@ -65,7 +64,11 @@ def show(result: Mapping[str, Any]) -> None:
     outcome = "Stopped after" if result["stopped_by"] else "Trained"
     line = f"{outcome} {count(result['steps'])} steps in {duration(result['seconds'])}"
     print(f"{line} at {count(result['sps'])} steps/s.")
-    if result["episode_return"] is not None:
+    if evaluated := result.get("best_eval_return") is not None:
+        best = f"{rounded(result['best_eval_return'])} at step {count(result['best_eval_step'])}"
+        reached = ", which reaches the target" if result["reached_target"] is True else ""
+        print(f"eval_return was {rounded(result['eval_return'])}{reached}. Its best was {best}.")
+    elif result["episode_return"] is not None:
         print(
             f"episode_return was {rounded(result['episode_return'])} in training, which is not "
             "the final policy's score."
@@ -74,6 +77,7 @@ def show(result: Mapping[str, Any]) -> None:
     if result["stopped_by"]:
         print(f"Go on:    {program()} train --resume {folder}")
     else:
+        folder += " --best" * evaluated
         print(f"Score it: {program()} eval {folder}")
         print(f"Watch it: {program()} eval {folder} --render terminal")
 
@@ -113,9 +117,11 @@ def _loggers(args: argparse.Namespace) -> list[Reporter]:
 
 
 def _add_video(logger: WandbLogger, trainer: "Trainer") -> None:
+    from puffer_train.evaluation.during_training import VIDEO_STEPS
+
     video = (trainer.run_dir or Path()) / "video.mp4"
     try:
-        puffer_train.evaluate(trainer.agent(), episodes=1, max_steps=_VIDEO_STEPS, video=video)
+        puffer_train.evaluate(trainer.agent(), episodes=1, max_steps=VIDEO_STEPS, video=video)
     except Exception as error:  # the run itself has succeeded
         note(f"wandb gets no video: {error}")
     else:

@@ -12,6 +12,7 @@ from puffer_train.engines import fused_cpu, fused_cuda_shape
 from puffer_train.engines.base import ActingEngine, Engine, Optimizer, RngKey
 from puffer_train.engines.fused_cuda import FusedCudaEngine
 from puffer_train.games.environment import NativeEnvironment
+from puffer_train.policy import Loss
 from puffer_train.policy.weights import Weights
 
 FASTEST_FIRST = ("fused", "ops", "reference")
@@ -28,16 +29,21 @@ def make_engine(
     *,
     precision: str = "bfloat16",
     optimizer: Optimizer | None = None,
+    loss: Loss | None = None,
 ) -> Engine:
     """An engine on the policy's device. Without an optimizer it only acts."""
     if choice == "auto":
-        choice = _fastest(weights, precision)
-    elif reason := _obstacle(choice, weights, precision):
+        choice = _fastest(weights, precision, loss)
+    elif reason := _obstacle(choice, weights, precision, loss):
         raise UsageError(f"the {choice} engine cannot run this: {reason}. Use --engine auto.")
     if choice == "fused" and weights.device.type == "cuda":
         return FusedCudaEngine(weights, optimizer)
     if choice == "fused":
         return fused_cpu.FusedCpuEngine(weights, optimizer)
+    if loss is not None and optimizer:
+        from puffer_train.engines.own_loss import OwnLossEngine
+
+        return OwnLossEngine(choice, weights, optimizer, precision, loss)
     from puffer_train.engines.torch_engine import TorchEngine
 
     return TorchEngine(choice, weights, optimizer, precision)
@@ -52,10 +58,10 @@ def make_collector(
     return kind(environment, engine, rng, state, horizon)
 
 
-def _fastest(weights: Weights, precision: str) -> str:
+def _fastest(weights: Weights, precision: str, loss: Loss | None) -> str:
     last_reason = None
     for name in FASTEST_FIRST:
-        reason = _obstacle(name, weights, precision)
+        reason = _obstacle(name, weights, precision, loss)
         if reason is None:
             break
         last_reason = reason
@@ -64,7 +70,7 @@ def _fastest(weights: Weights, precision: str) -> str:
     return name
 
 
-def _obstacle(name: str, weights: Weights, precision: str) -> str | None:
+def _obstacle(name: str, weights: Weights, precision: str, loss: Loss | None) -> str | None:
     device = weights.device
     if name == "reference":
         return None
@@ -74,6 +80,8 @@ def _obstacle(name: str, weights: Weights, precision: str) -> str | None:
     elif reason := cuda.unavailable(device):
         return reason
     if name == "fused":
+        if loss is not None:
+            return "the fused engine has only PPO's own loss"
         if device.type == "cuda":
             return fused_cuda_shape.unsupported(weights, precision, cuda.card(device))
         return fused_cpu.unsupported(weights)

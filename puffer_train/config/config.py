@@ -28,6 +28,7 @@ class Config:
     env: dict[str, Any] = field(default_factory=dict)
     # What [train.cuda] and the like hold, by (device, "SECTION.KEY"), until `for_device`.
     device_values: dict[tuple[str, str], Any] = field(default_factory=dict)
+    eval: sections.EvalConfig = field(default_factory=sections.EvalConfig)
 
     def __getitem__(self, name: str) -> Any:
         """The value of "SECTION.KEY"."""

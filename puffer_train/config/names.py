@@ -8,7 +8,8 @@ from puffer_train.config.sections import KEYS, RANGE_KEYS, SECTIONS
 from puffer_train.core.errors import did_you_mean
 
 DEVICES = ("cpu", "cuda")
-DEVICE_SECTIONS = ("vec", "policy", "train", "env")
+SWEPT_SECTIONS = ("vec", "policy", "train", "env")
+DEVICE_SECTIONS = (*SWEPT_SECTIONS, "eval")
 _ALL_SECTIONS = (
     *SECTIONS,
     "env",
@@ -36,7 +37,7 @@ def check_known(entry: Entry) -> None:
     section, _, rest = entry.section.partition(".")
     if section == "sweep" and rest:
         swept_section, _, swept_key = rest.rpartition(".")
-        if swept_section not in DEVICE_SECTIONS:
+        if swept_section not in SWEPT_SECTIONS:
             raise entry.error(
                 f"cannot sweep {shown(rest)}. Name a key of vec, policy, train or env, "
                 "as in [sweep.train.learning_rate]."

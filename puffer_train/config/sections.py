@@ -15,7 +15,13 @@ from puffer_train.core import paths
 USUAL = {"gamma": 0.99, "ent_coef": 0.01}
 
 # Keys that release 0.1.0 lacked, each with the value that does what it did.
-ADDED_KEYS = {"train.prio_beta_rise": "full", "train.center_rewards": False}
+ADDED_KEYS = {
+    "train.prio_beta_rise": "full",
+    "train.center_rewards": False,
+    "vec.summed_metrics": None,
+    **dict.fromkeys(("eval.every_steps", "eval.episodes", "eval.target")),
+    **dict.fromkeys(("eval.greedy", "eval.video"), False),
+}
 
 _DEFAULT = object()
 _FRACTION = real("a number from 0 to 1", lambda x: 0 <= x <= 1)
@@ -113,6 +119,10 @@ class VecConfig(Section):
         "What an exception or a non-finite number in a Python environment does: stop the run, "
         "or reset that environment and count the fault.",
     )
+    summed_metrics: str | None = key(
+        or_none(text("keys of an info, parted by commas, in which * stands for any text")),
+        "A Python environment's per-step numbers to report as sums over the episode.",
+    )
 
 
 @dataclass(frozen=True)
@@ -202,6 +212,22 @@ class TrainConfig(Section):
 
 
 @dataclass(frozen=True)
+class EvalConfig(Section):
+    name = "eval"
+
+    every_steps: int | None = key(
+        or_none(integer(1, 2**62 - 1)),
+        "Scores the policy in separate environments this often, and at the end; none never does.",
+    )
+    episodes: int | None = key(
+        or_none(integer(1), "auto"), "Of each evaluation; auto is 1,024 of a native game, else 32."
+    )
+    greedy: bool = key(kinds.FLAG, "Evaluates the likeliest actions, not sampled ones.")
+    video: bool = key(kinds.FLAG, "Records an episode of each evaluation in the run's videos/.")
+    target: float | None = key(or_none(kinds.NUMBER), "Ends the run once eval_return reaches it.")
+
+
+@dataclass(frozen=True)
 class SweepRange:
     """A [sweep.SECTION.KEY] section."""
 
@@ -240,7 +266,7 @@ class SweepConfig(Section):
 
 SECTIONS: dict[str, type[Section]] = {
     section.name: section
-    for section in (BaseConfig, VecConfig, PolicyConfig, TrainConfig, SweepConfig)
+    for section in (BaseConfig, VecConfig, PolicyConfig, TrainConfig, EvalConfig, SweepConfig)
 }
 KEYS = {
     f"{section.name}.{name}": declared

@@ -29,6 +29,7 @@ class EnvOptions:
     num_workers: int | None = None  # None: chosen for the user
     render: bool = False  # `frame` will be called
     on_fault: str = "stop"  # or "reset": a Python environment's fault ends only its episode
+    summed_metrics: str | None = None  # as in [vec]
     trained_for: Spaces | None = None  # a stored policy's, which decide how observations are read
 
     def episode_quota(self, agents: int) -> int | None:
@@ -66,6 +67,13 @@ class Environment(ABC):
 
     def start(self) -> None:  # noqa: B027
         """Begin the first episodes again, if that takes a kernel, which a rehearsal left out."""
+
+    def rewind(self) -> None:
+        """Go back to the first episodes, with their seeds. A native game is simply opened again."""
+        raise NotImplementedError
+
+    def shares_a_copy_with(self, other: "Environment") -> bool:
+        return False
 
     def begin_rollout(self) -> bool:
         """Whether all episodes have had to start anew, as the last rollout was broken off."""

@@ -19,6 +19,8 @@ class RunState:
     pauses_at_reports: bool = False  # the caller is iterating over the trainer
     # For hooks to set. Under torchrun, every process must set them at the same iteration.
     wants_sync: bool = False
+    wants_report: bool = False  # of this iteration, whatever its number
+    reached_target: bool = False
     stopped_by: signal.Signals | None = None
 
     @property
@@ -27,7 +29,7 @@ class RunState:
 
     @property
     def finished(self) -> bool:
-        return self.iteration >= self.total_iterations
+        return self.iteration >= self.total_iterations or self.reached_target
 
 
 class Hook:
@@ -44,6 +46,9 @@ class Hook:
 
     def after_update(self, run: RunState) -> None:
         """Likewise."""
+
+    def before_reports(self, run: RunState) -> None:
+        """At a sync whose metrics are sound, while the newest report can still be added to."""
 
     def on_reports(self, reports: list[Report]) -> None:
         """Those that have fallen due since the last call."""

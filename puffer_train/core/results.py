@@ -26,6 +26,7 @@ class Summary(Result):
     run_dir: str | None
     checkpoint: str | None
     stopped_by: str | None  # "SIGINT", "SIGTERM" or "SIGHUP"
+    reached_target: bool | None  # None without eval.target
 
 
 class Evaluation(Result):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 from puffer_train.backend import memory
 from puffer_train.backend.arrays import Array, dtype_name
@@ -17,7 +18,9 @@ from puffer_train.backend.buffers import (
     Rollout,
     Settings,
 )
+from puffer_train.backend.group import Group
 from puffer_train.core import schema
+from puffer_train.core.device import Device
 from puffer_train.games.environment import NativeEnvironment
 from puffer_train.policy.weights import Weights
 
@@ -36,10 +39,18 @@ class OptimizerState(Buffers, table=schema.OPTIMIZER_STATE):
     sized_by = memory.POLICY_KEYS
 
 
+class Trainable(Protocol):
+    device: Device
+
+    @property
+    def parameters(self) -> Array:
+        """One flat buffer."""
+
+
 class Optimizer:
     """What an engine's `step` goes by. engines/optimizer.py defines that step."""
 
-    def __init__(self, kind: str, weights: Weights) -> None:
+    def __init__(self, kind: str, weights: Trainable) -> None:
         self.kind, self.settings = kind, Settings(weights.device)
         count = len(weights.parameters)
         self.state = OptimizerState.of_sizes({"parameters": count}, weights.device)
@@ -98,6 +109,13 @@ class Engine(ActingEngine):
     def threads(self) -> AbstractContextManager[object]:
         """The threads that suit a part of an iteration in which this engine does most work."""
         return nullcontext()
+
+    def saved(self) -> dict[str, Array]:
+        """What a checkpoint holds of it, beside the weights."""
+        return self.optimizer.state.saved()
+
+    def agree(self, group: Group) -> None:
+        """Take the first process's values for any state that the seed does not decide."""
 
     @abstractmethod
     def refresh(self) -> None:

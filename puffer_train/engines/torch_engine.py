@@ -1,6 +1,7 @@
 """The `reference` and `ops` engines: the same PyTorch code on two sets of operators."""
 
 from contextlib import AbstractContextManager
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from puffer_train.engines.base import Engine, Optimizer, RngKey
 from puffer_train.engines.optimizer import TorchOptimizer
 from puffer_train.ops import reference
 from puffer_train.policy.arithmetic import Arithmetic
+from puffer_train.policy.network import Network
 from puffer_train.policy.weights import Weights
 
 
@@ -25,6 +27,7 @@ class TorchEngine(Engine):
         if optimizer is not None:
             flat = tensor(weights.parameters)
             self._stepper = TorchOptimizer(self.policy.trained(), flat, optimizer)
+            self.trained = self._stepper.trained  # what the gradient is of, in its order
             self._coefficients = tensor(optimizer.settings.loss_coefficients)
         dtype = (
             torch.bfloat16 if weights.device.type == "cuda" and precision == "bfloat16" else None
@@ -68,14 +71,32 @@ class TorchEngine(Engine):
 
     @torch.enable_grad()
     def gradient(self, rollout: Rollout, minibatch: Minibatch) -> Tensor:
-        rollout, minibatch = rollout.tensors(), minibatch.tensors()
+        loss = self.loss(rollout.tensors(), minibatch.tensors())
+        parts = torch.autograd.grad(loss, self.trained, materialize_grads=True)
+        return torch.cat([part.flatten() for part in parts])
 
-        def chosen(x: Tensor) -> Tensor:
-            return x.index_select(0, minibatch.rows)
+    def loss(self, rollout: Rollout, minibatch: Minibatch) -> Tensor:
+        observed, head, value, _ = self.replay(rollout, minibatch.rows)
+        return self.ppo_loss(rollout, minibatch, head, value, observed.masks)
 
+    def replay(
+        self, rollout: Rollout, rows: Tensor
+    ) -> tuple[Observed, Tensor, Tensor, Tensor | None]:
+        """These agents' observations, heads and values, and the built-in network's last layer."""
+        chosen, policy = partial(torch.index_select, dim=0, index=rows), self.policy
         observed = rollout.observed.map(chosen)
-        state, resets = chosen(rollout.initial_state), chosen(rollout.resets)
-        head, value, _ = self.policy(observed, state, resets, self.arithmetic)
+        inputs = (observed, chosen(rollout.initial_state), chosen(rollout.resets), self.arithmetic)
+        if not isinstance(policy.network, Network):
+            head, value, _ = policy(*inputs)
+            return observed, head, value, None
+        hidden, _ = policy.network.embed(policy.scaler, *inputs)
+        return observed, *policy.network.decode(hidden, self.arithmetic), hidden
+
+    def ppo_loss(
+        self, rollout: Rollout, minibatch: Minibatch, head: Tensor, value: Tensor, masks: Tensor
+    ) -> Tensor:
+        """It also writes the minibatch's statistics and ratios."""
+        chosen = partial(torch.index_select, dim=0, index=minibatch.rows)
         loss, statistics, ratios = self.ops.ppo_loss(
             head,
             value,
@@ -89,15 +110,14 @@ class TorchEngine(Engine):
             self._coefficients,
             heads=self.policy.layout.heads,
             log_std=self.policy.log_std,
-            masks=observed.masks,
+            masks=masks,
             valid=chosen(rollout.valid),
             valid_count=minibatch.valid_count,
         )
         minibatch.statistics.copy_(statistics)
         if minibatch.ratios is not None:
             minibatch.ratios.index_copy_(0, minibatch.rows, ratios.to(minibatch.ratios.dtype))
-        parts = torch.autograd.grad(loss, self._stepper.trained, materialize_grads=True)
-        return torch.cat([part.flatten() for part in parts])
+        return loss
 
     def step(self, gradient: Tensor) -> None:
         self._stepper.step(gradient, self.arithmetic.dtype)

@@ -28,6 +28,11 @@ def is_native(source: Any) -> bool:
     return is_python_game(source)
 
 
+def is_ready(source: Any) -> bool:
+    """Whether it is an environment itself, and not a way to make one."""
+    return not isinstance(source, str | type) and hasattr(source, "step")
+
+
 def names_user_code(name: str) -> bool:
     """Whether opening it would import or compile something that the name itself chooses."""
     return name.endswith(".h") or ":" in name.removeprefix(GYM)

@@ -156,6 +156,13 @@ class Host:
         for shard in self.shards.values():
             shard.begin(reset=True)
 
+    def rewind(self) -> None:
+        for number in self.adapters:
+            self._reset(number)
+        for shard in self.shards.values():
+            shard.finished = [0] * len(shard.finished)
+            shard.begin(reset=False)
+
     def call(self, name: str, args: Any, kwargs: Any) -> dict[int, list[Any]]:
         results = {}
         for number, adapter in self.adapters.items():

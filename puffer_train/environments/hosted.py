@@ -10,6 +10,7 @@ from puffer_train.core.environment import Environment, EnvOptions
 from puffer_train.core.notes import note
 from puffer_train.core.schema import TOTALS
 from puffer_train.core.spaces.values import Notice
+from puffer_train.environments.episode_sums import SummedNames
 from puffer_train.environments.host import EnvDescription
 from puffer_train.environments.pool import Pool
 from puffer_train.environments.shard import FAULT_METRIC
@@ -45,6 +46,7 @@ class PythonEnvironment(Environment):
         if self.steps_by == "tensors":
             self.totals = arrays.tensor(self.totals)
         self._columns: dict[str, int] = {}
+        self.summed, self._has_stepped = SummedNames(env_options.summed_metrics), False
         self.notices: list[Notice] = []
         self.quiet = False  # the notices are only kept, for a caller that shows them itself
         self._noted_fault = self._collecting = False
@@ -64,9 +66,17 @@ class PythonEnvironment(Environment):
             self.pool.recipe.isolation.watch()
 
     def end_rollout(self) -> None:
-        self._collecting = False
+        self._collecting, self._has_stepped = False, True
         if not self.pool.has_workers:
             self.pool.recipe.isolation.look()
+
+    def rewind(self) -> None:
+        self.pool.rewind()
+        self.totals[...], self._collecting = 0, False
+
+    def shares_a_copy_with(self, other: Environment) -> bool:
+        theirs = other.pool.copies_here() if isinstance(other, PythonEnvironment) else set()
+        return bool(self.pool.copies_here() & theirs)
 
     def column_of(self, metric: str) -> int:
         """That of its sum. A new metric makes `totals` anew."""
@@ -79,7 +89,9 @@ class PythonEnvironment(Environment):
 
     def metric_sums(self, totals: list[float]) -> dict[str, tuple[float, float]]:
         known = {name: at for name, at in self._columns.items() if at < len(totals)}
-        return {name: (totals[at], totals[at + 1]) for name, at in known.items()}
+        # An episode in which a summed number never came has a sum of 0.
+        counts = {name: 0 if name in self.summed else at + 1 for name, at in known.items()}
+        return {name: (totals[at], totals[counts[name]]) for name, at in known.items()}
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         return self.pool.call(name, args, kwargs)
@@ -91,6 +103,13 @@ class PythonEnvironment(Environment):
         return self.pool.frame()
 
     def close(self) -> None:
+        unused, self._has_stepped = self.summed.unused(self.metric_names) * self._has_stepped, False
+        if unused and self.episode_quota is None:
+            given = ", ".join(self.metric_names) or "no numbers"
+            note(
+                f"vec.summed_metrics names {', '.join(unused)}, which no finished episode of "
+                f"{self.name} had in its infos. They had {given}."
+            )
         self.pool.close()
 
     def pass_on(self, notices: list[Notice]) -> None:
@@ -126,6 +145,10 @@ class HostEnvironment(PythonEnvironment):
             self.pool.restart()
         self._begin_collecting()
         return broken_off
+
+    def rewind(self) -> None:
+        super().rewind()
+        self._metrics.clear()
 
     def finish_step(self, group: int) -> None:
         for metrics, fault, notices in self.pool.finish_step(group):

@@ -162,5 +162,6 @@ def _fill(
         pool.open(copies)
     survive = env_options.on_fault == "reset"
     quota = env_options.episode_quota(copies * description.agents)
-    rules = Rules(recipe.name, description.spaces, env_options.max_episode_steps, survive, quota)
+    limit, summed = env_options.max_episode_steps, env_options.summed_metrics
+    rules = Rules(recipe.name, description.spaces, limit, survive, quota, summed)
     pool.attach(description.agents, rules)

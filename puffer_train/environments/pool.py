@@ -22,6 +22,7 @@ from puffer_train.environments.link import WorkerLink, nameless_file, program_se
 from puffer_train.environments.recipe import Recipe
 from puffer_train.environments.shard import Outcome, Rules, blame
 from puffer_train.environments.worker import LEFTOVER_SECONDS
+from puffer_train.environments.wrappers import layers
 
 PATIENCE_SECONDS = 10.0
 GROUPS = 2  # one steps while the policy works on the other
@@ -208,6 +209,14 @@ class Pool:
     def restart(self) -> None:
         """New episodes everywhere, whatever was under way."""
         self._ask_all("restart", task="a reset")
+
+    def rewind(self) -> None:
+        self._ask_all("rewind", task="a reset")
+
+    def copies_here(self) -> set[int]:
+        """The identities of those that live in this process."""
+        hosts = [link.host for link in self.links if isinstance(link, LocalLink)]
+        return {id([*layers(x.env)][-1]) for host in hosts for x in host.adapters.values()}
 
     def call(self, name: str, args: Any, kwargs: Any) -> list[Any]:
         found = {}

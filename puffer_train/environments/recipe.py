@@ -17,7 +17,7 @@ from gymnasium.envs.registration import load_env_creator
 from puffer_train.core.errors import UsageError, did_you_mean
 from puffer_train.core.notes import note
 from puffer_train.core.user_code import import_module, load_callable
-from puffer_train.environments import GYM, bundled_names
+from puffer_train.environments import GYM, bundled_names, is_ready
 from puffer_train.environments.isolation import Isolation
 from puffer_train.environments.wrappers import find_attribute, layers, owner_of, set_attribute
 from puffer_train.games.naming import is_game_class
@@ -90,7 +90,7 @@ class Recipe:
 
     def __init__(self, source: Any, parameters: Mapping[str, Any]) -> None:
         self.source, self.parameters = source, dict(parameters)
-        self.ready = not isinstance(source, str | type) and hasattr(source, "step")
+        self.ready = is_ready(source)
         if not (self.ready or isinstance(source, str) or callable(source)):
             raise UsageError(
                 f"an environment is a name, a callable or a ready environment, not {source!r:.80}."
@@ -233,7 +233,7 @@ def _contents(value: Any, depth: int = 8) -> Any:
 def _name_of(source: Any) -> str:
     if isinstance(source, str):
         return source
-    if not isinstance(source, type) and hasattr(source, "step"):
+    if is_ready(source):
         *_, core = layers(source)
         return getattr(getattr(core, "spec", None), "id", type(core).__name__)
     name = getattr(getattr(source, "func", source), "__name__", type(source).__name__)

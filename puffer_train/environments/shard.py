@@ -14,6 +14,7 @@ from puffer_train.core.spaces import SpaceError, Spaces
 from puffer_train.core.spaces.values import Notice
 from puffer_train.environments.adapters import Adapter
 from puffer_train.environments.buffers import TRUNCATED, TRUNCATED_UNSEEN, StepArrays
+from puffer_train.environments.episode_sums import EpisodeSums, SummedNames
 from puffer_train.environments.isolation import Isolation
 
 FAULT_METRIC = "env_faults"  # the share of episodes that a fault ended
@@ -29,6 +30,7 @@ class Rules:
     max_episode_steps: int | None
     survive_faults: bool
     episode_quota: int | None
+    summed_metrics: str | None
 
 
 class Outcome(NamedTuple):
@@ -72,14 +74,16 @@ class Shard:
         self.spans = [slice(i * self.width, (i + 1) * self.width) for i in range(len(adapters))]
         self.converter = rules.spaces.converter()
         self.logs: list[dict[str, float]] = []
+        summed = SummedNames(rules.summed_metrics)
         for adapter, span in zip(adapters, self.spans, strict=True):
             adapter.attach(rules.spaces, out[span], self.converter, self.logs)
+            adapter.sums = EpisodeSums(summed, self.width, self.converter) if summed else None
         if first == 0:
             adapters[0].review(rules.spaces, self.converter)
         self.steps = 0
         self.returns = np.zeros(len(out.rewards))
         self.lengths = np.zeros(len(out.rewards), np.int64)
-        self._finished = [0] * len(out.rewards)  # each agent's episodes
+        self.finished = [0] * len(out.rewards)  # each agent's episodes
         heads = np.array(rules.spaces.layout.heads, np.int64)
         self._head_starts = np.cumsum(heads) - heads
 
@@ -90,6 +94,8 @@ class Shard:
         for index in range(len(self.adapters)):
             with self._copy(index) as adapter:
                 adapter.metrics.clear()
+                if adapter.sums:
+                    adapter.sums.clear()
                 if reset:
                     adapter.reset(None)
                 adapter.publish()
@@ -212,15 +218,18 @@ class Shard:
         """Add those that have ended to the totals, and give their metrics."""
         found, quota = [], self.rules.episode_quota
         for row in self.out.endings.nonzero()[0].tolist():
-            metrics = self.adapters[row // self.width].metrics.pop(row % self.width, {})
+            adapter, agent = self.adapters[row // self.width], row % self.width
+            metrics = adapter.metrics.pop(agent, {})
+            if adapter.sums:
+                metrics = adapter.sums.finish(agent, metrics)
             if self.rules.survive_faults:
                 if FAULT_METRIC in metrics:
                     self.converter.tell_of_collision(FAULT_METRIC)
                 metrics[FAULT_METRIC] = float(row in faults)
             total, length = self.returns.item(row), self.lengths.item(row)
             self.returns[row] = self.lengths[row] = 0
-            self._finished[row] += bool(length or total)
-            if (length or total) and (quota is None or self._finished[row] <= quota):
+            self.finished[row] += bool(length or total)
+            if (length or total) and (quota is None or self.finished[row] <= quota):
                 self.out.totals[row] += 1.0, total, total * total, length, row in unfinished
                 if metrics:
                     found.append((self.first * self.width + row, metrics))

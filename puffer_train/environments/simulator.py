@@ -65,6 +65,11 @@ class Simulator(PythonEnvironment):
         # For each set of metrics that has come together: their columns, and which were not finite.
         self._metric_sets: dict[tuple[str, ...], tuple[Tensor, Tensor]] = {}
 
+    def rewind(self) -> None:
+        super().rewind()
+        self._first = self.adapter.first
+        self._finished.zero_()
+
     def begin_rollout(self) -> bool:
         restarted = self._collecting or self._first is not None
         self._faults, self._found = [], []
@@ -79,6 +84,7 @@ class Simulator(PythonEnvironment):
             self.valid = ~self._screen(faults, ~self._never)
             self._returns = torch.zeros_like(self._never, dtype=torch.float64)
             self._lengths = torch.zeros_like(self._returns)
+            self._sums: dict[str, Tensor] = {}
         return restarted
 
     def step(self, actions: Array, rewards: Array, observed: Observed | None) -> None:
@@ -153,6 +159,10 @@ class Simulator(PythonEnvironment):
         if self.limit is not None:
             unfinished = acted & ~done & (self._lengths >= self.limit)
         metrics = self.tensors.metrics(adapter.last_entries(self.converter, info))
+        if self.summed:
+            self._add_to_sums(info, acted, done)
+            metrics = {name: entry for name, entry in metrics.items() if name not in self.summed}
+            metrics |= {name: (sums, None) for name, sums in self._sums.items()}
         unseen, final_faults = self._find_final_observations(info, truncated, unfinished, faults)
         step_faults |= {f"in the final step, {fault}": who for fault, who in final_faults.items()}
         if adapter.mode == DISABLED and done.any():  # the one mode in which the host must wait
@@ -175,6 +185,13 @@ class Simulator(PythonEnvironment):
             metrics[FAULT_METRIC] = faulty.double(), None
         self._count_episodes(terminated | self.truncated, unfinished, metrics)
         return rewards
+
+    def _add_to_sums(self, info: Any, acted: Tensor, done: Tensor) -> None:
+        for rows, entries in self.adapter.step_entries(self.converter, info, acted, done):
+            for name, (values, who) in self.tensors.metrics(entries).items():
+                if name in self.summed:
+                    own = values.where(rows if who is None else rows & who, 0)
+                    self._sums[name] = own + self._sums.get(name, 0)
 
     def _observe(self, observation: Any, info: Mapping[Any, Any]) -> tuple[Observed, Faults]:
         features, pixels, faults = self.tensors.encode(observation)
@@ -254,8 +271,8 @@ class Simulator(PythonEnvironment):
         self.totals[:, : len(TOTALS)] += sums * counted[:, None]
         if metrics:
             self._count_metrics(metrics, counted[:, None])
-        self._returns.masked_fill_(ended, 0)
-        self._lengths.masked_fill_(ended, 0)
+        for running in (self._returns, self._lengths, *self._sums.values()):
+            running.masked_fill_(ended, 0)
 
     def _count_metrics(self, metrics: dict[str, tuple[Tensor, Any]], given: Tensor) -> None:
         """All at once, as a simulator may log dozens at every step."""

@@ -13,6 +13,7 @@ from puffer_train.collect.choice import make_collector, make_engine
 from puffer_train.core.environment import EnvOptions
 from puffer_train.engines.base import RngKey
 from puffer_train.environments import is_native, open_environment
+from puffer_train.policy.weights import Weights
 from puffer_train.runs.saved import TrainedPolicy, check_spaces
 
 _HORIZON = 32
@@ -26,7 +27,7 @@ class Player:
         self, agent: TrainedPolicy, source: Any, options: EnvOptions, engine: str, greedy: bool
     ) -> None:
         options = replace(options, trained_for=agent.spaces)
-        self._source, self._options = source, options
+        self._source, self.options = source, options
         self._horizon = 1 if options.render else _HORIZON
         with cuda.rehearsal() if is_native(source) else nullcontext():
             self.environment = environment = open_environment(source, options)
@@ -47,7 +48,7 @@ class Player:
     def play(self, steps: int) -> np.ndarray:
         """The sums of `totals`, once each agent has had its episodes, or after `steps` for each."""
         quota, native = self.environment.episode_quota or 1, self.environment.native
-        on_cpu = self._options.device.type == "cpu"
+        on_cpu = self.options.device.type == "cpu"
         per_look = _GPU_ROLLOUTS_PER_LOOK if native and not on_cpu else 1
         dropped = 0.0
         for _ in range(0, quota * steps, per_look * self._horizon):
@@ -62,6 +63,17 @@ class Player:
                 self.collector.collect()
             self.environment.raise_fault()
         return np.asarray(arrays.on_host(self.environment.totals).sum(0) + dropped)
+
+    def rewind(self, weights: Weights) -> None:
+        """Get ready to play the same episodes from their start, with these weights."""
+        if self.environment.native:
+            self.environment = open_environment(self._source, self.options)
+        else:
+            self.environment.rewind()
+        self.engine.weights.load(weights.saved())
+        self.engine.refresh()
+        arrays.fill(self._rng.step, 0)
+        self._connect()
 
     def close(self) -> None:
         self.environment.close()
@@ -93,7 +105,7 @@ class Player:
             self.collector.saved() | {"totals": old.totals},
             kept * old.agents_per_world,
         )
-        options = replace(self._options, agents=agents, episodes=quota * agents)
+        options = replace(self.options, agents=agents, episodes=quota * agents)
         self.environment = open_environment(self._source, options)
         old.close()
         self._connect()

@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from puffer_train.backend import memory
 from puffer_train.backend.devices import choose_device, selected
+from puffer_train.config import Config
 from puffer_train.config.config import anchored
+from puffer_train.core.device import Device
 from puffer_train.core.environment import Environment, EnvOptions
 from puffer_train.core.errors import RunError, UsageError
 from puffer_train.core.notes import note
@@ -64,36 +66,61 @@ def evaluate(
     _check_numbers(episodes=(episodes, 1), max_steps=(max_steps, 1), seed=(seed, 0))
     check_outputs(video, render)
     video = video and Path(video).expanduser().absolute()  # an environment may change the folder
-    watched = bool(video or render)
-    time_limit = config.vec.max_episode_steps or math.inf
-    agents = _agents_for(episodes, kind)
-    env_options = EnvOptions(
-        agents=agents,
+    on, keys = choose_device(device, native_game=kind == "native"), _inherited(agent, source)
+    keys |= parameters or {}
+    watched, steps = bool(video or render), _room_for(max_steps)
+    options = scoring_options(config, source, keys, episodes, max_steps, seed, on, watched)
+    with selected(on), memory.explained(on, UsageError):
+        if watched and kind == "native":  # the first world plays the same game alone, and sooner
+            with closing(Player(agent, source, replace(options, agents=1), engine, greedy)) as one:
+                watch(one.environment, one.collector, video, render, steps)
+            options = replace(options, render=False)
+        with closing(Player(agent, source, options, engine, greedy)) as player:
+            if options.render:
+                watch(player.environment, player.collector, video, render, steps)
+            fields = score(player, max_steps, config)
+    return Evaluation(**fields, engine=player.engine.name, device=str(on))
+
+
+def scoring_options(
+    config: Config,
+    source: Any,
+    parameters: Mapping[str, Any],
+    episodes: int,
+    max_steps: int,
+    seed: int,
+    device: Device,
+    watched: bool,
+) -> EnvOptions:
+    """`config` is that of the agent's training."""
+    return EnvOptions(
+        agents=_agents_for(episodes, "native" if is_native(source) else "python"),
         seed=(seed + _SEED_SHIFT) % 2**63,
-        device=choose_device(device, native_game=kind == "native"),
-        parameters=_inherited(agent, source) | dict(parameters or {}),
-        max_episode_steps=int(min(max_steps, time_limit)),
+        device=device,
+        parameters=parameters,
+        max_episode_steps=min(max_steps, config.vec.max_episode_steps or max_steps),
         episodes=episodes,
         num_workers=0 if watched else config.vec.num_workers,
-        render=watched and kind == "python",
+        render=watched,
         on_fault=config.vec.on_fault,
+        summed_metrics=config.vec.summed_metrics,
     )
-    steps = 2 * (max_steps + 1)  # for an episode, with room for rows that resets and waiting take
-    with selected(env_options.device), memory.explained(env_options.device, UsageError):
-        if watched and kind == "native":  # the first world plays the same game alone, and sooner
-            first_world = replace(env_options, agents=1, render=True)
-            with closing(Player(agent, source, first_world, engine, greedy)) as player:
-                watch(player.environment, player.collector, video, render, steps)
-        with closing(Player(agent, source, env_options, engine, greedy)) as player:
-            environment = player.environment
-            wanted = (environment.episode_quota or 1) * environment.num_agents
-            if env_options.render:
-                watch(environment, player.collector, video, render, steps)
-            totals = player.play(steps)
-            fields = _results(environment, totals.tolist(), count_unfinished=max_steps < time_limit)
+
+
+def score(player: Player, max_steps: int, config: Config) -> dict[str, Any]:
+    """Play all of its episodes, and give the fields of an `Evaluation` that they decide."""
+    environment, time_limit = player.environment, config.vec.max_episode_steps or math.inf
+    wanted = (environment.episode_quota or 1) * environment.num_agents
+    totals = player.play(_room_for(max_steps)).tolist()
+    fields = _results(environment, totals, count_unfinished=max_steps < time_limit)
     if missing := wanted - fields["episodes"]:
         note(f"{missing} episodes were not played, as some agents seldom or never take part.")
-    return Evaluation(**fields, engine=player.engine.name, device=str(env_options.device))
+    return fields
+
+
+def _room_for(max_steps: int) -> int:
+    """The steps to allow an episode, with the rows that resets and waiting take."""
+    return 2 * (max_steps + 1)
 
 
 def _check_numbers(**numbers: tuple[Any, int]) -> None:

@@ -58,7 +58,7 @@ class Diagnosis(Hook):
                 self._samples.append((*map(_on_host, sample), valid))
         if run.finished or run.iteration * run.iteration_seconds > _LOOK_AFTER_SECONDS:
             self._look()
-        if run.finished:
+        if run.finished and "eval_step" not in run.latest:
             self._check_lag(run)
 
     def _look(self) -> None:

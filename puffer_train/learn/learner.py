@@ -63,7 +63,7 @@ class Learner:
 
     def saved(self) -> dict[str, Array]:
         own = self.state.saved() | self.reward_scaler.state.saved()
-        return self.engine.optimizer.state.saved() | own
+        return self.engine.saved() | own
 
     def warm_up(self, rollout: Rollout) -> None:
         self.graph.capture(partial(self.iterate, rollout))

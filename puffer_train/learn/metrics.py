@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from puffer_train.backend.clock import Clock, Mark, PhaseTimer
-from puffer_train.core.errors import RunError
+from puffer_train.core.errors import RunError, UsageError
 from puffer_train.core.hooks import Hook, Report, RunState
 from puffer_train.core.results import Evaluation, Summary
 from puffer_train.core.schema import TOTALS
@@ -14,8 +15,10 @@ from puffer_train.learn.ring import MEANS
 Metrics = dict[str, float]
 
 _LOSSES = ("policy_loss", "value_loss", "entropy")
+_EVALUATIONS = ("eval_", "best_eval_", "reached_target")  # how their metrics' names begin
 _RESULTS = (*Summary.__annotations__, *Evaluation.__annotations__)
 _OURS = {*MEANS, *TOTALS, *_RESULTS, "step", "to_dict", "cut_off"}
+_OURS.remove("reached_target")  # an environment's own keeps the name, unless the run has a target
 
 
 def metric_key(name: str, all_names: Collection[str] = ()) -> str:
@@ -43,11 +46,41 @@ class MetricsReader(Hook):
         self._marks: dict[int, Mark] = {}
         self._unreported: list[Metrics] = []  # one for each iteration since the last report
         self._reports: list[Report] = []
+        self._promised: Report = {}  # what every report holds, if only as None
+        self._logged: Metrics = {}  # by the user, for the next report
+
+    def promise(self, name: str) -> None:
+        self._promised[name] = None
+
+    def log(self, run: RunState, name: str, value: Any) -> None:
+        """The user's own metric."""
+        own = self._learner.environment.metric_names
+        if not (isinstance(name, str) and name):
+            raise UsageError(f"A metric's name is text, not {name!r:.80}.")
+        if metric_key(name) != name or name.startswith(_EVALUATIONS) or name in own:
+            raise UsageError(f"{name!r} is a name that the run reports under. Choose another.")
+        try:
+            if isinstance(value, str | bytes):
+                raise TypeError
+            number = float(value.item() if hasattr(value, "item") else value)
+        except (TypeError, ValueError, RuntimeError, OverflowError):
+            raise UsageError(f"{name} must be one number, not {value!r:.80}.") from None
+        self._logged[name] = number
+        if math.isfinite(number):  # for the summary, should no report follow
+            run.latest = run.latest | {name: number}
+
+    def amend(self, run: RunState, metrics: Report, **phases: float) -> None:
+        """Add to the newest report, with the seconds that it took to find them."""
+        for phase, seconds in phases.items():
+            metrics = metrics | {f"{phase}_seconds": self._timer.add(phase, seconds)}
+        self._reports[-1] |= metrics
+        run.latest = run.latest | metrics
 
     def after_update(self, run: RunState) -> None:
         self._learner.ring.record_python_totals()
         self._unread += 1
-        if reports_at(run.iteration) or run.finished:
+        if reports_at(run.iteration) or run.finished or run.wants_report:
+            run.wants_report = False
             self._marks[run.iteration] = self._clock.mark()
             run.wants_sync |= run.pauses_at_reports
 
@@ -87,16 +120,20 @@ class MetricsReader(Hook):
         }
         own = self._learner.environment.metric_sums(sums)
         for name, (total, own_count) in own.items():
-            means[metric_key(name, own)] = _Mean.of(total, own_count)
+            key = metric_key(name, own)
+            is_taken = bool(self._promised) and key.startswith(_EVALUATIONS)
+            means[f"env_{key}" if is_taken else key] = _Mean.of(total, own_count)
         return means | {"episodes": round(count)}
 
     def _report(self, step: int, seconds: float) -> None:
         report = {"step": step, "seconds": seconds, "sps": step / seconds}
         report |= merge_metrics(self._unreported)
         report |= {f"{phase}_seconds": spent for phase, spent in self._timer.seconds.items()}
-        self._unreported = []
+        report |= self._logged
+        self._unreported, self._logged = [], {}
         # The plus makes a plain float of a mean that carries its count.
-        self._reports.append({k: +v if math.isfinite(v) else None for k, v in report.items()})
+        plain = {k: +v if math.isfinite(v) else None for k, v in report.items()}
+        self._reports.append(plain | self._promised)
 
 
 def _check_finite(metrics: Metrics, step: int) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from puffer_train.config import Config
 
 Code = Callable[..., Any] | str | None  # the user's callable, or its name as in a config
+Loss = Callable[[Any, Any, Any], Any]  # of a minibatch, the policy's outputs and PPO's loss
 
 
 def with_code(config: Config, env: Any, encoder: Code, factory: Code) -> Config:

@@ -54,11 +54,7 @@ class Policy(nn.Module):
         every = [
             weight for weight in (*self.network.parameters(), self.log_std) if weight is not None
         ]
-        weights = list(self.trained().values()) or every
-        flat = torch.cat([weight.detach().flatten() for weight in weights])
-        for weight, place in zip(weights, flat.split([x.numel() for x in weights]), strict=True):
-            weight.data = place.view(weight.shape)
-        return flat
+        return flatten(list(self.trained().values()) or every)
 
     def initial_state(self, agents: int) -> Tensor:
         return self.network.initial_state(agents).to(self.scaler.scale.device)
@@ -85,6 +81,14 @@ class Policy(nn.Module):
         resets = torch.zeros(state.shape[0], 1, dtype=torch.bool, device=state.device)
         head, _, state = self(observed[:, None], state, resets)
         return head[:, 0], state
+
+
+def flatten(weights: list[nn.Parameter]) -> Tensor:
+    """One buffer, of which the weights become views."""
+    flat = torch.cat([weight.detach().flatten() for weight in weights])
+    for weight, place in zip(weights, flat.split([x.numel() for x in weights]), strict=True):
+        weight.data = place.view(weight.shape)
+    return flat
 
 
 class PolicyTensors:

@@ -118,6 +118,18 @@ class Network(nn.Module):
         arithmetic: Arithmetic,
         state_out: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
+        x, states = self.embed(scaler, observed, state, resets, arithmetic)
+        return *self.decode(x, arithmetic), torch.cat(states, dim=1, out=state_out)
+
+    def embed(
+        self,
+        scaler: ObservationScaler,
+        observed: Observed,
+        state: Tensor,
+        resets: Tensor,
+        arithmetic: Arithmetic,
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The last layer's output, and each layer's last state."""
         if isinstance(self.encoder, LinearEncoder):
             x = arithmetic.linear(arithmetic.inputs(scaler, observed.features), self.encoder.weight)
         else:
@@ -127,5 +139,8 @@ class Network(nn.Module):
             out, own = layer(arithmetic.ops.rmsnorm(x, None, NORM_EPS), own, resets, arithmetic)
             x = x + out
             states.append(own)
+        return x, states
+
+    def decode(self, x: Tensor, arithmetic: Arithmetic) -> tuple[Tensor, Tensor]:
         head, value = arithmetic.linear(x, self.decoder.weight).tensor_split([-1], dim=-1)
-        return head, value.squeeze(-1), torch.cat(states, dim=1, out=state_out)
+        return head, value.squeeze(-1)

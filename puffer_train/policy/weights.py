@@ -72,7 +72,9 @@ class Weights:
 
     @property
     def log_std(self) -> Array | None:
-        """Of a plain policy, whose last parameters they are."""
+        """A plain policy's last parameters."""
+        if not self.is_plain:
+            return self.module.log_std
         return self.parameters[-self.layout.continuous :] if self.layout.continuous else None
 
     @property

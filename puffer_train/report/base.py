@@ -59,6 +59,12 @@ class Reporting(Hook):
             for report in reports:
                 reporter.report(report)
 
+    def add_video(self, path: Path) -> None:
+        """For the reporters that have such a method."""
+        for reporter in self._reporters:
+            if hasattr(reporter, "add_video"):
+                reporter.add_video(path)
+
     def finish(self, run: RunState) -> None:
         under_way, self._under_way = self._under_way, False
         for reporter in self._reporters if under_way else ():

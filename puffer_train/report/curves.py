@@ -10,6 +10,7 @@ import numpy as np
 import safetensors
 
 from puffer_train.config import ini, recorded
+from puffer_train.config.config import kind_of
 from puffer_train.config.sections import ADDED_KEYS
 from puffer_train.core.errors import UsageError, did_you_mean
 from puffer_train.core.notes import note
@@ -21,6 +22,8 @@ _NOT_A_DIFFERENCE = (
     "base.run_dir",
     "base.checkpoint_seconds",
     "base.keep_checkpoints",
+    "vec.summed_metrics",
+    "eval.video",
     "sweep.",
 )
 _UNNAMED = ("none", "environment")  # of an environment from Python: not saved yet, or a lambda
@@ -95,7 +98,7 @@ def _read_run(folder: Path) -> RunReports:
                 note(f"{folder / 'metrics.jsonl'}:{number} is not a report, and is skipped.")
     if not (folder / "config.ini").exists():
         return RunReports(folder, None, {"base.env_name": str(folder)}, rows)
-    written = {key: str(x).lower() for key, x in ADDED_KEYS.items()}
+    written = {key: kind_of(key).write(x) for key, x in ADDED_KEYS.items()}
     written |= {e.name: str(e.value) for e in ini.read_file(folder / "config.ini")}
     settings = {k: v for k, v in written.items() if not k.startswith(_NOT_A_DIFFERENCE)}
     # Such as the weights that it began with, or the step at which it was extended.

@@ -115,11 +115,12 @@ def draw(progress: Progress, gauges: Sequence[Gauge], width: int, height: int, h
     """The dashboard for a terminal of this size. It drops parts rather than overflow."""
     info, inner = progress.info, max(8, min(width, _MAX_WIDTH) - 4)
     name, percent = progress.headline, Text(f"{int(progress.fraction * 100):3}%", VALUE)
-    headline = _ends(
-        Text.assemble((name, TITLE), (f" {rounded(progress.latest.get(name))}", VALUE)),
-        Text(f"{count(info.parameters)} weights", LABEL),
-        inner,
-    )
+    scores = Text.assemble((name, TITLE), (f" {rounded(progress.latest.get(name))}", VALUE))
+    for label, key in (("   eval_return", "eval_return"), (" best", "best_eval_return")):
+        if key in progress.latest:
+            scores.append(label, TITLE if key == "eval_return" else LABEL)
+            scores.append(f" {rounded(progress.latest[key])}", VALUE)
+    headline = _ends(scores, Text(f"{count(info.parameters)} weights", LABEL), inner)
     curve_rows = min(10, height - _FIXED_LINES - _ROOM_BELOW)
     curve = (
         [Text(), headline, _curve(progress, inner, curve_rows)] if curve_rows > 1 else [headline]
@@ -176,9 +177,9 @@ def _pace(progress: Progress, width: int) -> Text:
     parts = [
         (count(progress.steps_per_second), " steps/s"),
         (count(progress.step), f" of {count(progress.info.total_steps)} steps"),
-        (duration(progress.seconds), " so far" if progress.fraction < 1 else " in all"),
+        (duration(progress.seconds), " so far" if progress.outcome == "stopped" else " in all"),
     ]
-    if progress.fraction < 1:
+    if progress.outcome == "stopped":
         parts.append((duration(progress.seconds_left), " left"))
     if sum(len(value + unit) + 4 for value, unit in parts) - 4 > width:
         del parts[2]

@@ -155,7 +155,7 @@ class WandbLogger:
         """Log an .mp4 or .gif file. Call it before the trainer is closed."""
         file, kind = str(Path(path).absolute()), Path(path).suffix[1:]
         self._background.submit(
-            lambda: self._run.log({"video": self._wandb.Video(file, format=kind)})
+            lambda: self._run.log({"video": self._wandb.Video(file, format=kind)}, commit=False)
         )
 
     def close(self) -> None:

@@ -24,6 +24,7 @@ LEARNING = (
 )
 _EPISODES = ("episode_length", "reward_per_step")
 _TRAINERS_OWN = {"step", "seconds", "sps", "iteration", "episodes", "episode_return", *LEARNING}
+_TRAINERS_OWN |= {"eval_return", "eval_step", "best_eval_return", "best_eval_step"}
 _MAX_POINTS = 2048
 _PERIOD = 30.0  # seconds, at most, between plain lines
 
@@ -47,11 +48,14 @@ class Progress:
             "episode_return": [],
             "reward_per_step": [],
         }
+        self.reached_target = False
         self._recent: deque[tuple[float, float]] = deque(maxlen=10)
 
     def add(self, metrics: Mapping[str, Any]) -> None:
         numbers = numbers_in(metrics)
         self.latest = self.latest | numbers
+        target, score = self.info.config.get("eval.target"), numbers.get("eval_return")
+        self.reached_target = None not in (target, score) and score >= target  # type: ignore[operator]
         self._recent.append((self.step, self.seconds))
         for key, curve in self.curves.items():
             if key in numbers:
@@ -73,6 +77,8 @@ class Progress:
 
     @property
     def outcome(self) -> str:
+        if self.reached_target:
+            return "reached its target"
         return "done" if self.fraction == 1 else "stopped"
 
     @property
@@ -128,10 +134,12 @@ class PlainLines:
         progress = self._progress
         progress.add(metrics)
         tenth, now = int(progress.fraction * 10), time.monotonic()
-        if tenth == self._tenth and now - self._printed_at < _PERIOD:
+        is_due = tenth != self._tenth or now - self._printed_at >= _PERIOD
+        if not (is_due or progress.reached_target):
             return
         self._tenth, self._printed_at = tenth, now
         shown = {progress.headline: progress.latest.get(progress.headline)}
+        shown |= {key: x for key, x in progress.latest.items() if key == "eval_return"}
         shown |= itertools.islice(progress.environment_metrics().items(), 2)
         shown["entropy"] = progress.latest.get("entropy")
         _say(

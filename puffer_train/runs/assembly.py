@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from puffer_train.backend import arrays, cuda, graphs, memory
 from puffer_train.backend.arrays import Array
@@ -18,7 +18,7 @@ from puffer_train.engines.base import Optimizer, RngKey
 from puffer_train.environments import is_native, open_environment
 from puffer_train.learn.learner import Learner
 from puffer_train.learn.schedule import Plan
-from puffer_train.policy import Code
+from puffer_train.policy import Code, Loss
 from puffer_train.policy.weights import Weights, new_weights
 from puffer_train.runs.ranks import Ranks
 from puffer_train.runs.saved import POLICY_SHAPE, RUN_SHAPE, SavedRun
@@ -27,11 +27,22 @@ if TYPE_CHECKING:
     from puffer_train.policy.module import Policy, PolicyTensors
 
 
+class OwnCode(NamedTuple):
+    encoder: Code
+    factory: Code
+    loss: Loss | None
+
+
 class Parts:
     """An environment and a policy, with all that collects from the one and trains the other."""
 
     def __init__(
-        self, config: Config, environment: Environment, weights: Weights, group: Group
+        self,
+        config: Config,
+        environment: Environment,
+        weights: Weights,
+        group: Group,
+        loss: Loss | None = None,
     ) -> None:
         self.environment, self.weights = environment, weights
         self._tensors: PolicyTensors | None = None
@@ -39,8 +50,10 @@ class Parts:
         train, agents = config.train, environment.num_agents
         optimizer = Optimizer(train.optimizer, weights)
         self.engine = make_engine(
-            config.base.engine, weights, precision=train.precision, optimizer=optimizer
+            config.base.engine, weights, precision=train.precision, optimizer=optimizer, loss=loss
         )
+        self.own_code = weights.own_code + ["loss"] * (loss is not None)
+        self.engine.agree(group)
         if weights.has_module:
             self._watch_module()
         plan = Plan.of(train, agents, group.size)
@@ -118,13 +131,18 @@ class Parts:
 def assemble(
     config: Config,
     source: Any,
-    encoder: Code,
-    factory: Code,
+    code: OwnCode,
     device: Device,
     ranks: Ranks,
     init: SavedRun | None,
     resumed: SavedRun | None,
 ) -> Parts:
+    encoder, factory, loss = code
+    if resumed and loss is None and "loss" in resumed.checkpoint.own_code:
+        raise UsageError(
+            f"{resumed.path} was trained with the user's own loss. Give it again, as "
+            "Trainer.resume(run, loss=...), or start from its weights with --init."
+        )
     if saved := resumed or init:
         saved.check_policy_code(config, encoder, factory)
     with contextlib.ExitStack() as on_failure:
@@ -139,7 +157,7 @@ def assemble(
             init.load_weights(weights)
         with own_defaults():
             with cuda.rehearsal():
-                parts = Parts(config, environment, weights, ranks.gradient_group(device))
+                parts = Parts(config, environment, weights, ranks.gradient_group(device), loss)
             parts.warm_up()
         on_failure.pop_all()
     return parts
@@ -153,6 +171,11 @@ def _open(
     step: int,
     saved: SavedRun | None,
 ) -> Environment:
+    if config.vec.summed_metrics and is_native(source):
+        raise UsageError(
+            "vec.summed_metrics reads a Python environment's infos. In a native game, add the "
+            "number up in the state, and give the sum in `report`."
+        )
     agents = ranks.agents_each(config.vec.total_agents)
     # Making far too many instances of a Python environment would take the machine down slowly.
     least = schema.Layout(features=1).sizes(agents=agents, horizon=config.train.horizon, state=0)
@@ -167,6 +190,7 @@ def _open(
         first_step=step,
         num_workers=config.vec.num_workers,
         on_fault=config.vec.on_fault,
+        summed_metrics=config.vec.summed_metrics,
         trained_for=saved.spaces if saved else None,
     )
     environment = open_environment(source, options)

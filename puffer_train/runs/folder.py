@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import math
 import os
 import re
 import time
@@ -29,6 +30,7 @@ CONFIG = "config.ini"
 METRICS = "metrics.jsonl"
 DROPPED_METRICS = "metrics.dropped.jsonl"
 CHECKPOINTS = "checkpoints"
+BEST = f"{CHECKPOINTS}/best.safetensors"
 _LOCK = ".lock"
 _CHECKPOINT_NAME = re.compile(r"step-(\d+)\.safetensors")
 
@@ -188,6 +190,24 @@ class RunFolder:
                     old.unlink(missing_ok=True)
         return path
 
+    def save_best(self, checkpoint: Checkpoint) -> None:
+        self._keep_hold()
+        with _writing(self.path, RunError):
+            (self.path / CHECKPOINTS).mkdir(exist_ok=True)
+        write_checkpoint(self.path / BEST, checkpoint)
+
+    def read_best(self) -> Checkpoint | None:
+        try:
+            return read_checkpoint(self.path / BEST) if (self.path / BEST).exists() else None
+        except DamagedCheckpointError as error:
+            note(f"{error} The next evaluation replaces it.")
+            return None
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """The reports so far, but for lines that are none."""
+        with self._metrics_file() as file:
+            return [json.loads(line) for line in file if _is_report_until(line, math.inf)]
+
     def _lock_at(self, path: Path) -> None:
         lock = filelock.FileLock(path / _LOCK, thread_local=False)
         if hasattr(self, "_lock"):
@@ -272,7 +292,7 @@ def _new_subfolder(parent: Path, stem: str) -> Path:
     return path
 
 
-def _is_report_until(line: bytes, step: int) -> bool:
+def _is_report_until(line: bytes, step: float) -> bool:
     try:
         return line.endswith(b"\n") and bool(json.loads(line)["step"] <= step)
     except (ValueError, KeyError, TypeError):

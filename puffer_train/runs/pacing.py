@@ -1,7 +1,6 @@
 """When the host waits for the device: seldom in a fast run, and promptly in a slow one."""
 
 import math
-import time
 
 from puffer_train.backend.clock import Clock
 from puffer_train.core.hooks import Hook, RunState
@@ -24,7 +23,7 @@ class Pacer(Hook):
 
     def before_rollout(self, run: RunState) -> None:
         if not self._played:
-            self._began = time.perf_counter()
+            self._began = self._clock.now()
 
     def after_update(self, run: RunState) -> None:
         self._played += 1
@@ -32,7 +31,7 @@ class Pacer(Hook):
         if alone and run.iteration_seconds == math.inf:
             self._clock.wait()  # the very first iteration shows how many more will fit
             self._planned = self._fitting(run)
-        overdue = alone and time.perf_counter() - self._began > SYNC_SECONDS
+        overdue = alone and self._clock.now() - self._began > SYNC_SECONDS
         run.wants_sync |= self._played >= self._planned or overdue
 
     def after_sync(self, run: RunState) -> None:
@@ -41,5 +40,5 @@ class Pacer(Hook):
         self._played = 0
 
     def _fitting(self, run: RunState) -> int:
-        run.iteration_seconds = (time.perf_counter() - self._began) / self._played
+        run.iteration_seconds = (self._clock.now() - self._began) / self._played
         return max(1, min(int(self._seconds / run.iteration_seconds), ring.RING_SIZE))

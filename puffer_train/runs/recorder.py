@@ -18,6 +18,8 @@ from puffer_train.runs.ranks import Ranks
 from puffer_train.runs.resume import Resumption
 from puffer_train.runs.saved import SavedRun
 
+BEST_METRICS = ("best_eval_return", "best_eval_step")  # of the folder's best checkpoint
+
 
 class Recorder(Hook):
     """Rank 0 alone writes. Until `open`, nothing is written."""
@@ -61,6 +63,7 @@ class Recorder(Hook):
             return self._folder.path
 
         self._path, self._saved_step = self._ranks.by_first(begin), self._run.step
+        self._take_up_best()
         for reason in plan.remarks:
             self.remark(reason)
         if init:
@@ -68,6 +71,8 @@ class Recorder(Hook):
         for key in self._parts.weights.own_code:
             if config[f"policy.{key}"] is None:
                 self.remark(f"its policy.{key} was given from Python")
+        if "loss" in self._parts.own_code:
+            self.remark("its loss was given from Python")
         for key in config.env:
             self._check_storable(f"env.{key}")
         if init or (plan.saved and not plan.in_place):
@@ -75,6 +80,19 @@ class Recorder(Hook):
             self.start(self._run)
         elif plan.saved:
             self.checkpoint = plan.saved.path
+
+    def _take_up_best(self) -> None:
+        """The file decides: it may be later than a killed run's newest, and a branch has none."""
+
+        def read() -> Report:
+            best = self._folder and self._folder.read_best()
+            return {k: x for k, x in best.metrics.items() if k in BEST_METRICS} if best else {}
+
+        others = {k: x for k, x in self._run.latest.items() if k not in BEST_METRICS}
+        self._run.latest = others | self._ranks.by_first(read)
+
+    def earlier_reports(self) -> list[Report]:
+        return self._folder.read_metrics() if self._folder else []
 
     def change(self, key: str, config: Config) -> None:
         self.config, self._changes[key], self._changed = config, config[key], True
@@ -143,24 +161,9 @@ class Recorder(Hook):
             self._folder.unlock()
 
     def save(self, *, kept: bool = False) -> Path:
-        parts, values = self._parts, self.config.to_flat() | {"base.run_dir": None}
         if self._folder:
             self._folder.reclaim()
-        checkpoint = Checkpoint(
-            tensors=self._ranks.gather(parts.saved()),
-            step=self._run.step,
-            seconds=self._clock.seconds,
-            config=storable(values),
-            spaces=json.loads(parts.environment.spaces.to_json()),
-            environment=parts.environment.name,
-            state_layout=parts.environment.state_layout,
-            changes=storable(self._changes),
-            own_code=parts.weights.own_code,
-            metrics=self._run.latest,
-            typed=typed_values(values),
-            remarks=self._remarks,
-            kept=kept,
-        )
+        checkpoint = self._checkpoint(kept)
 
         def write() -> Path:
             assert self._folder is not None
@@ -172,6 +175,33 @@ class Recorder(Hook):
         if not self._under_way:
             self._release()
         return self.checkpoint
+
+    def save_best(self) -> None:
+        def write() -> None:
+            assert self._folder is not None
+            self._folder.save_best(checkpoint)
+
+        if self._path:
+            checkpoint = self._checkpoint(kept=False)
+            self._ranks.by_first(write)
+
+    def _checkpoint(self, kept: bool) -> Checkpoint:
+        parts, values = self._parts, self.config.to_flat() | {"base.run_dir": None}
+        return Checkpoint(
+            tensors=self._ranks.gather(parts.saved()),
+            step=self._run.step,
+            seconds=self._clock.seconds,
+            config=storable(values),
+            spaces=json.loads(parts.environment.spaces.to_json()),
+            environment=parts.environment.name,
+            state_layout=parts.environment.state_layout,
+            changes=storable(self._changes),
+            own_code=parts.own_code,
+            metrics=self._run.latest,
+            typed=typed_values(values),
+            remarks=self._remarks,
+            kept=kept,
+        )
 
     @property
     def _unsaved(self) -> bool:

@@ -26,6 +26,8 @@ _BYSTANDERS = (
     "base.checkpoint_seconds",
     "base.keep_checkpoints",
     "vec.num_workers",
+    "vec.summed_metrics",
+    *("eval.every_steps", "eval.episodes", "eval.greedy", "eval.video"),
     "sweep.",
 )
 

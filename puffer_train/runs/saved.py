@@ -27,7 +27,7 @@ from puffer_train.runs.checkpoint import (
     read_checkpoint,
     untagged,
 )
-from puffer_train.runs.folder import CONFIG, newest_checkpoint
+from puffer_train.runs.folder import BEST, CONFIG, newest_checkpoint
 
 if TYPE_CHECKING:
     from puffer_train.policy.module import Policy
@@ -67,6 +67,13 @@ class SavedRun:
     spaces: Spaces
     config: Config  # as in force at the checkpoint; from a lone file, without the user's code
     folder_config: Config | None = None  # as its config.ini has it now
+
+    @classmethod
+    def of(cls, agent: TrainedPolicy) -> "SavedRun":
+        """As if its policy had been saved. The path serves only to name it in messages."""
+        weights = agent.weights
+        checkpoint = Checkpoint(weights.saved(), 0, 0.0, {}, {}, "", own_code=weights.own_code)
+        return cls(Path("the given agent"), checkpoint, agent.spaces, agent.config)
 
     @property
     def config_file(self) -> Path | None:
@@ -137,7 +144,8 @@ class SavedRun:
 
     def _check_size(self) -> None:
         """A policy far larger than the file's tensors must not be built just to find that out."""
-        own, spaces, shape = self.checkpoint.own_code, self.spaces, self.config.policy
+        own = _POLICY_CODE.keys() & self.checkpoint.own_code
+        spaces, shape = self.spaces, self.config.policy
         rows = (
             0
             if "factory" in own
@@ -195,11 +203,25 @@ def _as_flags(values: Mapping[str, object]) -> str:
     return " ".join(f"--{key} {str(value).lower()}" for key, value in values.items())
 
 
-def open_run(run: RunPath) -> SavedRun:
-    saved = find_saved(Path(run).expanduser())
+def open_run(run: RunPath, *, best: bool = False) -> SavedRun:
+    """A folder stands for its newest checkpoint, or for its `best`."""
+    path = Path(run).expanduser()
+    saved = _find_best(path.absolute()) if best else find_saved(path)
     if saved is None:
         raise UsageError(f"{run} has no checkpoint yet.")
     return saved
+
+
+def _find_best(folder: Path) -> SavedRun:
+    if (folder / BEST).is_file():
+        return _decode(folder / BEST, read_checkpoint(folder / BEST), folder / CONFIG)
+    if folder.is_file():
+        raise UsageError(f"{folder} is one checkpoint. For a run's best, name its folder.")
+    find_saved(folder)  # which says if it is no run
+    raise UsageError(
+        f"{folder} has no best checkpoint, as it has had no evaluation. Train with "
+        "--eval.every_steps N."
+    )
 
 
 def find_saved(path: Path) -> SavedRun | None:

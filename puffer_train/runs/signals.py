@@ -70,6 +70,17 @@ class Interruptions(Hook):
         received = self._ranks.largest(self._stop.received or 0)
         run.stopped_by = signal.Signals(received) if received else None
 
+    @contextlib.contextmanager
+    def abandonable(self) -> Iterator[None]:
+        """For long work between two iterations, which changes nothing of the run's."""
+        self._stop.may_abandon = self._ranks.size == 1
+        try:
+            if self._stop.may_abandon and self._stop.is_overdue:
+                raise Abandoned
+            yield
+        finally:
+            self._stop.may_abandon = False
+
     def undo(self, run: RunState) -> None:
         """Go back to the start of an iteration that was broken off, if that can be done."""
         self._stop.may_abandon = False
@@ -88,6 +99,10 @@ class StopRequest:
         self._received_at = 0.0
         self._reminded = False
         self._timer: threading.Timer | None = None
+
+    @property
+    def is_overdue(self) -> bool:
+        return self.received is not None and time.monotonic() - self._received_at > PATIENCE_SECONDS
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:

@@ -29,6 +29,7 @@ from puffer_train.sweep.study import Study
 from puffer_train.trainer import Trainer
 
 _ALWAYS_THERE = ("episode_return", "episode_length")
+_EVALUATED = ("eval_", "best_eval_")  # how the metrics of [eval] begin
 _EPISODES_TO_SHOW_A_METRIC = 1000  # a Python environment does not declare its metrics
 POLL_SECONDS = 0.2
 _HOPELESS = 10  # failures with no success
@@ -57,6 +58,10 @@ def perform(
 ) -> None:
     """Fill in `run`, as far as it gets before any exception."""
     config = with_values(question.config, {**run.values, "base.seed": run.seed})
+    metric = config.sweep.metric
+    by_evaluations = metric.startswith(_EVALUATED)
+    if by_evaluations and config.eval.every_steps is None:
+        config = config.replace({"eval.every_steps": config.train.total_timesteps})
     watch = _Watch(run, config, limits, logger, logs)
     with Trainer(config, reporters=[watch], run_folder=False) as trainer:
         watch.trainer = trainer
@@ -68,18 +73,20 @@ def perform(
         finally:
             run.steps, run.seconds = trainer.step, trainer.summary().seconds
             del watch.trainer
-        agent, device = trainer.agent(), trainer.summary().device
-    began = time.perf_counter()
-    scores = evaluate(
-        agent,
-        episodes=question.episodes,
-        greedy=question.greedy,
-        seed=run.seed,
-        device=device,
-        engine=config.base.engine,
-    ).to_dict()
-    run.scoring_seconds = time.perf_counter() - began
-    metric = config.sweep.metric
+        agent, summary = trainer.agent(), trainer.summary()
+    if by_evaluations:
+        scores, run.scoring_seconds = summary.to_dict(), summary.eval_seconds
+    else:
+        began = time.perf_counter()
+        scores = evaluate(
+            agent,
+            episodes=question.episodes,
+            greedy=question.greedy,
+            seed=run.seed,
+            device=summary.device,
+            engine=config.base.engine,
+        ).to_dict()
+        run.scoring_seconds = time.perf_counter() - began
     if metric not in _metrics_among(scores):
         raise UnknownMetricError(metric, scores)
     if not math.isfinite(scores[metric]):
@@ -97,6 +104,7 @@ class _Watch:
     ) -> None:
         self._run, self._limits, self._logger, self._logs = run, limits, logger, logs
         self._metric, self._native = config.sweep.metric, is_native(config.base.env_name)
+        self._by_evaluations = self._metric.startswith(_EVALUATED)
         self._total_steps = 0
         self._unexplained = 0  # episodes that have ended without the metric ever being reported
         self._sum = self._episodes = 0.0  # of the current quarter
@@ -105,7 +113,11 @@ class _Watch:
         self._run.engine, self._run.device = info.engine, info.device
         self._total_steps = info.total_steps
         declared = [metric_key(name, info.figure_names) for name in info.figure_names]
-        if self._native and self._metric not in _metrics_among(declared):
+        if (
+            self._native
+            and not self._by_evaluations
+            and self._metric not in _metrics_among(declared)
+        ):
             raise UnknownMetricError(self._metric, declared)
         if self._logger:
             with contextlib.suppress(OSError):  # the logger says so if it cannot write
@@ -115,7 +127,10 @@ class _Watch:
     def report(self, metrics: Mapping[str, Any]) -> None:
         if self._logger:
             self._logger.report(metrics)
-        if self._metric not in metrics:
+        if self._by_evaluations:
+            if metrics.get(self._metric) is not None:
+                self._sum, self._episodes = self._sum + metrics[self._metric], self._episodes + 1
+        elif self._metric not in metrics:
             self._unexplained += metrics["episodes"]
             if self._unexplained >= _EPISODES_TO_SHOW_A_METRIC:
                 raise UnknownMetricError(self._metric, metrics)
@@ -127,9 +142,8 @@ class _Watch:
             curve.append(self._sum / self._episodes if self._episodes else None)
             self._sum = self._episodes = 0.0
         # Reports come in batches. Training that is over by now is paid for, and so is scored.
-        if self.trainer.step < self._total_steps and (
-            reason := self._limits.broken_by(curve, metrics["seconds"])
-        ):
+        is_over = self.trainer.step >= self._total_steps or self.trainer.summary().reached_target
+        if not is_over and (reason := self._limits.broken_by(curve, metrics["seconds"])):
             raise _Pruned(reason)
 
     def finish(self, summary: Mapping[str, Any]) -> None:
@@ -240,6 +254,6 @@ def _first_of_its_kind() -> Callable[[str, str], bool]:
     def is_wanted(message: str, topic: str) -> bool:
         before = len(seen)
         seen.add(re.sub(r"\d[\d,.]*", "", message))
-        return len(seen) > before and topic != "lag"  # a trial's last policy is scored anyway
+        return len(seen) > before and topic not in ("lag", "verdict")  # a trial's score says it
 
     return is_wanted

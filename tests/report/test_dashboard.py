@@ -41,6 +41,12 @@ def picture(reports, width=80, height=24, name="breakout"):
     return console.file.getvalue()
 
 
+def test_the_last_evaluation_stays_beside_the_training_return():
+    evaluated = [report(1, eval_return=9, best_eval_return=9), report(2, eval_return=8)]
+    text = picture([*evaluated, report(3, eval_return=None)])
+    assert "episode_return 3   eval_return 8 best 9" in text
+
+
 def test_the_picture_holds_the_pace_the_metrics_and_the_machine():
     text = picture(map(report, range(1, 41)))
     for part in (

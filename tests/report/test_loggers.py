@@ -70,6 +70,18 @@ def test_wandb_gets_the_config_the_metrics_a_video_and_the_checkpoint(tmp_path):
     assert [entry.path for entry in artifacts[0].manifest.contents] == ["step-1280.safetensors"]
 
 
+def test_wandb_gets_each_evaluation_with_its_video(tmp_path):
+    wandb = pytest.importorskip("wandb")
+    run, evaluated = tmp_path / "run", ["--eval.every_steps=640", "--eval.video=true"]
+    assert main(["train", "cartpole", *FLAGS, *evaluated, f"--run-dir={run}", "--wandb"]) == 0
+    wandb.teardown()
+    (file,) = run.glob("wandb/offline-run-*/*.wandb")
+    history = [items(x.history.item) for x in wandb_records(file) if x.HasField("history")]
+    filmed = [row for row in history if any(key.startswith("video") for key in row)]
+    expected = [(row["step"], row["eval_return"]) for row in reports(run)[4::5]]
+    assert [(row["_step"], row["eval_return"]) for row in filmed] == expected
+
+
 def test_tensorboard_has_each_report_once_after_a_resume_from_an_older_checkpoint(tmp_path):
     pytest.importorskip("tensorboard")
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator

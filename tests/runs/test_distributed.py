@@ -62,6 +62,16 @@ def test_both_ranks_hold_the_same_bits_after_100_updates(root, engine):
     assert not differing(*(torch.load(root / f"weights-{engine}-{rank}.pt") for rank in range(2)))
 
 
+def test_both_ranks_stop_at_the_target_that_the_first_has_seen_reached(root):
+    assert seen(root, "evaluated") == [[2 * STEPS, 3]] * 2
+    assert open_run(root / "evaluated", best=True).checkpoint.step == 2 * STEPS
+
+
+def test_a_losss_parameters_start_from_the_first_ranks(root):
+    first, second = seen(root, "bias")
+    assert -1 < first == second < 0
+
+
 def test_a_resumed_pair_ends_with_the_bits_of_one_never_stopped(root):
     assert not differing(tensors(root / "whole"), tensors(root / "parts"))
     assert [row["step"] for row in reports(root / "parts")] == [STEPS * n for n in range(1, 7)]

@@ -52,6 +52,12 @@ def test_the_best_trial_is_rerun_on_fresh_seeds_and_written_as_a_config(tmp_path
     assert pt.Trainer(best, run_folder=False).run().episode_return == pytest.approx(2 * first)
 
 
+@pytest.mark.parametrize("flags", [[], ["--eval.every_steps=1", "--eval.target=0"]])
+def test_trials_can_be_scored_by_their_evaluations(tmp_path, capfd, flags):
+    trials = sweep(capfd, tmp_path, "--sweep.metric=eval_return", "--no-prune", *flags)["trials"]
+    assert [trial["score"] for trial in trials] == pytest.approx([2 * x for x in pays(trials)])
+
+
 def test_a_person_gets_the_front_the_leaders_the_next_command_and_a_plot(
     tmp_path, capfd, monkeypatch
 ):

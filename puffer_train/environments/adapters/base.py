@@ -13,6 +13,7 @@ from puffer_train.core.spaces import SpaceError, Spaces
 from puffer_train.core.spaces.description import MASK_KEY
 from puffer_train.core.spaces.values import Converter
 from puffer_train.environments.buffers import StepArrays
+from puffer_train.environments.episode_sums import EpisodeSums
 from puffer_train.environments.wrappers import find_attribute, has_attribute, layers, owner_of
 
 MASK_METHOD = "action_masks"
@@ -36,6 +37,7 @@ class Adapter(ABC):
     def __init__(self, env: Any) -> None:
         self.env = env
         self.metrics: dict[int, dict[str, float]] = {}  # by row, of episodes that have just ended
+        self.sums: EpisodeSums | None = None  # takes every step's info
         self.has_masks = False
         self.mask_method: Callable[[], Any] | None = None
         with suppress(AttributeError):  # a property may need a reset first

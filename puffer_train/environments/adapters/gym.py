@@ -61,6 +61,8 @@ class GymAdapter(Adapter):
             outcome = self.read_step(outcome)
         observation, reward, terminated, truncated, self._info = outcome
         self._rewards[0] = reward if isinstance(reward, float) else self.converter.reward(reward)
+        if self.sums:
+            self.sums.add(0, self._info)
         if terminated is not False or truncated is not False:
             terminated = self.converter.flag(terminated, "terminated")
             if self.converter.flag(truncated, "truncated") or terminated:
@@ -267,6 +269,21 @@ class VectorAdapter(Adapter):
             return entries
         return {name: entry for name, entry in entries.items() if not name.endswith("env_id")}
 
+    def step_entries(
+        self, converter: Converter, info: Mapping[Any, Any], acted: Any, ended: Any
+    ) -> list[tuple[Any, dict[str, tuple[Any, Any]]]]:
+        """Each agent's own of this step, as flags of agents with their entries.
+
+        Beside a `final_info`, the info of those who have ended is their next episode's.
+        """
+        usual = converter.entries({k: x for k, x in info.items() if k != "final_info"}, self.agents)
+        if "final_info" not in info:
+            return [(acted, usual)]
+        return [
+            (acted & ~ended, usual),
+            (ended, converter.entries(info["final_info"], self.agents)),
+        ]
+
     def publish(self) -> None:
         self._observe(*self.first, self.out.observed())
         self.out.acting[:] = True
@@ -285,6 +302,9 @@ class VectorAdapter(Adapter):
         np.copyto(out.rewards, rewards, where=out.acting)
         terminated, truncated = terminated & out.acting, truncated & out.acting
         ended = terminated | truncated
+        if self.sums:
+            for rows, entries in self.step_entries(converter, self._info, out.acting, ended):
+                self.sums.add_batch(rows, entries)
         out.acting[:] = ~ended if self.mode == NEXT_STEP else True
         if self.may_stay_done:
             self.streaks.add(ended, truncated)

@@ -4,6 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from puffer_train.core.errors import UsageError
+from puffer_train.core.spaces import Spaces
+from puffer_train.core.spaces.values import Converter
 from puffer_train.environments.adapters.base import Adapter, tell_of_missing_final_observation
 from puffer_train.environments.buffers import TERMINATED, TRUNCATED_UNSEEN
 
@@ -19,6 +22,14 @@ class PufferAdapter(Adapter):
 
     def own_spaces(self) -> tuple[Any, Any]:
         return self.env.single_observation_space, self.env.single_action_space
+
+    def review(self, spaces: Spaces, converter: Converter) -> None:
+        super().review(spaces, converter)
+        if self.sums:
+            raise UsageError(
+                "A PufferEnv's infos are logs, not each agent's step, so vec.summed_metrics cannot "
+                "add them up. Keep the sums in its own log."
+            )
 
     def reset(self, seed: int | None) -> None:
         # Its C environments insist on a number.

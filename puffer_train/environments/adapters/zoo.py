@@ -73,6 +73,9 @@ class ParallelAdapter(_ZooAdapter):
         for agent in self._living:
             row = row_of[agent]
             out.rewards[row] = converter.reward(rewards.get(agent, 0.0))
+            if self.sums:
+                self.sums.add(row, self._team_info(infos))
+                self.sums.add(row, infos.get(agent))
             terminated = converter.flag(terminations.get(agent, False), "terminated")
             truncated = converter.flag(truncations.get(agent, False), "truncated")
             if terminated or not (truncated or agent in present):
@@ -99,9 +102,12 @@ class ParallelAdapter(_ZooAdapter):
         super().truncate(rows)
 
     def _metrics_of(self, agent: Any, infos: Mapping[Any, Any]) -> dict[str, float]:
-        """What is keyed by no agent's name is the whole team's."""
-        team = {key: value for key, value in infos.items() if key not in self._row_of}
+        team = self._team_info(infos)
         return self.converter.metrics(team) | self.converter.metrics(infos.get(agent))
+
+    def _team_info(self, infos: Mapping[Any, Any]) -> dict[Any, Any]:
+        """What is keyed by no agent's name is the whole team's."""
+        return {key: value for key, value in infos.items() if key not in self._row_of}
 
     def _check_keys(self, rewards: Any, terminations: Any, truncations: Any) -> None:
         named = {"rewards": rewards, "terminations": terminations, "truncations": truncations}
@@ -157,7 +163,10 @@ class TurnAdapter(_ZooAdapter):
 
     def step(self, actions: Any) -> None:
         env = self.env
+        mover = env.agent_selection
         env.step(actions[self._mover])
+        if self.sums:
+            self.sums.add(self._mover, env.infos.get(mover))
         if not self._accumulates and any(
             map(self.converter.reward, getattr(env, "rewards", {}).values())
         ):
