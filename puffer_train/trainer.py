@@ -24,8 +24,8 @@ from puffer_train.evaluation import during_training
 from puffer_train.learn.automatic import AutoSettings
 from puffer_train.learn.diagnosis import Diagnosis
 from puffer_train.learn.metrics import MetricsReader
+from puffer_train.learn.postmortem import Postmortem
 from puffer_train.learn.schedule import checked_change
-from puffer_train.learn.verdict import Verdict
 from puffer_train.policy import Code, Loss, with_code
 from puffer_train.report import Reporter, RunInfo, default_reporters
 from puffer_train.report.base import Reporting
@@ -112,7 +112,9 @@ class Trainer:
                 self._run.reached_target = evaluator.has_reached_target(self._run)
             if run_folder:
                 self._recorder.open(home, plan, initial)
-            self._verdict.go_on_from(self._recorder.earlier_reports(), trained=initial is not None)
+            self._postmortem.go_on_from(
+                self._recorder.earlier_reports(), trained=initial is not None
+            )
             parts.lend_policy()
             on_failure.pop_all()
         self._startup_seconds: float | None = None
@@ -130,7 +132,7 @@ class Trainer:
         if self.config.eval.every_steps:
             others = (self._metrics, self._recorder, self._interruptions, reporting.add_video)
             self._evaluator = during_training.Evaluator(parts, ranks, clock, *others)
-        self._verdict = Verdict(parts.learner, parts.collector.rollout)
+        self._postmortem = Postmortem(parts.learner, parts.collector.rollout)
         self._hooks: list[Hook] = [
             self._interruptions,
             AutoSettings(parts.learner, parts.collector.rollout, self._recorder.settle),
@@ -140,7 +142,7 @@ class Trainer:
             Diagnosis(parts.learner, parts.collector.rollout),
             self._recorder,
             reporting,
-            self._verdict,
+            self._postmortem,
         ]
 
     def _loop(self, reports: list[Report]) -> None:

@@ -254,6 +254,6 @@ def _first_of_its_kind() -> Callable[[str, str], bool]:
     def is_wanted(message: str, topic: str) -> bool:
         before = len(seen)
         seen.add(re.sub(r"\d[\d,.]*", "", message))
-        return len(seen) > before and topic not in ("lag", "verdict")  # a trial's score says it
+        return len(seen) > before and topic not in ("lag", "postmortem")  # a trial's score says it
 
     return is_wanted

@@ -24,7 +24,7 @@ _SAMPLE_ROWS = 1 << 16
 _GAUSSIAN_ENTROPY = 0.5 * math.log(2 * math.pi * math.e)  # at a deviation of 1
 
 
-class Verdict(Hook):
+class Postmortem(Hook):
     """It comes last among the hooks, so that its notes follow the dashboard."""
 
     def __init__(self, learner: Learner, rollout: Rollout) -> None:
@@ -46,7 +46,7 @@ class Verdict(Hook):
             # Without its beginning, as on a branch, a run may have learned all before.
             self._began_trained |= self._reports[0]["step"] > run.steps_per_iteration
             for finding in self._findings():
-                note(f"The run shows no sign of learning. {finding}", "verdict")
+                note(f"The run shows no sign of learning. {finding}", "postmortem")
 
     def _findings(self) -> Iterator[str]:
         returns = _series(self._reports, "episode_return", "episodes")
