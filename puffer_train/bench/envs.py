@@ -82,10 +82,10 @@ def show(result: dict[str, Any]) -> None:
         print(title, *means, f"off by {row['error']:.1%} (standard error {noise:.1%})", sep="  ")
     for row in result.get("scores", []):
         means = (f"{key} {rounded(value)}" for key, value in row["means"].items())
-        print(f"{row['game']:10}{row['player']:19}", ", ".join(means))
+        print(f"{row['game']:24}{row['player']:19}", ", ".join(means))
     for game, speeds in result.get("sps", {}).items():
         cells = (f"{on} {spread_text([*s.values()], count)} steps/s" for on, s in speeds.items())
-        print(f"{game:17}" + "".join(f"{cell:40}" for cell in cells).rstrip())
+        print(f"{game:24}" + "".join(f"{cell:40}" for cell in cells).rstrip())
     if "gym:CartPole-v1" in (speeds := result.get("sps", {})):
         ours, theirs = (speeds[key]["cpu"]["median"] for key in ("cartpole", "gym:CartPole-v1"))
         print(f"On one core, cartpole is {ours / theirs:.0f} times as fast as Gymnasium's.")

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,8 @@ from puffer_train.core import paths
 from puffer_train.report.text import printable
 
 if TYPE_CHECKING:
-    from puffer_train.games.game import CompiledGame
+    from puffer_train.games.game import PlayableGame
+    from puffer_train.games.keys import GameKey
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,12 +22,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Any:
-    from puffer_train.environments import bundled_names
-    from puffer_train.games.naming import load_game
-
     if args.name:
-        return _describe(load_game(args.name, {}))
-    games = [_describe(load_game(name, {})) for name in bundled_names()]
+        return _describe_compiled(args.name)
+    games = [
+        _describe_compiled(name) if file.suffix == ".h" else _describe_uncompiled(name)
+        for name, file in paths.bundled_games().items()
+    ]
     configs = sorted(paths.CONFIGS.glob("gym/*.ini"))
     return games + [_describe_config(path) for path in configs]
 
@@ -44,11 +46,32 @@ def show(result: Any) -> None:
     print("\n`puffer train NAME` trains one, and `puffer envs GAME` lists a game's parameters.")
 
 
-def _describe(game: "CompiledGame") -> dict[str, Any]:
+def _describe_compiled(name: str) -> dict[str, Any]:
+    from puffer_train.games.naming import load_game
+
+    game = load_game(name, {})
+    return _describe(game, game.parameters, game.metric_names)
+
+
+def _describe_uncompiled(name: str) -> dict[str, Any]:
+    """A bundled game in Python, so that the list needs no compiler."""
+    from puffer_train.games import Report
+    from puffer_train.games.interpreter import InterpretedGame
+    from puffer_train.games.naming import define_game
+
+    definition, report = define_game(name, {}), Report()
+    world: Any = definition.new_world()
+    world.report(0, report)
+    return _describe(InterpretedGame(definition), definition.keys, report.metrics)
+
+
+def _describe(
+    game: "PlayableGame", parameters: Mapping[str, "GameKey"], metrics: Iterable[str]
+) -> dict[str, Any]:
     text = game.file.read_text(errors="replace").partition("\n")[0]
     summary = opening[1].strip() if (opening := re.match(r'(?://|""")(.*?)(?:"""|$)', text)) else ""
     config = f"ocean/{game.name}.ini"
-    bundled = game.library.bundled and (paths.CONFIGS / config).exists()
+    bundled = game.file.parent == paths.GAMES and (paths.CONFIGS / config).exists()
     return {
         "name": game.name,
         "native": True,
@@ -60,10 +83,10 @@ def _describe(game: "CompiledGame") -> dict[str, Any]:
         "masked": game.layout.masked,
         "agents": game.agents,
         "time_limit": game.spec.time_limit or None,
-        "figures": list(game.metric_names),
+        "figures": list(metrics),
         "parameters": {
             key: {"default": p.default, "allowed": p.allowed, "fixed": p.fixed, "help": p.help}
-            for key, p in game.parameters.items()
+            for key, p in parameters.items()
         },
     }
 

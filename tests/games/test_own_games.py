@@ -153,6 +153,15 @@ def test_envs_lists_the_games_and_their_parameters(capfd):
     assert "connect4" in shown and "--env.length 30" in shown and "from 1 to 10000" in shown
 
 
+def test_envs_needs_no_compiler_for_the_games_in_python(capfd, monkeypatch):
+    assert main(["envs", "minatar_asterix", "--json"]) == 0
+    compiled = json.loads(capfd.readouterr().out)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert main(["envs", "--json"]) == 0
+    assert compiled in json.loads(capfd.readouterr().out)
+    assert compiled["config"] == "ocean/minatar_asterix.ini"
+
+
 def test_the_tutorials_game_learns(new_game):
     tutorial = (Path(__file__).parents[2] / "docs" / "own-game.md").read_text()
     parameter, rule = re.findall(r"```cpp\n(.*?)```", tutorial, re.DOTALL)
