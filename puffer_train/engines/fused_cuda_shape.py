@@ -10,7 +10,7 @@ from puffer_train.core.schema import Layout
 from puffer_train.policy.weights import Weights
 
 WIDTHS = (32, 64, 128)
-MOST_LAYERS, MOST_FEATURES, MOST_OUTPUTS = 4, 511, 63
+MOST_LAYERS, MOST_FEATURES, MOST_OUTPUTS = 4, 639, 63
 MOST_AGENTS = 32  # of a world, for `collect`
 SIDE, TILE_BYTES = 16, 512
 BUNDLE, CHUNK_STEPS = 4, 8  # sequences and steps

@@ -36,7 +36,7 @@ from puffer_train.core.errors import RunError
 from puffer_train.core.schema import STATISTICS, Layout
 from puffer_train.core.spaces import Spaces
 from puffer_train.engines.fused_cuda import FusedCudaEngine
-from puffer_train.engines.fused_cuda_shape import unsupported
+from puffer_train.engines.fused_cuda_shape import MOST_FEATURES, WIDTHS, unsupported
 from puffer_train.ops import reference
 from puffer_train.ops.reference import logprob_and_entropy, row_uniforms
 from puffer_train.policy.arithmetic import PLAIN, Arithmetic
@@ -57,6 +57,7 @@ MORE_CASES = [
     Case("g2048", 128, 2, "mlp", agents=100),
     Case("g2048", 64, 3, agents=100),
     Case("breakout", 32, 3, agents=2100, horizon=9),  # several bundles to a block
+    Case("minatar_space_invaders", 64, 2, agents=20, horizon=16),  # 600 features
 ]
 
 
@@ -241,7 +242,7 @@ def assert_gradient_is_autograds(where, engine, rollout, minibatch, expected):
     assert_within_rounding(parts_of(engine.weights.module, first, minibatch), expected)
 
 
-@over(CASES, MORE_CASES)
+@over([*CASES, Case("minatar_space_invaders", 32, 1, "mlp", agents=17, horizon=8)], MORE_CASES)
 def test_the_gradient_is_that_of_autograd(where, case):
     policy = policy_of(case)
     engine = where.engine(policy)
@@ -419,7 +420,8 @@ def test_a_small_fault_planted_in_acting_is_found(where, monkeypatch, right, wro
 
 
 @over(
-    [("muon", 64, 118), ("adam", 32, 4)], [("muon", 128, 300), ("muon", 32, 4), ("adam", 128, 118)]
+    [("muon", 64, 118), ("adam", 32, 4)],
+    [("muon", 128, 300), ("muon", 128, MOST_FEATURES), ("muon", 32, 4), ("adam", 128, 118)],
 )
 def test_steps_move_the_weights_as_the_optimizer_defines(where, case):
     kind, hidden, features = case
@@ -462,7 +464,7 @@ def test_an_observation_that_is_not_finite_is_reported(where):
         (Case("", 96, 2), Layout(118, (3,)), "bfloat16", "hidden_size of 32, 64 or 128"),
         (Case("", 64, 5), Layout(118, (3,)), "bfloat16", "at most 4 layers"),
         (Case("", 64, 2), Layout(118, (3,)), "float32", "precision = bfloat16"),
-        (Case("", 64, 2), Layout(600, (3,)), "bfloat16", "at most 511 features"),
+        (Case("", 64, 2), Layout(640, (3,)), "bfloat16", "at most 639 features"),
         (Case("", 64, 2), Layout(118, (500,)), "bfloat16", "at most 63 logits"),
         (Case("", 128, 2), Layout(118, (3,)), "bfloat16", "167 KB of shared memory"),
     ],
@@ -471,3 +473,9 @@ def test_what_a_consumer_card_cannot_run_is_given_a_reason(case, layout, precisi
     weights = weights_of(case.policy(Spaces.from_layout(layout)))
     found = unsupported(weights, precision, Card(89, 128, 101_376))
     assert found is None if reason is None else reason in found
+
+
+@pytest.mark.parametrize("hidden", WIDTHS)
+def test_the_most_features_fit_an_h100_at_every_width(hidden):
+    policy = Case("", hidden, 4).policy(Spaces.from_layout(Layout(MOST_FEATURES, (3,))))
+    assert unsupported(weights_of(policy), "bfloat16", Card(90, 132, 232_448)) is None
