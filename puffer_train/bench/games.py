@@ -2,6 +2,7 @@
 
 import argparse
 import statistics
+from collections.abc import Sequence
 from typing import Any
 
 from puffer_train.bench.measuring import add_seed_arguments, bare_trainer, seeds_of
@@ -15,6 +16,10 @@ from puffer_train.report.text import count, duration, rounded
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("games", nargs="*", metavar="GAME", help="default: all bundled games")
+    add_scoring_arguments(parser)
+
+
+def add_scoring_arguments(parser: argparse.ArgumentParser) -> None:
     add_seed_arguments(parser, first=100)
     parser.add_argument("--episodes", type=flags.count, default=4096, help="to score a run (4,096)")
     parser.add_argument("--device", metavar="auto|cpu|cuda[:N]", help="short for --base.device")
@@ -22,8 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    games, entries = args.games or bundled_names(), flags.flag_entries(args)
-    configs = {game: load_config(game, entries) for game in games}
+    return scores_of(args.games or bundled_names(), args)
+
+
+def scores_of(games: Sequence[str], args: argparse.Namespace) -> dict[str, Any]:
+    """`args` are those of `add_scoring_arguments`."""
+    configs = {game: load_config(game, flags.flag_entries(args)) for game in games}
     seeds = seeds_of(args)
     return {
         game: {
@@ -36,6 +45,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def show(result: dict[str, Any]) -> None:
+    width = 2 + max(map(len, result))
     for game, entry in result.items():
         runs, target = entry["runs"], entry["target"]
         scores = " ".join(rounded(run["score"]) for run in runs)
@@ -43,8 +53,8 @@ def show(result: dict[str, Any]) -> None:
         verdict = "" if target is None else f" ({reached} of {len(runs)} reach {rounded(target)})"
         seconds, sps = (statistics.median(run[key] for run in runs) for key in ("seconds", "sps"))
         print(
-            f"{game:10}{entry['metric']} {scores}{verdict}; {count(runs[0]['steps'])} steps in "
-            f"{duration(seconds)}, {count(sps)}/s, {runs[0]['engine']} on {runs[0]['device']}"
+            f"{game:{width}}{entry['metric']} {scores}{verdict}; {count(runs[0]['steps'])} steps "
+            f"in {duration(seconds)}, {count(sps)}/s, {runs[0]['engine']} on {runs[0]['device']}"
         )
 
 

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from puffer_train.bench.measuring import add_seed_arguments, seeds_of, show_over_seeds
 from puffer_train.core.errors import RunError
 
-_PUFFER = ("-m", "puffer_train")
+PUFFER = ("-m", "puffer_train")
 # The least that any Python program pays to use a GPU. It opens the GPU that its argument names.
 _CONTEXT = """
 import ctypes, sys, numpy
@@ -36,7 +36,7 @@ print(time.perf_counter() - began)
 show = show_over_seeds
 
 
-class _Timed(NamedTuple):
+class Timed(NamedTuple):
     seconds: float
     peak_megabytes: float
     result: Any  # what it printed, as JSON
@@ -61,20 +61,20 @@ def measure(device: str, seed: int) -> dict[str, Any]:
 
 
 def _measure(device: str, seed: int, folder: Path) -> dict[str, Any]:
-    def train(name: str, *, terminal: bool = False) -> _Timed:
+    def train(name: str, *, terminal: bool = False) -> Timed:
         flags = (f"--device={device}", f"--seed={seed}", f"--run-dir={folder / name}", "--json")
-        command = (*_PUFFER, "train", "--config=ocean/breakout.ini", *flags)
-        return _python(command, folder, terminal=terminal)
+        command = (*PUFFER, "train", "--config=ocean/breakout.ini", *flags)
+        return time_python(command, folder, terminal=terminal)
 
     first = train("first")
     device = first.result["device"]
     found: dict[str, Any] = {"device": device, "Python keeps bytecode": not sys.dont_write_bytecode}
     if device == "cpu":  # whose kernels are in the extension, so the first run is as any other
-        whole, baseline = first, _python(("-c", _IMPORT_TORCH), folder).result
+        whole, baseline = first, time_python(("-c", _IMPORT_TORCH), folder).result
         found["`import torch` alone, s"] = baseline
         found["startup_seconds over that"] = whole.result["startup_seconds"] / baseline
     else:
-        baseline = _python(("-c", _CONTEXT, device.removeprefix("cuda:")), folder).seconds
+        baseline = time_python(("-c", _CONTEXT, device.removeprefix("cuda:")), folder).seconds
         whole = train("warm")
         found |= {
             "Python with NumPy and a CUDA context, s": baseline,
@@ -82,17 +82,17 @@ def _measure(device: str, seed: int, folder: Path) -> dict[str, Any]:
             "the whole command with an empty cache, s": first.seconds,
             "the whole command with the dashboard, s": train("shown", terminal=True).seconds,
         }
-    scoring = (*_PUFFER, "eval", str(folder / "first"), "--episodes=4096", f"--device={device}")
+    scoring = (*PUFFER, "eval", str(folder / "first"), "--episodes=4096", f"--device={device}")
     return found | {
         "the whole command, s": whole.seconds,
         "startup_seconds": whole.result["startup_seconds"],
         "training, s": whole.result["seconds"],
         "peak host memory, MB": whole.peak_megabytes,
-        "score": _python((*scoring, "--json"), folder).result["score"],
+        "score": time_python((*scoring, "--json"), folder).result["score"],
     }
 
 
-def _python(arguments: tuple[str, ...], folder: Path, *, terminal: bool = False) -> _Timed:
+def time_python(arguments: tuple[str, ...], folder: Path, *, terminal: bool = False) -> Timed:
     # The driver keeps NVRTC's results too, which would make a cold start look warm.
     caches = {"PUFFER_CACHE": str(folder / "ours"), "CUDA_CACHE_PATH": str(folder / "driver")}
     ours, theirs = pty.openpty() if terminal else os.pipe()
@@ -115,7 +115,7 @@ def _python(arguments: tuple[str, ...], folder: Path, *, terminal: bool = False)
     if status:
         raise RunError(f"`python {' '.join(arguments)}` failed:\n{said.decode(errors='replace')}")
     unit = 1 if sys.platform == "darwin" else 1024
-    return _Timed(seconds, usage.ru_maxrss * unit / 1e6, json.loads(printed or "null"))
+    return Timed(seconds, usage.ru_maxrss * unit / 1e6, json.loads(printed or "null"))
 
 
 def _drain(descriptor: int, said: bytearray) -> None:

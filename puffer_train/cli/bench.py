@@ -16,6 +16,7 @@ BENCHMARKS = {
     "group": "What the several-device path costs, in a process group of one.",
     "gym": "Scores on Python environments, with the defaults and the bundled configs.",
     "ops": "Each fused operator's time, beside its reference and a plain copy.",
+    "python": "Games in Python: speed beside headers, the wait after an edit, and MinAtar.",
     "sb3": "The time to a return on Gymnasium's tasks, beside Stable-Baselines3.",
     "startup": "The whole of `puffer train` on Breakout, from Enter to its exit.",
     "train": "Breakout on each engine, beside the machine's own limits.",
