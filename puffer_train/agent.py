@@ -1,22 +1,19 @@
 """A trained policy on its own: raw observations in, the environment's own actions out."""
 
-import copy
 import threading
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from puffer_train.backend import arrays, cpu
-from puffer_train.backend.buffers import Decision, HiddenState, Observed
-from puffer_train.backend.devices import own_defaults
+from puffer_train.backend import arrays
 from puffer_train.config import Config
 from puffer_train.core import lazy_torch
-from puffer_train.core.device import CPU
 from puffer_train.core.errors import UsageError
 from puffer_train.core.spaces import ObservedArrays, SpaceError, Spaces
-from puffer_train.engines import fused_cpu
-from puffer_train.engines.base import Engine, RngKey
+from puffer_train.core.spaces.values import as_numbers
+from puffer_train.engines.base import RngKey
+from puffer_train.engines.standalone import Rows, Standalone
 from puffer_train.policy import Code
 from puffer_train.policy.weights import Weights
 from puffer_train.runs.saved import RunPath, TrainedPolicy, open_run
@@ -34,27 +31,15 @@ class StateArray(np.ndarray):
         return getattr(arrays.tensor(np.asarray(self)), name)
 
 
-class _OneAgent:
-    """An engine, with the rows in which it finds and leaves one agent's step."""
+@dataclass(frozen=True, eq=False)
+class Outputs:
+    """What the policy makes of one observation. A part that the actions lack is None."""
 
-    def __init__(self, weights: Weights, rng: RngKey, masked: bool) -> None:
-        self.weights, self.by_module = weights, weights.has_module
-        layout = replace(weights.layout, masked=masked)
-        engine: Engine
-        if self.by_module or cpu.unavailable() or fused_cpu.unsupported(weights):
-            from puffer_train.engines.torch_engine import TorchEngine
-
-            engine, self.by_module = TorchEngine("reference", weights, None), True
-            weights.module.eval()
-        else:
-            same_numbers = copy.copy(weights)
-            same_numbers.layout = layout
-            engine = fused_cpu.FusedCpuEngine(same_numbers, None)
-        self.engine, self.initial = engine.name, weights.initial_state(1)
-        self.observed = Observed.allocate(layout, (1,), CPU)
-        self.hidden = HiddenState(self.initial.copy(), np.zeros(1, bool))
-        self.decision = Decision.of_sizes(layout.sizes(), CPU, (1,))
-        self.act = engine.prepared_act(self.observed, self.hidden, rng, self.decision)
+    logits: np.ndarray | None  # every discrete action's, end to end, whatever the mask says
+    probabilities: np.ndarray | None  # laid out alike, and 0 where illegal
+    mean: np.ndarray | None  # of each continuous action, in its own units, before it is bounded
+    std: np.ndarray | None
+    value: float  # on the scale of the rewards as the learner saw them
 
 
 _ACTING = threading.RLock()  # an agent's rows serve one call at a time
@@ -71,15 +56,16 @@ class Agent(TrainedPolicy):
         if weights.has_module:
             weights.module.eval()
         self._rng = RngKey(seed, np.zeros(1, np.int64))
-        self._prepared: dict[bool, _OneAgent] = {}  # by whether it takes a mask
+        self._standalone: Standalone | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_prepared": {}}
+        return vars(self) | {"_standalone": None}
 
     @property
     def engine(self) -> str:
-        """`fused`, or `reference` if that cannot run the policy, or once `policy` has been used."""
-        return self._one(self.weights.layout.masked).engine
+        """`fused`, or `reference` if that cannot run the policy as it now is."""
+        with _ACTING:
+            return self._current().engine.name
 
     @property
     def observation_space(self) -> Any:
@@ -93,46 +79,134 @@ class Agent(TrainedPolicy):
         self, observation: Any, state: Any = None, *, greedy: bool = False, mask: Any = None
     ) -> tuple[Any, Any]:
         """One agent's action and its next state. `state` is None when an episode begins."""
-        rows = self._encode(observation, mask)
-        with _ACTING, own_defaults():
-            one, self._rng.greedy = self._one(rows.masks.size > 0), bool(greedy)
-            one.observed.features[0], one.observed.pixels[0], one.observed.masks[0] = rows
-            one.hidden.state[:] = one.initial if state is None else _checked(state, one.initial)
-            one.act()
-            action, state = one.decision.actions[0].copy(), one.hidden.state.copy()
-        state = arrays.tensor(state) if lazy_torch.loaded() else state.view(StateArray)
-        return self.spaces.decode(action), state
+        with _ACTING:
+            rows, self._rng.greedy = self._current().one, bool(greedy)
+            self._observe(observation, mask, rows.first)
+            _set_state(rows, state)
+            rows.act()
+            return self.spaces.decode(rows.decision.actions[0]), _next_state(rows)
 
-    def _one(self, masked: bool) -> _OneAgent:
-        one, weights = self._prepared.get(masked), self.weights
-        if one is None or one.weights is not weights or one.by_module != weights.has_module:
-            one = self._prepared[masked] = _OneAgent(weights, self._rng, masked)
-        return one
+    def act_batch(
+        self,
+        observations: Any,
+        states: Any = None,
+        *,
+        reset: Any = None,
+        greedy: bool = False,
+        mask: Any = None,
+    ) -> tuple[Any, Any]:
+        """`act` under a leading axis. `reset` is true for each agent whose episode begins now."""
+        with _ACTING:
+            try:
+                agents = self.spaces.count_agents(observations)
+                begins = None if reset is None else _reset_flags(reset, agents)
+            except SpaceError as error:
+                raise UsageError(f"The agent cannot act: {error}") from error
+            rows, self._rng.greedy = self._current().rows(agents), bool(greedy)
+            self._observe(observations, mask, rows.every)
+            _set_state(rows, states)
+            if begins is not None:
+                np.copyto(rows.hidden.state, rows.initial, where=begins[:, None])
+            rows.act()
+            return self.spaces.decode_batch(rows.decision.actions), _next_state(rows)
 
-    def _encode(self, observation: Any, mask: Any) -> ObservedArrays:
+    def outputs(
+        self, observation: Any, state: Any = None, *, mask: Any = None
+    ) -> tuple[Outputs, Any]:
+        """What `act` would draw from, and the next state. It uses up no draw."""
+        with _ACTING:
+            standalone = self._current()
+            rows = standalone.one
+            self._observe(observation, mask, rows.first)
+            _set_state(rows, state)
+            row, legal, state = rows.outputs()[0], rows.first.masks.copy(), _next_state(rows)
+        layout = self.spaces.layout
+        logits = probabilities = mean = std = None
+        if layout.heads:
+            logits = row[: layout.logits]
+            probabilities = _softmaxes(logits, legal, self.spaces)
+        if layout.continuous:
+            center, radius = self.spaces.center_and_radius
+            mean = (center + radius * row[layout.logits : -1]).astype(np.float32)
+            std = (radius * np.exp(standalone.log_std)).astype(np.float32)
+        return Outputs(logits, probabilities, mean, std, float(row[-1])), state
+
+    def _current(self) -> Standalone:
+        standalone = self._standalone
+        if standalone is None or not standalone.snapshot.is_current(self.weights):
+            standalone = self._standalone = Standalone(self.weights, self._rng)
+        return standalone
+
+    def _observe(self, observation: Any, mask: Any, rows: ObservedArrays) -> None:
         try:
-            rows = self.spaces.encode(observation, mask)
+            self.spaces.encode_into(observation, mask, rows)
         except SpaceError as error:
             raise UsageError(f"The agent cannot act: {error}") from error
-        if not np.isfinite(rows.features).all():
-            raise UsageError("The agent cannot act: the observation is not finite.")
-        ends = np.cumsum(self.spaces.layout.heads)[:-1]
-        if rows.masks.size and not all(part.any() for part in np.split(rows.masks, ends)):
-            raise UsageError("The agent cannot act: the mask leaves no legal action.")
-        return rows
+        # Searching the bytes is several times quicker than `all` on so few.
+        if False in (finite := np.isfinite(rows.features)).tobytes():
+            raise UsageError(
+                f"The agent cannot act: the observation{_whose(finite)} is not finite."
+            )
+        if False in rows.masks.tobytes():
+            has_choice = np.logical_or.reduceat(rows.masks, self.spaces.head_starts, axis=-1)
+            if False in has_choice.tobytes():
+                raise UsageError(
+                    f"The agent cannot act: the mask{_whose(has_choice)} leaves no legal action."
+                )
 
 
-def _checked(state: Any, initial: np.ndarray) -> np.ndarray:
+def _whose(sound: np.ndarray) -> str:
+    return f" in row {sound.all(1).argmin()}" if sound.ndim > 1 else ""
+
+
+def _set_state(rows: Rows, state: Any) -> None:
+    own = rows.hidden.state
+    if state is None:
+        own[...] = rows.initial
+        return
     advice = "Pass the second value that `act` returned, or None when an episode begins."
-    torch = lazy_torch.loaded()
     try:
-        given = arrays.on_host(state.float()) if torch and torch.is_tensor(state) else state
-        given = np.asarray(given).astype(initial.dtype, casting="same_kind", copy=False)
+        if not isinstance(state, np.ndarray):
+            torch = lazy_torch.loaded()
+            if torch and isinstance(state, torch.Tensor):
+                state = (state if state.dtype is torch.float32 else state.float()).numpy(force=True)
+            else:
+                state = np.asarray(state)
+        given = state if state.dtype is own.dtype else state.astype(own.dtype, casting="same_kind")
     except (TypeError, ValueError, RuntimeError):
         raise UsageError(f"The state is no array of numbers. {advice}") from None
-    if given.size != initial.size:
-        raise UsageError(f"The state has {given.size} numbers, not {initial.size}. {advice}")
-    return given.reshape(initial.shape)
+    if given.shape != own.shape:
+        if len(own) > 1 and (given.size != own.size or len(given) != len(own)):
+            raise UsageError(
+                f"The states have shape {given.shape}, not {own.shape}. Pass the second value that "
+                "`act_batch` returned, with a row for each observation, or None at the start."
+            )
+        if given.size != own.size:
+            raise UsageError(f"The state has {given.size} numbers, not {own.size}. {advice}")
+        given = given.reshape(own.shape)
+    own[...] = given
+
+
+def _next_state(rows: Rows) -> Any:
+    state, torch = rows.hidden.state.copy(), lazy_torch.loaded()
+    return torch.from_numpy(state) if torch else state.view(StateArray)
+
+
+def _reset_flags(reset: Any, agents: int) -> np.ndarray:
+    values = as_numbers(reset, "reset")
+    flags = values.astype(bool, copy=False)
+    if values.shape not in ((), (agents,), (agents, 1)):
+        raise SpaceError(f"reset has shape {values.shape}, but must be ({agents},): a flag a row")
+    if flags is not values and (wrong := flags != values).any():
+        raise SpaceError(f"reset holds {values[wrong][0]}, but must be true or false for each row")
+    return flags.reshape(-1)
+
+
+def _softmaxes(logits: np.ndarray, legal: np.ndarray, spaces: Spaces) -> np.ndarray:
+    starts, sizes = spaces.head_starts, spaces.layout.heads
+    logits = np.where(legal, logits, -np.inf)
+    weights = np.exp(logits - np.maximum.reduceat(logits, starts).repeat(sizes))
+    return weights / np.add.reduceat(weights, starts).repeat(sizes)
 
 
 def load_agent(

@@ -101,6 +101,18 @@ class FusedCpuEngine(Engine):
         check_on_cpu(Decision(None, None, out), self._sizes, agents, strided=True)
         self._kernel("value")(self._handle, agents, situation, rows(out))
 
+    def prepared_outputs(self, observed: Observed, hidden: HiddenState) -> Callable[[], np.ndarray]:
+        """The call gives each agent's logits, means and value, and advances `hidden.state`."""
+        agents, situation = len(hidden.resets), self._situation(observed, hidden)
+        out = np.empty((agents, self.weights.layout.head_size + 1), np.float32)
+        place = rows(out)
+
+        def outputs() -> np.ndarray:
+            self._kernel("outputs")(self._handle, agents, situation, place)
+            return out.copy()
+
+        return outputs
+
     def fuses(self, game: NativeEnvironment) -> bool:
         return True
 

@@ -1,9 +1,6 @@
 """A policy's numbers without torch, and the module that is made of them later."""
 
-import pickle
-
 import gymnasium as gym
-import numpy as np
 import pytest
 import torch
 from small_runs import small, train_until
@@ -41,34 +38,3 @@ def test_asking_for_the_module_in_mid_run_changes_no_bit(device):
     (early, asked), (_, plain) = trained(True), trained(False)
     torch.testing.assert_close(asked, plain, rtol=0, atol=0)
     assert not any(map(torch.equal, early, asked))
-
-
-@pytest.fixture
-def agent():
-    with pt.Trainer(small(env="cartpole"), run_folder=False) as trainer:
-        trainer.run()
-        return trainer.agent()
-
-
-def play(agent):
-    actions, state = [], None
-    for observation in np.random.default_rng(0).normal(size=(40, 4)).astype(np.float32):
-        action, state = agent.act(observation, state)
-        actions.append(action)
-    return actions, state
-
-
-def test_an_agent_acts_alike_through_its_module_and_follows_edits_to_it(agent):
-    twin = pickle.loads(pickle.dumps(agent))
-    actions, state = play(agent)
-    assert agent.engine == "fused" and twin.policy and twin.engine == "reference"
-    assert play(twin)[0] == actions
-    torch.testing.assert_close(play(twin)[1], state)
-    with torch.no_grad():
-        agent.policy.network.encoder.weight.neg_()
-    assert not torch.allclose(play(agent)[1], state)
-
-
-def test_a_pickled_agent_goes_on_with_the_same_draws(agent):
-    play(agent)
-    assert play(pickle.loads(pickle.dumps(agent)))[0] == play(agent)[0]

@@ -1,6 +1,7 @@
 """An environment's spaces, and the way between its own values and the trainer's flat rows."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -17,6 +18,7 @@ from puffer_train.core.spaces.values import (
     Notice,
     ObservedArrays,
     SpaceError,
+    as_numbers,
     is_regrouped,
 )
 
@@ -151,6 +153,18 @@ class Spaces:
                 scaled[part.columns] = True
         return scaled
 
+    @cached_property
+    def head_starts(self) -> np.ndarray:
+        """Where each discrete action's logits begin."""
+        heads = np.array(self.layout.heads, np.int64)
+        return heads.cumsum() - heads
+
+    @cached_property
+    def center_and_radius(self) -> np.ndarray:
+        """(2, continuous): what takes the means to the actions' own units."""
+        parts = [part for part in self.action_parts if part.leaf.use == "continuous"]
+        return np.concatenate([np.zeros((2, 0)), *(part.center_and_radius for part in parts)], 1)
+
     @property
     def needs_encoder(self) -> bool:
         """Whether images or embeddings call for more than one matrix on the features."""
@@ -185,28 +199,89 @@ class Spaces:
 
     def encode(self, observation: Any, mask: Any = None) -> ObservedArrays:
         """One agent's rows. `masks` is empty unless the spaces have masks or one is given."""
-        layout, converter = self.layout, self._own_converter
+        layout = self.layout
         rows = ObservedArrays(
             np.zeros(layout.features, np.float32),
             np.zeros(layout.pixels, np.uint8),
             np.ones(layout.logits if layout.masked or mask is not None else 0, bool),
         )
+        self.encode_into(observation, mask, rows)
+        return rows
+
+    def encode_into(self, observation: Any, mask: Any, rows: ObservedArrays) -> None:
+        """For one agent, or for as many as `count_agents` finds."""
+        converter = self._own_converter
         converter.begin_step()
         try:
-            with np.errstate(over="raise"):
-                converter.write(observation, mask, rows)
+            if self._is_ready(observation, rows.features):
+                _copy(observation, rows.features)
+                converter.write_masks(observation, mask, rows.masks)
+            else:
+                with np.errstate(over="raise"):
+                    self._write(observation, mask, rows)
         except FloatingPointError:
             raise SpaceError("the observation has a number too large for float32") from None
-        if layout.masked and converter.find_mask(observation, mask) is None:
+        if self.layout.masked and mask is None and not self._holds_masks(observation, rows):
             problem = "no mask is given, though the policy trained with them, so all is legal."
             converter.tell("masks", problem, "Pass mask=.")
-        for notice in converter.take_notices():
-            note(f"In Agent.act, {notice.problem} {notice.fix}")
-        return rows
+        if converter.notices:
+            for notice in converter.take_notices():
+                note(f"In Agent.act, {notice.problem} {notice.fix}")
+
+    def _is_ready(self, observation: Any, features: np.ndarray) -> bool:
+        """A vector is common enough, in a control loop, to spare it the converter's walk."""
+        return (
+            type(observation) is np.ndarray
+            and self._is_vector
+            and observation.shape == features.shape
+            and observation.dtype in self._own_converter.copied_types
+        )
+
+    @cached_property
+    def _is_vector(self) -> bool:
+        leaf = self.observation
+        return isinstance(leaf, Leaf) and leaf.use == "numbers" and len(leaf.shape) == 1
+
+    def _write(self, observation: Any, mask: Any, rows: ObservedArrays) -> None:
+        converter = self._own_converter
+        if rows.features.ndim == 1 or not self._is_one_each(observation):
+            converter.write(observation, mask, rows)
+            return
+        for number, own in enumerate(observation):
+            converter.write(own, None, ObservedArrays(*(array[number] for array in rows)))
+        if mask is not None:
+            converter.write_masks(None, mask, rows.masks)
+
+    def _holds_masks(self, observation: Any, rows: ObservedArrays) -> bool:
+        listed = rows.features.ndim == 2 and self._is_one_each(observation)
+        each = observation if listed else [observation]
+        return all(self._own_converter.find_mask(own, None) is not None for own in each)
+
+    def count_agents(self, observations: Any) -> int:
+        """In a batch as a vector environment gives it, or in a list with one for each agent."""
+        part = self.observation_parts[0]
+        if self._is_one_each(observations):
+            return len(observations)
+        shape = as_numbers(self._own_converter.pick(observations, part), part.name).shape
+        if len(shape) <= len(part.leaf.shape) or not shape[0]:
+            wanted = ", ".join(["n", *map(str, part.leaf.shape)])
+            raise SpaceError(
+                f"{part.name} has shape {shape}, but a batch has ({wanted}), with n of at least 1"
+            )
+        return int(shape[0])
+
+    def _is_one_each(self, observations: Any) -> bool:
+        listed = isinstance(self.observation, Branch) and isinstance(observations, list)
+        return listed and {isinstance(own, Mapping | tuple) for own in observations} == {True}
 
     def decode(self, action: Any) -> Any:
         """One (action_size,) row as an action of the environment's own space, within bounds."""
-        return self.decode_each(np.asarray(action)[None])[0]
+        row, part = np.asarray(action), self.action_parts[0]
+        if part.leaf is not self.action:
+            return self.decode_each(row[None])[0]
+        if part.leaf.kind == "discrete":
+            return int(row.item()) + part.leaf.low.item()
+        return part.decode(row)
 
     def decode_each(self, rows: np.ndarray) -> list[Any]:
         """(n, action_size) rows as a list of actions."""
@@ -263,6 +338,14 @@ class Spaces:
 
     def __repr__(self) -> str:
         return f"Spaces(observations {self.observation_space}, actions {self.action_space})"
+
+
+def _copy(numbers: np.ndarray, features: np.ndarray) -> None:
+    if numbers.itemsize <= features.itemsize:
+        features[...] = numbers
+        return
+    with np.errstate(over="raise"):
+        features[...] = numbers
 
 
 def _check_stored(node: Node, uses: tuple[str, ...], largest: int) -> None:

@@ -43,15 +43,15 @@ class Leaf:
     def known(self) -> bool:
         return self.kind in _LEAF_KINDS.values()
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, ...]:
         return self.low.shape
 
-    @property
+    @cached_property
     def dtype(self) -> np.dtype:
         return self.low.dtype
 
-    @property
+    @cached_property
     def size(self) -> int:
         return self.low.size
 
@@ -170,6 +170,11 @@ def pick(value: Any, path: Path) -> Any:
 def spell(root: str, path: Path) -> str:
     """For messages: observation['arm'][0]."""
     return root + "".join(f"[{key!r}]" for key in path)
+
+
+def dotted(root: str, path: Path) -> str:
+    """For an exported model: observation.arm.0."""
+    return ".".join([root, *map(str, path)])
 
 
 def to_data(node: Node) -> dict[str, Any]:
@@ -360,7 +365,7 @@ class ActionPart:
 
     def decode(self, actions: np.ndarray) -> np.ndarray:
         """(..., action_size) to a new (..., *shape) array of the leaf's type."""
-        leaf, values = self.leaf, actions[..., self.columns]
+        leaf, values = self.leaf, actions[..., self.columns].astype(np.float64)
         low, high = self.bounds
         if leaf.use == "choice":
             values = values + low

@@ -153,6 +153,10 @@ class Converter:
             row = (pixels if part.leaf.use == "image" else features)[..., part.columns]
             self._write_part(part, self.pick(observation, part), row)
         self.check_keys(observation)
+        self.write_masks(observation, mask, masks)
+
+    def write_masks(self, observation: Any, mask: Any, masks: np.ndarray) -> None:
+        """`mask`, else the observation's own."""
         if masks.size:
             self.write_mask(self.find_mask(observation, mask), masks)
         elif mask is not None:

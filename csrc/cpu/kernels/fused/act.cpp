@@ -82,9 +82,22 @@ void evaluate_all(Engine* engine, i64 agents, const Situation* situation,
   });
 }
 
+// Advances the state and draws nothing. A row of `out` gets the logits, the means and the value.
+void outputs_of_all(Engine* engine, i64 agents, const Situation* situation,
+                    const Rows<float>* out) {
+  for_tiles_of_agents(*engine, agents, [&](Workspace& space, i64 first, i64 last) {
+    look(engine->network, space.activations, *situation, first, last, true);
+    for (i64 agent = first; agent < last; ++agent) {
+      std::copy_n(space.activations.head[agent - first], engine->network.head_size() + 1,
+                  (*out)[agent]);
+    }
+  });
+}
+
 }  // namespace
 
 PT_KERNEL("fused_act", act_all);
+PT_KERNEL("fused_outputs", outputs_of_all);
 PT_KERNEL("fused_value", evaluate_all);
 
 }  // namespace pt::PT_ISA
