@@ -15,7 +15,7 @@ if TYPE_CHECKING:  # for editors and type checkers
     from puffer_train.core.errors import PufferError as PufferError
     from puffer_train.core.errors import RunError as RunError
     from puffer_train.core.errors import UsageError as UsageError
-    from puffer_train.evaluation.onnx import export as export
+    from puffer_train.evaluation.export import export as export
     from puffer_train.evaluation.scoring import evaluate as evaluate
     from puffer_train.games.gym import make as make
     from puffer_train.games.gym import make_vec as make_vec
@@ -35,7 +35,7 @@ _HOMES = {
     "Agent": "agent",
     "load_agent": "agent",
     "evaluate": "evaluation.scoring",
-    "export": "evaluation.onnx",
+    "export": "evaluation.export",
     "make": "games.gym",
     "make_vec": "games.gym",
     "progress_display": "report",

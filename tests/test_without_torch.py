@@ -64,6 +64,9 @@ def test_training_resuming_scoring_and_acting(watched, device, env):
         agent, state = pt.load_agent("run"), None
         for _ in range(3):
             action, state = agent.act(agent.observation_space.sample(), state)
+        agent.act_batch([agent.observation_space.sample()] * 2)
+        agent.outputs(agent.observation_space.sample())
+        pt.export(agent, "agent.h")
         print(json.dumps(bool(agent.action_space.contains(action) and state.any())))
     """)
     assert watched.log.read_text() == ""

@@ -34,7 +34,7 @@ COMMANDS = {
     "bench": "Measure the figures in the docs on this machine.",
     "check": "Test an environment against the contract.",
     "envs": "List the bundled environments, or the parameters of one.",
-    "export": "Write a trained agent as one ONNX file.",
+    "export": "Write a trained agent as one C header or ONNX file.",
     "new": "Write NAME.h and NAME.ini: a small game that already trains.",
     "plot": "Draw runs' curves, in the terminal or to a file.",
     "sweep": "Search for better settings, and write the best as a config.",

@@ -3,10 +3,8 @@
 import contextlib
 import itertools
 import logging
-import os
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,12 +12,9 @@ from torch import Tensor, nn
 
 from puffer_train.backend.buffers import Observed
 from puffer_train.backend.devices import own_defaults
-from puffer_train.core.atomic import write_atomically
-from puffer_train.core.errors import UsageError
-from puffer_train.core.extras import require
-from puffer_train.core.results import Result
+from puffer_train.core.spaces.description import dotted
 from puffer_train.core.spaces.tensors import TensorCodec, torch_dtype
-from puffer_train.runs.saved import RunPath, TrainedPolicy, open_run
+from puffer_train.runs.saved import TrainedPolicy
 
 VERSION = 1  # of the inputs' and outputs' names and meanings
 _OPSET = 18
@@ -27,10 +22,13 @@ _EXAMPLE_BATCH = 2  # torch would take a batch of 1 for a constant
 
 
 class _GreedyStep(nn.Module):
-    def __init__(self, agent: TrainedPolicy) -> None:
+    def __init__(self, agent: TrainedPolicy, with_outputs: bool) -> None:
         super().__init__()
         self.policy, self.codec = agent.policy, TensorCodec(agent.spaces)
-        self.layout = agent.spaces.layout
+        self.layout = layout = agent.spaces.layout
+        self.center, self.radius = torch.tensor(agent.spaces.center_and_radius).float()
+        present = {"logits": layout.heads, "mean": layout.continuous, "std": layout.continuous}
+        self.extras = [*filter(present.get, present), "value"] if with_outputs else []
 
     def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
         layout, parts = self.layout, list(inputs)
@@ -38,7 +36,10 @@ class _GreedyStep(nn.Module):
         state = parts.pop()
         features, pixels = self.codec.encode(parts)
         seen_mask = mask if mask is not None and layout.masked else features[:, :0].bool()
-        head, next_state = self.policy.step(Observed(features, pixels, seen_mask), state)
+        observed = Observed(features, pixels, seen_mask)[:, None]
+        resets = torch.zeros(state.shape[0], 1, dtype=torch.bool)
+        heads, values, next_state = self.policy(observed, state, resets)
+        head = heads[:, 0]
         columns = []
         if mask is not None:
             logits = torch.where(mask, head[:, : layout.logits], -torch.inf)
@@ -49,23 +50,21 @@ class _GreedyStep(nn.Module):
                 group = logits[:, start : start + count * size].reshape(-1, count, size)
                 columns.append(group.argmax(-1).float())
                 start += count * size
-        if layout.continuous:
-            columns.append(head[:, layout.logits :])
-        return (*self.codec.decode(torch.cat(columns, 1)), next_state.clone())
+        extras = {"logits": head[:, : layout.logits], "value": values[:, 0]}
+        if self.policy.log_std is not None:
+            columns.append(means := head[:, layout.logits :])
+            extras["mean"] = self.center + self.radius * means
+            extras["std"] = (self.radius * self.policy.log_std.exp()).expand_as(means)
+        actions = self.codec.decode(torch.cat(columns, 1))
+        return (*actions, next_state.clone(), *(extras[name].clone() for name in self.extras))
 
 
 @own_defaults()
-def export(agent: TrainedPolicy | RunPath, path: str | os.PathLike[str]) -> Result:
-    """Write the model, and return its `path` and the types and shapes of `inputs` and `outputs`."""
-    file = Path(path).expanduser()
-    if file.suffix.lower() != ".onnx":
-        raise UsageError(f"The model's file must end in .onnx, and {file} does not.")
-    if not file.parent.is_dir():
-        raise UsageError(f"Cannot write {file}: there is no folder {file.parent}.")
-    require("onnxscript", extra="onnx", purpose="Exporting to ONNX")
-    agent = agent if isinstance(agent, TrainedPolicy) else open_run(agent).load_policy()
-    step, inputs = _GreedyStep(agent).eval(), _example_inputs(agent)
-    names = [*(_name("action", part.path) for part in agent.spaces.action_parts), "next_state"]
+def model(agent: TrainedPolicy, with_outputs: bool) -> tuple[bytes, dict[str, Any]]:
+    """The file's content, and the types and shapes of its `inputs` and `outputs`."""
+    step, inputs = _GreedyStep(agent, with_outputs).eval(), _example_inputs(agent)
+    actions = [dotted("action", part.path) for part in agent.spaces.action_parts]
+    names = [*actions, "next_state", *step.extras]
     outputs = dict(zip(names, step(list(inputs.values())), strict=True))
     batch = torch.export.Dim("batch", max=2**31 - 1)  # torch 2.7 refuses one with no bound
     with _without_chatter():
@@ -81,16 +80,15 @@ def export(agent: TrainedPolicy | RunPath, path: str | os.PathLike[str]) -> Resu
             verbose=False,
         )
     assert program is not None
-    model = program.model_proto
-    for node in model.graph.node:  # they hold stack traces, with this machine's paths
+    for inner in (value for node in program.model.graph for value in node.outputs):
+        if inner.name in names and not inner.is_graph_output():  # such as a norm's `mean`
+            inner.name = f"inner.{inner.name}"
+    proto = program.model_proto
+    for node in proto.graph.node:  # they hold stack traces, with this machine's paths
         del node.metadata_props[:]
-    model.metadata_props.add(key="puffer_train.version", value=str(VERSION))
-    model.metadata_props.add(key="puffer_train.spaces", value=agent.spaces.to_json())
-    try:
-        write_atomically(file, model.SerializeToString())
-    except OSError as error:
-        raise UsageError(f"Cannot write {file}: {error.strerror}.") from error
-    return Result(path=str(file.absolute()), inputs=_forms(inputs), outputs=_forms(outputs))
+    proto.metadata_props.add(key="puffer_train.version", value=str(VERSION))
+    proto.metadata_props.add(key="puffer_train.spaces", value=agent.spaces.to_json())
+    return proto.SerializeToString(), {"inputs": _forms(inputs), "outputs": _forms(outputs)}
 
 
 def _example_inputs(agent: TrainedPolicy) -> dict[str, Tensor]:
@@ -100,15 +98,11 @@ def _example_inputs(agent: TrainedPolicy) -> dict[str, Tensor]:
         example = torch.zeros(_EXAMPLE_BATCH, *leaf.shape, dtype=torch_dtype(leaf.dtype))
         if leaf.use == "index":
             example[:] = torch.from_numpy(leaf.low.copy())
-        inputs[_name("observation", part.path)] = example
+        inputs[dotted("observation", part.path)] = example
     inputs["state"] = agent.policy.initial_state(_EXAMPLE_BATCH).clone()
     if agent.spaces.layout.heads:
         inputs["mask"] = torch.ones(_EXAMPLE_BATCH, agent.spaces.layout.logits, dtype=torch.bool)
     return inputs
-
-
-def _name(root: str, path: tuple[str | int, ...]) -> str:
-    return ".".join([root, *map(str, path)])
 
 
 def _forms(tensors: dict[str, Tensor]) -> dict[str, dict[str, Any]]:

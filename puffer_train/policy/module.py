@@ -76,12 +76,6 @@ class Policy(nn.Module):
         head, value, state = self.network(self.scaler(observed.features), observed, state, resets)
         return head, value, state if state_out is None else state_out.copy_(state)
 
-    def step(self, observed: Observed, state: Tensor) -> tuple[Tensor, Tensor]:
-        """The head and the next state, for rows under one batch dimension."""
-        resets = torch.zeros(state.shape[0], 1, dtype=torch.bool, device=state.device)
-        head, _, state = self(observed[:, None], state, resets)
-        return head[:, 0], state
-
 
 def flatten(weights: list[nn.Parameter]) -> Tensor:
     """One buffer, of which the weights become views."""

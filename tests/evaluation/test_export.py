@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from agents import EVERY_ACTION, random_mask
 from gymnasium import spaces as gym_spaces
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from small_runs import small, train
@@ -23,12 +24,6 @@ EVERY_OBSERVATION = gym_spaces.Dict(
     several=MultiDiscrete([[2, 3], [4, 2]]),
     text=gym_spaces.Text(4),
 )
-EVERY_ACTION = gym_spaces.Dict(
-    bits=MultiBinary(2),
-    box=Box(2, 5, (2,), np.float32),
-    nested=gym_spaces.Tuple([Discrete(3, start=-1), MultiDiscrete([4, 4])]),
-    whole=Box(0, 1000, (1,), np.int32),
-)
 
 
 def flat(value, name):
@@ -47,10 +42,7 @@ def check_agreement(agent, path, observation_space):
     states, batch_state, seen = [None] * 3, agent.policy.initial_state(3).numpy(), set()
     for _ in range(25):
         observations = [observation_space.sample() for _ in states]
-        masks = [
-            np.concatenate([rng.permutation(n) < rng.integers(1, n + 1) for n in heads] or [[]])
-            for _ in states
-        ]
+        masks = [random_mask(agent, rng) for _ in states]
         rows = [
             flat(o, "observation") | {"mask": m} for o, m in zip(observations, masks, strict=True)
         ]
@@ -58,8 +50,13 @@ def check_agreement(agent, path, observation_space):
         feed = {name: np.stack([row[name] for row in rows]) for name in given}
         outputs = dict(zip(names, session.run(None, feed | {"state": batch_state}), strict=True))
         batch_state = outputs.pop("next_state")
+        extras = {name: outputs.pop(name) for name in names[names.index("next_state") + 1 :]}
         for row, observation in enumerate(observations):
             mask = masks[row] if heads else None
+            out, _ = agent.outputs(observation, states[row], mask=mask)
+            for name, values in extras.items():
+                assert values[row].shape == np.shape(getattr(out, name))
+                np.testing.assert_allclose(values[row], getattr(out, name), rtol=1e-5, atol=1e-4)
             action, states[row] = agent.act(observation, states[row], greedy=True, mask=mask)
             assert outputs.keys() == flat(action, "action").keys()
             for name, value in flat(action, "action").items():
@@ -104,7 +101,11 @@ def test_every_kind_of_space_and_cell_is_exported(tmp_path, observations, action
     spaces, config = Spaces.from_gymnasium(observations, actions), small(policy__cell=cell)
     policy = build_policy(spaces, config.policy, config.base.seed, encoder=encoder)
     agent = pt.Agent(policy, spaces, config)
-    check_agreement(agent, pt.export(agent, tmp_path / "agent.onnx").path, observations)
+    result = pt.export(agent, tmp_path / "agent.onnx", outputs=True)
+    out, _ = agent.outputs(observations.sample(), mask=np.ones(spaces.layout.logits))
+    given = [name for name, x in vars(out).items() if x is not None and name != "probabilities"]
+    assert list(result.outputs)[-len(given) - 1 :] == ["next_state", *given]
+    check_agreement(agent, result.path, observations)
 
 
 @pytest.mark.parametrize(("name", "words"), [("agent.pt", ".onnx"), ("no/a.onnx", "no folder")])
