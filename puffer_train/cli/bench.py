@@ -9,6 +9,7 @@ from puffer_train.cli.main import run_command
 
 # Each is a module in puffer_train/bench/ or benchmarks/, and has the form of a command.
 BENCHMARKS = {
+    "acting": "A trained agent's time for a step, also as a C header, beside Stable-Baselines3.",
     "dashboard": "What the dashboard costs, beside plain lines.",
     "envs": "The native games alone: steps a second, and what scripted players score.",
     "evaluation": "What [eval] adds to a run, beside its episodes alone.",
