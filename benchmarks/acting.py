@@ -58,7 +58,8 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             with tempfile.TemporaryDirectory() as folder:
                 works = _works(agent, model, _observations(task, seed), Path(folder))
                 times = _microseconds_a_step(works, args.rounds)
-            own["policy"].append(f"{config.policy.cell}, {config.policy.hidden_size}×{config.policy.num_layers}")
+            shape = agent.config.policy
+            own["policy"].append(f"{shape.cell}, {shape.hidden_size}×{shape.num_layers}")
             for name, microseconds in times.items():
                 own[f"{name}_us"].append(microseconds)
             own["sb3_over_act"].append(times["sb3_predict"] / times["act"])

@@ -176,7 +176,7 @@ class FusedCpuEngine(Engine):
 
 def _advance(rng: RngKey, steps: int) -> bytes:
     """The key of the next draw. `rng` moves on past `steps` of them."""
-    counter = arrays.on_host(rng.step)
+    counter = rng.step if type(rng.step) is np.ndarray else arrays.on_host(rng.step)
     step = counter.item()
     counter[0] = step + steps
     return _KEY.pack(rng.seed % 2**64, step, rng.first_agent, rng.greedy)

@@ -374,7 +374,8 @@ class ActionPart:
             values = np.minimum(np.maximum(center + radius * values, low), high)
             if leaf.dtype.kind != "f":
                 values = np.rint(values)
-        return values.astype(leaf.dtype).reshape(actions.shape[:-1] + leaf.shape)
+        values = values.astype(leaf.dtype)
+        return values if len(leaf.shape) == 1 else values.reshape(actions.shape[:-1] + leaf.shape)
 
 
 def choose_action_uses(node: Node) -> Node:
