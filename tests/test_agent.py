@@ -184,10 +184,10 @@ class Counting(nn.Module):
 
     def __init__(self, observation_space, action_space):
         super().__init__()
-        self.head = nn.Linear(4, 3)
+        self.head, self.start = nn.Linear(4, 3), 5.0
 
     def initial_state(self, n):
-        return torch.full((n, 1), 5.0)
+        return torch.full((n, 1), self.start)
 
     def forward(self, observations, state, resets):
         return self.head(observations), state, state + 1
@@ -200,6 +200,8 @@ def test_a_reset_row_of_your_own_policy_goes_back_to_its_initial_state():
     assert states.tolist() == [[2], [6]] and given.tolist() == [[1], [2]]
     out, state = agent.outputs(np.zeros(4))
     assert (out.value, state.item()) == (5, 6)
+    agent.policy.network.module.start = 8.0
+    assert agent.act(np.zeros(4))[1].item() == 9
 
 
 @pytest.mark.parametrize(

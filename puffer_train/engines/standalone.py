@@ -21,10 +21,11 @@ from puffer_train.policy.weights import Weights
 class Rows:
     """Where an engine finds and leaves the step of a number of agents."""
 
+    @own_defaults()
     def __init__(self, owner: "Standalone", agents: int) -> None:
-        self.initial = owner.weights.initial_state(agents)
+        self.agents, self._weights = agents, owner.weights
         self.observed = Observed.allocate(owner.layout, (agents,), CPU)
-        self.hidden = HiddenState(self.initial.copy(), np.zeros(agents, bool))
+        self.hidden = HiddenState(self._weights.initial_state(agents), np.zeros(agents, bool))
         self.decision = Decision.of_sizes(owner.layout.sizes(), CPU, (agents,))
         self.every = ObservedArrays(*vars(self.observed).values())
         self.first = ObservedArrays(*(array[0] for array in self.every))
@@ -37,6 +38,15 @@ class Rows:
         else:
             self.act = own_defaults()(self.act)
             self.outputs = partial(_module_outputs, owner.weights, self.observed, self.hidden)
+
+    @property
+    def initial(self) -> np.ndarray | float:
+        """The state in which an episode begins. A policy of the user's may have learned it."""
+        if not self._weights.own_code:
+            return 0.0
+        with own_defaults():
+            state: np.ndarray = self._weights.initial_state(self.agents)
+        return state
 
 
 def _module_outputs(weights: Weights, observed: Observed, hidden: HiddenState) -> np.ndarray:
@@ -61,7 +71,7 @@ class Standalone:
         self.one = self._batch = Rows(self, 1)
 
     def rows(self, agents: int) -> Rows:
-        if len(self._batch.initial) != agents:
+        if self._batch.agents != agents:
             self._batch = Rows(self, agents)
         return self._batch
 

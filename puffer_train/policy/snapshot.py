@@ -68,9 +68,9 @@ def _alteration(weights: Weights) -> str | None:
         dict(x.named_modules(prefix="policy", remove_duplicate=False)) for x in policies
     )
     for name in usual | found:
-        module = found.get(name)
-        if module is None or type(module) is not type(usual.get(name)):
+        if type(found.get(name)) is not type(usual.get(name)):
             return f"{name} has been replaced"
+    for name, module in found.items():
         if module._forward_hooks or module._forward_pre_hooks:
             return f"{name} has a hook"
         if "forward" in vars(module):
