@@ -61,15 +61,17 @@ PT_SPECIAL_FUNCTION(rough_tanh, "tanh.approx.f32")
 // The maximum in one instruction, for where a NaN is noticed some other way.
 PT_INLINE float larger(float a, float b) { return fmaxf(a, b); }
 
+// a * b + c in one instruction, where the compiler would choose two.
+PT_INLINE float fused_sum(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+
 PT_INLINE float fast_exp(float x) { return fast_exp2(x * kLog2E); }
 PT_INLINE float fast_log(float x) { return fast_log2(x) * kLn2; }
 PT_INLINE float cos_of_turns(float turns) { return -__cosf((turns - 0.5f) * 6.28318530717958648f); }
 
-// kRough spends one special-function slot, not two, for an error of 3e-4: enough for bfloat16.
-template <bool kRough = false>
-PT_INLINE float sigmoid(float x) {
-  return kRough ? 0.5f * rough_tanh(0.5f * x) + 0.5f : reciprocal(1.0f + fast_exp(-x));
-}
+PT_INLINE float sigmoid(float x) { return reciprocal(1.0f + fast_exp(-x)); }
+
+// It spends one special-function slot, not two, for an error of 3e-4: enough for bfloat16.
+PT_INLINE float rough_sigmoid_of_twice(float x) { return 0.5f * rough_tanh(x) + 0.5f; }
 
 #else
 
@@ -93,6 +95,7 @@ PT_INLINE T reciprocal(T x) {
   return 1.0f / x;
 }
 
+PT_INLINE float fused_sum(float a, float b, float c) { return a * b + c; }
 PT_INLINE float fast_sqrt(float x) { return __builtin_sqrtf(x); }
 
 template <class T>
@@ -152,10 +155,12 @@ PT_INLINE T cos_of_turns(T turns) {
   return (series * square + 1.0f) * angle;
 }
 
-template <bool kRough = false, class T>
+template <class T>
 PT_INLINE T sigmoid(T x) {
   return reciprocal(1.0f + fast_exp(-x));
 }
+
+PT_INLINE float rough_sigmoid_of_twice(float x) { return sigmoid(2.0f * x); }
 
 #endif
 

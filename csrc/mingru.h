@@ -17,13 +17,28 @@ struct MinGruGradient {
   T hidden, gate, proj;
 };
 
-// Acting and training must choose the same kRough: see `sigmoid`.
+// `above` is the candidate where it `rises`, and `below`, a sigmoid, is the candidate elsewhere.
+template <class T, class Condition>
+PT_INLINE MinGruGates<T> mingru_gates_from(Condition rises, T above, T below, T update, T output) {
+  return {rises ? above : below, rises ? splat<T>(1.0f) : below - below * below, update, output};
+}
+
+// From half of each input, which is what a GPU's tanh takes.
+PT_INLINE MinGruGates<float> rough_mingru_gates(float hidden, float gate, float proj) {
+  const float above = fused_sum(2.0f, hidden, 0.5f);
+  return mingru_gates_from(hidden >= 0.0f, above, rough_sigmoid_of_twice(hidden),
+                           rough_sigmoid_of_twice(gate), rough_sigmoid_of_twice(proj));
+}
+
+// Acting and training must choose the same kRough.
 template <bool kRough = false, class T>
 PT_INLINE MinGruGates<T> mingru_gates(T hidden, T gate, T proj) {
-  const T below = sigmoid<kRough>(hidden);
-  return {hidden >= 0.0f ? hidden + 0.5f : below,
-          hidden >= 0.0f ? splat<T>(1.0f) : below - below * below, sigmoid<kRough>(gate),
-          sigmoid<kRough>(proj)};
+  if constexpr (kRough) {
+    return rough_mingru_gates(0.5f * hidden, 0.5f * gate, 0.5f * proj);
+  } else {
+    return mingru_gates_from(hidden >= 0.0f, hidden + 0.5f, sigmoid(hidden), sigmoid(gate),
+                             sigmoid(proj));
+  }
 }
 
 // `previous` is the state before the step, already zeroed at a reset.

@@ -1,13 +1,17 @@
 // A native game's whole rollout. A block takes its worlds through every step without waiting for
 // any other: a team of warps runs the network, and one more warp samples and plays.
+//
+// A game's step would have to wait for the network. So where the actions are few, further warps,
+// the scouts, try them all meanwhile, and the players' warp takes the outcome of the one it draws.
 //   PT_TILES        of 16 agents in a block: 1 or 2
 //   PT_AGENTS       of a world, which must fit in a block
+//   PT_SCOUTS       whether there are scouts
 //   PT_TIME_LIMIT   whether episodes can be truncated
 //   PT_HELD         whether the weights fit in the team's registers
 //   PT_BLOCKS       how many blocks a multiprocessor should hold
 // Example constants: PT_HIDDEN=64 PT_LAYERS=2 PT_FEATURES=118 PT_MINGRU=1
 //   PT_ACTIONS=0,3 PT_MASKED=0 PT_GAME_HEADER="breakout.h" PT_AGENTS=1 PT_TIME_LIMIT=1
-//   PT_TILES=1 PT_HELD=1 PT_BLOCKS=1 PT_SHARED_BYTES=49152
+//   PT_SCOUTS=1 PT_TILES=1 PT_HELD=1 PT_BLOCKS=1 PT_SHARED_BYTES=57344
 #include "advantages.h"
 #include "cuda/fused/actor.h"
 #include "game/device_game.h"
@@ -17,8 +21,10 @@
 namespace pt {
 
 constexpr int kAgents = PT_AGENTS, kTiles = PT_TILES, kSlots = kTiles * kSide;
-constexpr int kWorlds = kSlots / kAgents, kThreads = kTeam + kWarp;
-constexpr bool kTimeLimit = PT_TIME_LIMIT;
+constexpr bool kScouted = PT_SCOUTS, kTimeLimit = PT_TIME_LIMIT;
+constexpr int kWorlds = kSlots / kAgents, kTrials = kScouted ? kWorlds * kLogits : 0;
+constexpr int kScouts = (kTrials + kWarp - 1) / kWarp * kWarp, kThreads = kTeam + kWarp + kScouts;
+static_assert(!kScouted || (kAgents == 1 && Actions::heads == 1 && kContinuous == 0));
 // Four more than a multiple of eight: a game can store 16 bytes at a time, and neither that nor
 // reading a tile meets a bank conflict.
 constexpr int kStride = (kFeatures + 3) / 8 * 8 + 4;
@@ -33,6 +39,20 @@ struct CollectArguments {
   i64 first_agent, greedy;
 };
 
+// What a game's step reads or changes. It is never larger than a world.
+struct Trial {
+  puffer::Random random;
+  ::Game game;
+  Outcome<GameWorld::kAgents> outcome;
+};
+
+template <bool kUsed>
+struct Trials {
+  Trial before[kWorlds], after[kTrials + !kTrials];
+};
+template <>
+struct Trials<false> {};
+
 struct alignas(16) Shared {
   // The game writes one step's features while the team copies the last step's to the rollout.
   float features[2][kSlots][kStride];
@@ -44,10 +64,11 @@ struct alignas(16) Shared {
   u64 alive[kWorlds], first_age;
   u32 resets, truncated;  // a bit for each agent
   bool masks[kSlots][kMaskStride];
+  Trials<kScouted> trials;
 };
 static_assert(sizeof(Shared) <= PT_SHARED_BYTES);
 
-// What both roles know of the block.
+// What all roles know of the block.
 struct Block {
   const PolicyView& policy;
   const GameBatch& game;
@@ -57,9 +78,15 @@ struct Block {
   i64 first_world, first;  // `first` is an agent
   int worlds, agents, horizon;
 
-  // The two roles take turns, and meet at these two points of each step.
-  PT_INLINE static void observations_ready() { sync_all(); }
-  PT_INLINE static void heads_ready() { sync_all(); }
+  // The players take turns with the team, and with the scouts, at these points of each step.
+  PT_INLINE static void observations_ready() { sync_some(2, kTeam + kWarp); }
+  PT_INLINE static void heads_ready() { sync_some(2, kTeam + kWarp); }
+  PT_INLINE static void worlds_ready() { sync_some(3, kWarp + kScouts); }
+  PT_INLINE static void trials_ready() { sync_some(3, kWarp + kScouts); }
+
+  PT_INLINE auto runner() const {
+    return device_runner(static_cast<const GameSetup*>(game.setup), game.fault);
+  }
 };
 
 // The team's columns of the features: a thread has one in every kTeam.
@@ -68,15 +95,17 @@ class FeatureColumns {
   // Copies the agents' rows to `to`, if that is not null, and records a number that is not finite.
   PT_INLINE void pass(const Block& block, const float (*rows)[kStride], Rows<float> to, int step,
                       bool in_rollout) {
+    const int copied = to.data ? block.agents : 0;
     PT_UNROLL
     for (int i = 0; i < kColumns; ++i) {
       const int column = i * kTeam + threadIdx.x;
       if (column >= kFeatures) break;
       u32 largest = 0;  // as bits, so that NaN beats everything
+      float* place = to.data + column;
       PT_UNROLL
-      for (int agent = 0; agent < kWorlds * kAgents; ++agent) {
+      for (int agent = 0; agent < kWorlds * kAgents; ++agent, place += to.stride) {
         const float x = rows[agent][column];
-        if (to.data && agent < block.agents) to[agent][column] = x;
+        if (agent < copied) *place = x;
         largest = max(largest, float_bits(x) & 0x7FFFFFFFu);
       }
       if (is_fault(bits_float(largest))) {
@@ -103,9 +132,12 @@ PT_INLINE void run_network(const Block& block) {
   Shared& shared = block.shared;
   Actor<kTiles, PT_HELD> actor(block.policy, shared.actor);
   actor.for_each_state([&](int agent, int i, float& x) {
-    if (agent >= block.agents) return;
-    const i64 place = (block.first + agent) * kStateSize + i;
-    block.rollout.initial_state[place] = x = block.a.state[place];
+    if (agent < block.agents) x = block.a.state[(block.first + agent) * kStateSize + i];
+  });
+  // Apart, as no load may pass a store.
+  actor.for_each_state([&](int agent, int i, float x) {
+    if (agent < block.agents)
+      block.rollout.initial_state[(block.first + agent) * kStateSize + i] = x;
   });
   FeatureColumns columns;
   for (int step = 0; step <= block.horizon; ++step) {
@@ -135,7 +167,7 @@ class DrawnUniforms {
  public:
   PT_INLINE explicit DrawnUniforms(RowUniforms source) {
     PT_UNROLL
-    for (float& number : numbers_) number = source.next();
+    for (float& number : numbers_) pin_register(number = source.next());
   }
   PT_INLINE float next() { return numbers_[used_++]; }
 
@@ -144,15 +176,36 @@ class DrawnUniforms {
   int used_ = 0;
 };
 
+// A lane tries one action in one world. A game may count on never being given an illegal one.
+template <class Trials>
+PT_INLINE void run_scouts(const Block& block, Trials& trials) {
+  if constexpr (kScouted) {
+    const int trial = threadIdx.x - kTeam - kWarp, own = trial / kLogits, choice = trial % kLogits;
+    const auto runner = block.runner();
+    const float action = float(choice);
+    for (int step = 0; step < block.horizon; ++step) {
+      Block::worlds_ready();
+      if (own < block.worlds && legal_actions(block.shared.masks[own], 0)[choice]) {
+        GameWorld world{};
+        world.random = trials.before[own].random, world.game = trials.before[own].game;
+        world.alive = 1;
+        const auto outcome = runner.play(world, {&action, 1});
+        trials.after[trial] = {world.random, world.game, outcome};
+      }
+      Block::trials_ready();
+    }
+  }
+}
+
 // A lane has two jobs: the agent of its number, and the world of its number.
-PT_INLINE void run_games(const Block& block) {
+template <class Trials>
+PT_INLINE void run_games(const Block& block, Trials& trials) {
   Shared& shared = block.shared;
   const RolloutView& rollout = block.rollout;
   const int own = lane(), first_slot = own * kAgents;
   const bool is_agent = own < block.agents, is_world = own < block.worlds;
   const i64 agent = block.first + own, first_step = *block.a.step;
-  const auto runner =
-      device_runner(static_cast<const GameSetup*>(block.game.setup), block.game.fault);
+  const auto runner = block.runner();
   GameWorld* const stored = static_cast<GameWorld*>(block.game.worlds) + block.first_world;
   HeldWorld::Type world = stored[is_world ? own : 0];
   if (own == 0) shared.first_age = world.age;
@@ -160,9 +213,15 @@ PT_INLINE void run_games(const Block& block) {
 
   bool ended = is_agent && block.a.resets[agent], truncated = false;
   for (int step = 0;; ++step) {
+    const bool played = step < block.horizon;
+    const u64 present = kAgents == 1 ? 1 : world.alive;
+    if (is_world) runner.observe_masks(world, present, {shared.masks[first_slot], kMaskStride});
+    if constexpr (kScouted) {
+      if (is_world) trials.before[own].random = world.random, trials.before[own].game = world.game;
+      if (played) Block::worlds_ready();
+    }
     if (is_world) {
-      runner.observe(world, {shared.features[step % 2][first_slot], kStride},
-                     {shared.masks[first_slot], kMaskStride});
+      runner.observe_features(world, present, {shared.features[step % 2][first_slot], kStride});
       if (kAgents > 1) shared.alive[own] = world.alive;
     }
     const u32 resets = __ballot_sync(kWholeWarp, ended), cut = __ballot_sync(kWholeWarp, truncated);
@@ -170,7 +229,6 @@ PT_INLINE void run_games(const Block& block) {
     Block::observations_ready();
 
     const i64 row = agent * block.horizon + step;
-    const bool played = step < block.horizon;
     const bool valid = is_agent && (kAgents == 1 || flag_of(shared.alive[own / kAgents]));
     const DrawnUniforms uniforms(
         RowUniforms(block.a.seed, block.a.first_agent + agent, first_step + step));
@@ -199,11 +257,17 @@ PT_INLINE void run_games(const Block& block) {
         rollout.actions[row * kActionSize + i] = shared.actions[own][i] = actions[i];
       }
     }
-    __syncwarp();
+    kScouted ? Block::trials_ready() : __syncwarp();
     if (is_world) {
+      Outcome<GameWorld::kAgents> outcome;
+      if constexpr (kScouted) {
+        const Trial& after = trials.after[own * kLogits + int(shared.actions[own][0])];
+        world.random = after.random, world.game = after.game, outcome = after.outcome;
+      } else {
+        outcome = runner.play(world, {shared.actions[first_slot], kActionSize});
+      }
       const Rows<float> finals{kTimeLimit ? shared.final_features[first_slot] : nullptr, kStride};
-      shared.endings[own] = runner.step(world, {shared.actions[first_slot], kActionSize},
-                                        {shared.rewards + first_slot, 1}, finals,
+      shared.endings[own] = runner.step(world, outcome, {shared.rewards + first_slot, 1}, finals,
                                         block.game.totals.from(block.first + first_slot));
     }
     __syncwarp();
@@ -243,7 +307,9 @@ extern "C" __global__ void __launch_bounds__(pt::kThreads, PT_BLOCKS)
                     int(a.horizon)};
   if (warp() < kWarps) {
     run_network(block);
+  } else if (warp() == kWarps) {
+    run_games(block, shared.trials);
   } else {
-    run_games(block);
+    run_scouts(block, shared.trials);
   }
 }

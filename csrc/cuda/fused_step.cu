@@ -37,10 +37,17 @@ PT_INLINE float gradient_clip(const StepArguments& a) {
   const float4* fours = reinterpret_cast<const float4*>(a.gradient);
   const int rest = kParameters / 4 * 4 + threadIdx.x;
   float squares = rest < kParameters ? a.gradient[rest] * a.gradient[rest] : 0.0f;
-#pragma unroll 16
-  for (int i = threadIdx.x; i < kParameters / 4; i += kStepThreads) {
-    const float4 g = __ldg(fours + i);
-    squares += g.x * g.x + g.y * g.y + g.z * g.z + g.w * g.w;
+  // Every thread takes as many turns, as the turns beyond the unrolled ones would each wait alone.
+  constexpr int kFours = kParameters / 4, kTurns = (kFours + kStepThreads - 1) / kStepThreads;
+  constexpr int kRounds = (kTurns + 19) / 20, kTogether = (kTurns + kRounds - 1) / kRounds;
+#pragma unroll 1
+  for (int round = 0; round < kRounds; ++round) {
+    PT_UNROLL
+    for (int turn = 0; turn < kTogether; ++turn) {
+      const int i = (round * kTogether + turn) * kStepThreads + threadIdx.x;
+      const float4 g = i < kFours ? __ldg(fours + i) : float4{};
+      squares += g.x * g.x + g.y * g.y + g.z * g.z + g.w * g.w;
+    }
   }
   return clip_factor(block_sum(squares, board), a.settings->max_grad_norm);
 }
@@ -72,10 +79,7 @@ class MatrixStep {
     }
     __syncthreads();
     for (int tile = warp(); tile < kRowTiles * kColumnTiles; tile += kStepWarps) {
-      const int row = tile / kColumnTiles, column = tile % kColumnTiles;
-      packed_[tile].store(shared_.matrix.load(row, column));
-      packed_[kWeightTiles + column * kRowTiles + row].store(
-          shared_.matrix.template load<true>(row, column));
+      packed_[tile].store(shared_.matrix.load(tile / kColumnTiles, tile % kColumnTiles));
     }
   }
 
@@ -99,19 +103,28 @@ class MatrixStep {
     constexpr int kTurns = (kFours + kStepThreads - 1) / kStepThreads;
     constexpr int kTogether = kTurns < 12 / kArrays ? kTurns : 12 / kArrays;
 #pragma unroll 1
-    for (int first = threadIdx.x; first < kFours; first += kTogether * kStepThreads) {
+    for (u32 first = 0; first < kFours; first += kTogether * kStepThreads) {
+      const auto index = [&](int turn) {
+        return first + turn * kStepThreads + threadIdx.x % kStepThreads;
+      };
       Four read[kTogether][kArrays];
       PT_UNROLL
       for (int n = 0; n < kTogether * kArrays; ++n) {
-        const int i = min(first + n / kArrays * kStepThreads, kFours - 1);
+        const u32 i = min(index(n / kArrays), u32(kFours - 1));
         read[n / kArrays][n % kArrays] =
             reinterpret_cast<const Four*>(arrays[n % kArrays] + offset_)[i];
       }
       PT_UNROLL
       for (int turn = 0; turn < kTogether; ++turn) {
-        const int i = first + turn * kStepThreads;
-        if (i < kFours) visit(i, read[turn]);
+        if (index(turn) < kFours) visit(index(turn), read[turn]);
       }
+    }
+  }
+
+  // While other work goes on: the gradient's passes have pushed it out of the cache.
+  PT_INLINE void prefetch(const float* flat) const {
+    for (int i = threadIdx.x * 32; i < kRows * kColumns; i += kStepThreads * 32) {
+      prefetch_to_l2(flat + offset_ + i);
     }
   }
 
@@ -120,7 +133,7 @@ class MatrixStep {
   }
 
   PT_INLINE bf16* staged(u32 i, u32 j) const {
-    return &shared_.matrix.at[(4 * i + j) / kColumns][(4 * i + j) % kColumns];
+    return shared_.matrix.element((4 * i + j) / kColumns, (4 * i + j) % kColumns);
   }
 
   PT_INLINE void stage(int i, const Four& x) const {
@@ -130,6 +143,16 @@ class MatrixStep {
     } else {
       PT_UNROLL
       for (int j = 0; j < 4; ++j) store_one(staged(i, j), x.at[j]);
+    }
+  }
+
+  PT_INLINE Four unstage(int i) const {
+    if constexpr (kColumns % 4 == 0) {
+      const uint2 x = *reinterpret_cast<const uint2*>(staged(i, 0));
+      return {{low_bf16(x.x), high_bf16(x.x), low_bf16(x.y), high_bf16(x.y)}};
+    } else {
+      const auto one = [&](int j) { return load_one(staged(i, j)); };
+      return {{one(0), one(1), one(2), one(3)}};
     }
   }
 
@@ -153,6 +176,8 @@ class MatrixStep {
     __shared__ float board[kStepWarps];
     const float momentum = a_.settings->momentum;
     const float rate = a_.settings->learning_rate * muon_gain(kRows, kColumns);
+    prefetch(a_.first_moment);
+    prefetch(a_.parameters);
     const float clip = gradient_clip(a_);
     float squares = 0;
     for_each_four(
@@ -170,8 +195,9 @@ class MatrixStep {
     orthogonalize<kStepWarps>(shared_, muon_shrink(block_sum(squares, board)));
     for_each_four(
         [&](int i, Four* x) {
+          const Four direction = unstage(i);
           PT_UNROLL
-          for (int j = 0; j < 4; ++j) x[0].at[j] -= rate * load_one(staged(i, j));
+          for (int j = 0; j < 4; ++j) x[0].at[j] -= rate * direction.at[j];
           write(a_.parameters, i, x[0]);
           stage(i, x[0]);
         },

@@ -12,8 +12,16 @@ template <class Read>
 PT_INLINE double sum_of_share(i64 count, Read read) {
   __shared__ double of_warp[PT_THREADS / kWarp];
   double sum = 0.0;
-  for (i64 i = blockIdx.x * PT_THREADS + threadIdx.x; i < count; i += gridDim.x * PT_THREADS) {
-    sum += read(i);
+  constexpr int kLoads = 8;  // in flight together
+  const i64 stride = gridDim.x * PT_THREADS;
+  for (i64 first = blockIdx.x * PT_THREADS + threadIdx.x; first < count; first += kLoads * stride) {
+    decltype(read(0)) loaded[kLoads] = {};
+    PT_UNROLL
+    for (int i = 0; i < kLoads; ++i) {
+      if (first + i * stride < count) loaded[i] = read(first + i * stride);
+    }
+    PT_UNROLL
+    for (const auto x : loaded) sum += x;
   }
   sum = warp_sum(sum);
   if (threadIdx.x % kWarp == 0) of_warp[threadIdx.x / kWarp] = sum;
@@ -37,9 +45,9 @@ extern "C" __global__ void record_metrics(double* ring, i64 ring_size, const i64
   double sum;
   if (column < 2) {
     const float* numbers = column == 0 ? rewards : values;
-    sum = sum_of_share(rows, [&](i64 i) { return double(numbers[i]); });
+    sum = sum_of_share(rows, [&](i64 i) { return numbers[i]; });
   } else if (column == 2) {
-    sum = sum_of_share(rows, [&](i64 i) { return double(valid[i]); });
+    sum = sum_of_share(rows, [&](i64 i) { return u32(reinterpret_cast<const u8*>(valid)[i]); });
   } else {
     sum = sum_of_share(agents, [&](i64 agent) {
       double& total = totals[agent * (columns - 3) + column - 3];

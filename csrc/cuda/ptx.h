@@ -35,16 +35,13 @@ PT_INLINE u32 square_bf16_pair(u32 pair) {
   return pair;
 }
 
-// `__syncthreads` for warps that reach it in different branches.
-PT_INLINE void sync_all() { asm volatile("barrier.sync 0;" ::: "memory"); }
-
 // Barrier `number` (1 to 15), for that many of the block's threads.
 PT_INLINE void sync_some(int number, int threads) {
   asm volatile("barrier.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
-PT_INLINE void prefetch_to_l1(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+PT_INLINE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 // Starts a copy of 4 or 16 bytes from global to shared memory. It holds no register meanwhile.
@@ -109,6 +106,66 @@ PT_INLINE uint4 load_8x8s(const void* row) {
                  : "memory");
   }
   return x;
+}
+
+// Hopper's matrix instructions, which four warps issue together and which run while they go on.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr bool kHasGroupMma = true;
+#else
+constexpr bool kHasGroupMma = false;
+#endif
+
+// Names the 8 x 8 blocks that start `offset` bytes after `first`, in shared memory.
+PT_INLINE u64 describe_blocks(const void* first, u32 line_bytes, u32 depth_bytes, u32 offset) {
+  const u32 start = u32(__cvta_generic_to_shared(first)) / 16 % (1 << 14);
+  u64 descriptor;  // volatile, or a loop would hold every one of its descriptors in registers
+  asm volatile("mov.b64 %0, {%1, %2};"
+               : "=l"(descriptor)
+               : "r"(start + (depth_bytes / 16 << 16) + offset / 16), "r"(line_bytes / 16));
+  return descriptor;
+}
+
+// After writing shared memory that `group_mma` will read, and before the barrier.
+PT_INLINE void show_to_group_mma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+PT_INLINE void open_mma_group() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+PT_INLINE void close_mma_group() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kPending>
+PT_INLINE void await_mma_groups() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// The compiler moves no use of x past this point, either way.
+PT_INLINE void pin_register(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+
+// Starts sums (64 x 16 kTiles, a warp having 16 rows) = left (64 x 16) times the transpose of
+// right, plus the old sums if it `adds`. kAcross says that a factor's blocks are transposed.
+template <int kTiles, bool kLeftAcross, bool kRightAcross, class Sums>
+PT_INLINE void group_mma(Sums* sums, u64 left, u64 right, bool adds) {
+#define PT_TILE(i)                                                                          \
+  "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3]), "+f"(sums[i][4]), \
+      "+f"(sums[i][5]), "+f"(sums[i][6]), "+f"(sums[i][7])
+#define PT_GROUP_MMA(columns, operands, flag, ...)                                             \
+  asm volatile("{.reg .pred adds; setp.ne.b32 adds, " flag                                     \
+               ", 0; "                                                                         \
+               "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.bf16.bf16 " operands ";}" \
+               : __VA_ARGS__                                                                   \
+               : "l"(left), "l"(right), "n"(int(kLeftAcross)), "n"(int(kRightAcross)),         \
+                 "r"(int(adds)))
+#define PT_FIRST_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define PT_FIRST_16 PT_FIRST_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define PT_FIRST_32 \
+  PT_FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+  if constexpr (kTiles == 1) {
+    PT_GROUP_MMA(16, "{" PT_FIRST_8 "}, %8, %9, adds, 1, 1, %10, %11", "%12", PT_TILE(0));
+  } else if constexpr (kTiles == 2) {
+    PT_GROUP_MMA(32, "{" PT_FIRST_16 "}, %16, %17, adds, 1, 1, %18, %19", "%20", PT_TILE(0),
+                 PT_TILE(1));
+  } else {
+    static_assert(kTiles == 4);
+    PT_GROUP_MMA(64, "{" PT_FIRST_32 "}, %32, %33, adds, 1, 1, %34, %35", "%36", PT_TILE(0),
+                 PT_TILE(1), PT_TILE(2), PT_TILE(3));
+  }
 }
 
 }  // namespace pt

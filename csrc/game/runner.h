@@ -73,6 +73,14 @@ struct Endings {
   u64 terminated, truncated;
 };
 
+// What a game's `step` gives beside the new world.
+template <int kAgents>
+struct Outcome {
+  u64 alive;
+  float paid[kAgents];
+  int raised;  // see `Raised`
+};
+
 // The earliest fault of a run is one word, lowered from kNoFault, that the host reads when it
 // likes.
 enum class Fault {
@@ -185,7 +193,13 @@ class Runner {
   // truncated agents alone, and may be null where there is no time limit.
   PT_INLINE Endings step(World<Game>& world, Rows<const float> actions, Rows<float> rewards,
                          Rows<float> final_features, Rows<double> totals) const {
-    const Endings endings = advance(world, actions, rewards, totals);
+    return step(world, play(world, actions), rewards, final_features, totals);
+  }
+
+  // The same, of a world that has been through `play`.
+  PT_INLINE Endings step(World<Game>& world, const Outcome<kAgents>& outcome, Rows<float> rewards,
+                         Rows<float> final_features, Rows<double> totals) const {
+    const Endings endings = settle(world, outcome, rewards, totals);
     if (!world.alive) {
       if (final_features.data && endings.truncated) {
         observe_features(world, endings.truncated, final_features);
@@ -198,32 +212,21 @@ class Runner {
   // A step that leaves a finished world as it ended. An agent that was gone gets a reward of 0.
   PT_INLINE Endings advance(World<Game>& world, Rows<const float> actions, Rows<float> rewards,
                             Rows<double> totals) const {
-    const u64 acting = kAgents == 1 ? 1 : world.alive;
-    float paid[kAgents] = {};
-    puffer::Step step(world.random, spec_, actions, paid, acting);
-    PT_PLAY(world.age + 1, world.game.step(p_, step));
-    ++world.age;
-    ++world.steps;
+    return settle(world, play(world, actions), rewards, totals);
+  }
 
-    const bool timed_out = reached(world.steps, spec_.time_limit);
-    const bool unfinished = !timed_out && reached(world.steps, limits_.max_episode_steps);
-    const Endings endings{acting & ~step.alive_, timed_out || unfinished ? step.alive_ : 0};
-    const bool counted = !reached(world.episodes, limits_.episode_quota);
-    for (int agent = 0; agent < agents(); ++agent) {
-      float reward = acting >> agent & 1 ? paid[agent] : 0.f;
-      if (is_fault(reward)) {
-        record_fault(fault_, Fault::kReward, world.age, 0);
-        reward = 0;
-      }
-      *rewards[agent] = reward;
-      world.returns[agent] += reward;
-      if (counted && (endings.terminated | endings.truncated) >> agent & 1) {
-        count_episode(world, agent, unfinished && endings.truncated >> agent & 1, totals[agent]);
-      }
+  // The game's own part of a step. It changes only `world.game` and `world.random`, and records no
+  // fault, so a GPU may try an action that is then not taken.
+  PT_INLINE Outcome<kAgents> play(World<Game>& world, Rows<const float> actions) const {
+    Outcome<kAgents> outcome{};
+    puffer::Step step(world.random, spec_, actions, outcome.paid, kAgents == 1 ? 1 : world.alive);
+    if constexpr (Raises<Game>::value) {
+      outcome.raised = world.game.step(p_, step).site;
+    } else {
+      world.game.step(p_, step);
     }
-    world.alive = step.alive_ & ~endings.truncated;
-    if (!world.alive && counted) ++world.episodes;
-    return endings;
+    outcome.alive = step.alive_;
+    return outcome;
   }
 
   // An agent that is gone sees zeros and may do anything. Games without `mask` ignore `masks`.
@@ -263,6 +266,36 @@ class Runner {
   }
 
  private:
+  PT_INLINE Endings settle(World<Game>& world, const Outcome<kAgents>& outcome, Rows<float> rewards,
+                           Rows<double> totals) const {
+    const u64 acting = kAgents == 1 ? 1 : world.alive;
+    ++world.age;
+    ++world.steps;
+    if (Raises<Game>::value && outcome.raised && fault_) {
+      record_fault(fault_, Fault::kRaised, world.age, outcome.raised);
+    }
+
+    const bool timed_out = reached(world.steps, spec_.time_limit);
+    const bool unfinished = !timed_out && reached(world.steps, limits_.max_episode_steps);
+    const Endings endings{acting & ~outcome.alive, timed_out || unfinished ? outcome.alive : 0};
+    const bool counted = !reached(world.episodes, limits_.episode_quota);
+    for (int agent = 0; agent < agents(); ++agent) {
+      float reward = acting >> agent & 1 ? outcome.paid[agent] : 0.f;
+      if (is_fault(reward)) {
+        record_fault(fault_, Fault::kReward, world.age, 0);
+        reward = 0;
+      }
+      *rewards[agent] = reward;
+      world.returns[agent] += reward;
+      if (counted && (endings.terminated | endings.truncated) >> agent & 1) {
+        count_episode(world, agent, unfinished && endings.truncated >> agent & 1, totals[agent]);
+      }
+    }
+    world.alive = outcome.alive & ~endings.truncated;
+    if (!world.alive && counted) ++world.episodes;
+    return endings;
+  }
+
   PT_INLINE static bool reached(u32 count, int limit) { return limit > 0 && count >= u32(limit); }
 
   PT_INLINE void record(RowAudit audit, Fault overrun, u64 age) const {

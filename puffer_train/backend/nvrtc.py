@@ -96,9 +96,9 @@ def _target(architecture: int) -> str:
     known = known_architectures()
     # CUDA 13 renumbered 101 as 110, so it comes after the 103 that it seems to precede.
     earlier = [number for number in known if number < architecture and number != 101]
-    return (
-        f"compute_{max(earlier)}" if earlier and architecture not in known else f"sm_{architecture}"
-    )
+    if earlier and architecture not in known:
+        return f"compute_{max(earlier)}"
+    return "sm_90a" if architecture == 90 else f"sm_{architecture}"  # with Hopper's own `wgmma`
 
 
 def compile_source(source: Source, architecture: int, *options: str) -> tuple[bytes, str]:

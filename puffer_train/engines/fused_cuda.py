@@ -30,7 +30,7 @@ class FusedCudaEngine(Engine):
     def __init__(self, weights: Weights, optimizer: Optimizer | None) -> None:
         super().__init__(weights, optimizer)
         self.shape, self.device = KernelShape.of(weights), weights.device
-        self._packed = self._bytes(2 * self.shape.weight_tiles * TILE_BYTES)
+        self._packed = self._bytes(self.shape.weight_tiles * TILE_BYTES)
         self._finished = arrays.full((1,), "int32", self.device)
         self._gradient = arrays.full((len(weights.parameters),), "float32", self.device)
         self._scratch: dict[tuple[int, int], tuple[Array, Array]] = {}
@@ -71,6 +71,7 @@ class FusedCudaEngine(Engine):
             **game.kernel_constants,
             PT_AGENTS=agents,
             PT_TIME_LIMIT=game.truncates,
+            PT_SCOUTS=plan.trials > 0,
             PT_TILES=plan.tiles,
             PT_HELD=plan.held,
             PT_BLOCKS=plan.blocks,
@@ -82,7 +83,7 @@ class FusedCudaEngine(Engine):
         blocks = -(-game.num_worlds // (plan.tiles * SIDE // agents))
         arguments = (self._policy_view(), game.batch, view(rollout), own)
         module.launch(
-            "fused_collect", self.device, blocks, shape.team + 32, *arguments, shared_bytes=shared
+            "fused_collect", self.device, blocks, plan.threads, *arguments, shared_bytes=shared
         )
         arrays.advance(rng.step, rollout.horizon)
 
@@ -128,8 +129,9 @@ class FusedCudaEngine(Engine):
 
     def _collecting(self, game: NativeEnvironment) -> tuple[Collecting, int]:
         """With the bytes of shared memory that it takes."""
-        plan = self.shape.collecting(game.num_worlds, game.agents_per_world, cuda.card(self.device))
-        return plan, self.shape.collect_shared_bytes(plan.tiles, game.truncates)
+        worlds = (game.num_worlds, game.agents_per_world, game.worlds.shape[1])
+        plan = self.shape.collecting(*worlds, cuda.card(self.device))
+        return plan, self.shape.collect_shared_bytes(plan, worlds[2], game.truncates)
 
     def _bytes(self, *shape: int) -> Array:
         return arrays.full(shape, "uint8", self.device)

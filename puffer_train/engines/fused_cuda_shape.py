@@ -12,6 +12,7 @@ from puffer_train.policy.weights import Weights
 WIDTHS = (32, 64, 128)
 MOST_LAYERS, MOST_FEATURES, MOST_OUTPUTS = 4, 639, 63
 MOST_AGENTS = 32  # of a world, for `collect`
+MOST_TRIALS, MOST_TRIAL_BYTES = 6, 256  # of actions that scouts try, and of their world
 SIDE, TILE_BYTES = 16, 512
 BUNDLE, CHUNK_STEPS = 4, 8  # sequences and steps
 
@@ -53,6 +54,8 @@ class Collecting:
     """How fused_collect.cu is laid over a card."""
 
     tiles: int  # of agents in a block
+    trials: int  # the actions that scouts try in each world, or 0
+    threads: int
     held: bool  # a warp keeps its tiles of the weights in registers
     blocks: int  # that a multiprocessor should have room for
 
@@ -101,21 +104,25 @@ class KernelShape:
     def weight_tiles(self) -> int:
         return self.warps * (self._strip_tiles + self.head_tiles)
 
-    def collecting(self, worlds: int, agents: int, card: Card) -> "Collecting":
+    def collecting(self, worlds: int, agents: int, world_bytes: int, card: Card) -> "Collecting":
         """For so many worlds of so many agents each."""
-        tiles = tiles_for(agents)
+        tiles, layout = tiles_for(agents), self.layout
+        one_choice = agents == layout.action_size == len(layout.heads) == 1
+        scouted = one_choice and layout.logits <= MOST_TRIALS and world_bytes <= MOST_TRIAL_BYTES
+        trials = layout.logits * scouted
+        threads = self.team + 32 + 32 * -(-tiles * SIDE * trials // 32)
         crowded = -(-worlds // (tiles * SIDE // agents)) > card.multiprocessors
         registers = 4 * self._strip_tiles + 6 * -(-self.input_tiles // self.warps)
         registers += 8 * self.layers * tiles
         blocks = 2 if crowded and self.hidden == 64 else 1
         room = 170 if blocks == 1 and self.hidden < 128 else 100
-        return Collecting(tiles, registers <= room, blocks)
+        return Collecting(tiles, trials, threads, registers <= room, blocks)
 
     @property
     def chunk_bytes(self) -> int:
         tiles = 2 * (self.input_tiles + (self.layers + 1) * self.warps)
         tiles += 2 * self.gates * self.warps if self._has_weight_pass else 1
-        return tiles * TILE_BYTES + self.team * 16 * self.layers + 128
+        return tiles * TILE_BYTES + (16 * self.team + 128) * self.layers + 128
 
     @property
     def share_bytes(self) -> int:
@@ -132,14 +139,16 @@ class KernelShape:
         inputs, x = (2 * tiles * TILE_BYTES for tiles in (self.input_tiles, self.warps))
         encoder = self.stages * 4 * BUNDLE * (CHUNK_STEPS * self.layout.features + 32) + inputs
         loss = x + 2 * self.head_tiles * TILE_BYTES + self._board_bytes + 4 * self._numbers
-        backward = 3 * (2 * x + 16 * self.team + 16) + (self.gates + 1) * x
+        layer = self.gates * self.warps**2 * TILE_BYTES
+        forward = layer + 3 * (x + 4 * BUNDLE * self.hidden + 128)
+        backward = layer + 2 * (2 * x + 16 * self.team + 256) + (self.gates + 1) * x + 128
         weights = self.stages * max(x + inputs, (self.gates + 1) * x * self._has_weight_pass)
-        return max(encoder, self.warps * loss + 16, backward, weights)
+        return max(encoder, forward, self.warps * loss + 16, backward, weights)
 
     @property
     def step_shared_bytes(self) -> int:
         def padded(rows: int, columns: int) -> int:
-            return rows * (columns * TILE_BYTES + 256)
+            return columns * (rows * TILE_BYTES + 32)
 
         warps = self.warps
         matrices = (
@@ -149,13 +158,14 @@ class KernelShape:
         )
         return max(padded(*tiles) + 2 * min(tiles) ** 2 * TILE_BYTES for tiles in matrices)
 
-    def collect_shared_bytes(self, tiles: int, time_limit: bool) -> int:
+    def collect_shared_bytes(self, plan: Collecting, world_bytes: int, time_limit: bool) -> int:
         """A little more than is needed."""
-        layout = self.layout
+        layout, tiles = self.layout, plan.tiles
         row = 4 * (layout.features + 8)
         slot = row * (2 + time_limit) + 4 * layout.action_size + layout.logits + 32
+        slot += (plan.trials + 1) * world_bytes if plan.trials else 0
         actor = tiles * (self.input_tiles + 2 * self.warps) * TILE_BYTES
-        return tiles * SIDE * slot + row + actor + 2 * self._board_bytes + 64
+        return tiles * SIDE * slot + row + actor + 2 * self._board_bytes + 128
 
     @property
     def _has_weight_pass(self) -> bool:

@@ -167,7 +167,7 @@ def test_a_rollout_is_what_the_reference_makes_of_the_same_actions(where, case):
 
 
 # Not the drone, whose arithmetic the compiler may contract differently in two kernels.
-@over([replace(CASES[3], horizon=9, time_limit=4)], [CASES[0], *CASES[2:]])
+@over([CASES[0], replace(CASES[3], horizon=9, time_limit=4)], [*CASES[2:], MORE_CASES[4]])
 def test_collecting_gives_the_same_bits_as_acting_step_by_step(where, case):
     engine = where.engine(policy_of(case))
     whole, single = where.collector(case, engine), where.collector(case, engine, DeviceCollector)
@@ -188,6 +188,43 @@ def test_the_users_own_game_is_collected_in_one_kernel(where, tmp_path):
     assert rollout.magnitudes is not None  # which only that kernel finds
     assert_near(rollout.observed.features, expected.observed.features, "features", 1e-4)
     assert_near(rollout.logprobs, expected.logprobs, "logprobs")
+
+
+TRAPPED = """
+from puffer_train import games
+
+class Trapped(games.Game):
+    trap = games.Parameter(-1, -1, 2, "the action that divides by zero")
+    share: int
+
+    def spec(self) -> games.Spec:
+        return games.Spec(features=1, heads=[3])
+
+    def reset(self, random: games.Random) -> None:
+        self.share = 0
+
+    def step(self, step: games.Step) -> None:
+        self.share = 6 // (step.choice() - self.trap)
+
+    def observe(self, agent: int, features: games.Features) -> None:
+        features[0] = self.share
+"""
+
+
+def test_only_the_action_that_is_drawn_can_raise_though_all_are_tried(where, tmp_path):
+    (tmp_path / "trapped.py").write_text(TRAPPED)
+    case = Case(f"{tmp_path}/trapped.py:Trapped", 32, 1, agents=1, horizon=1)
+    engine = where.engine(policy_of(case))
+    for trap in range(3):  # the draw is the same each time, so it meets one of them
+        collector = where.collector(case, engine)
+        game = collector.environment
+        assert engine._collecting(game)[0].trials == 3
+        game.set_parameter("trap", trap)
+        if on_host(collector.collect().actions).item() == trap:
+            with pytest.raises(RunError, match=r"trapped\.py.*at step 1"):
+                game.raise_fault()
+        else:
+            game.raise_fault()
 
 
 def minibatch_with_a_lesson(rollout, sequences):
@@ -466,7 +503,7 @@ def test_an_observation_that_is_not_finite_is_reported(where):
         (Case("", 64, 2), Layout(118, (3,)), "float32", "precision = bfloat16"),
         (Case("", 64, 2), Layout(640, (3,)), "bfloat16", "at most 639 features"),
         (Case("", 64, 2), Layout(118, (500,)), "bfloat16", "at most 63 logits"),
-        (Case("", 128, 2), Layout(118, (3,)), "bfloat16", "167 KB of shared memory"),
+        (Case("", 128, 2), Layout(118, (3,)), "bfloat16", "168 KB of shared memory"),
     ],
 )
 def test_what_a_consumer_card_cannot_run_is_given_a_reason(case, layout, precision, reason):

@@ -8,8 +8,8 @@ namespace pt {
 
 template <int kTiles>
 struct ActorShared {
-  SharedTile inputs[kTiles][kInputTiles];
-  SharedTile x[2][kTiles][kWarps];  // layers alternate, which saves a barrier each
+  InputMatrix<kTiles> inputs;
+  ChannelMatrix<kTiles> x[2];  // layers alternate, which saves a barrier each
 };
 
 // kHeld keeps the weights in registers.
@@ -47,15 +47,22 @@ class Actor {
       if (!has_input(share)) continue;
       const auto row = [&](int e) { return features(tile * kSide + column_of(e)); };
       const Tile input = scaling_.scaled(share, InputScaling::read(share, row));
-      shared_.inputs[tile][input_tile(share)].store(input);
+      shared_.inputs.store(input_tile(share), tile, input);
     }
+    const auto encoder = encoder_.ahead();
     sync();
     Tile x[kTiles];
-    encode(encoder_, shared_.inputs, x);
+    encode(encoder, shared_.inputs, x);
     PT_UNROLL
     for (int layer = 0; layer < kLayers; ++layer) {
-      Projection projections[kTiles];
-      project(layers_[layer], publish(x, layer), projections);
+      Projection<kTiles> projection;
+      const auto weights = layers_[layer].ahead();
+      projection.measure(publish(x, layer), [&](int tile, int k, Tile tokens) {
+        PT_UNROLL
+        for (int gate = 0; gate < kGates; ++gate) {
+          multiply_add(projection.products.at[gate][tile], weights(gate, k), tokens);
+        }
+      });
       PT_UNROLL
       for (int tile = 0; tile < kTiles; ++tile) {
         Sums sums = widened(x[tile]);
@@ -63,15 +70,16 @@ class Actor {
         for (int e = 0; e < kOwn; ++e) {
           float state = state_[layer][tile][e];
           const bool reset = resets >> (tile * kSide + column_of(e)) & 1;
-          sums[e] = layer_output(projections[tile], e, sums[e], reset, state);
+          sums[e] = projection.output(tile, e, sums[e], reset, state);
           if (advance) state_[layer][tile][e] = state;
         }
         x[tile] = rounded(sums);
       }
     }
+    const auto decoder = decoder_.ahead();
     const auto& last = publish(x, kLayers);
     if (warp() < kTiles) {
-      board.decode(decoder_, warp(), [&](int k) { return last[warp()][k].load_transposed(); });
+      board.decode(decoder, warp(), last);
     }
     sync();  // without it, racecheck reports a hazard on `board` despite the caller's barrier
   }
@@ -81,7 +89,7 @@ class Actor {
 
   PT_INLINE const auto& publish(const Tile (&x)[kTiles], int layer) {
     PT_UNROLL
-    for (int tile = 0; tile < kTiles; ++tile) shared_.x[layer % 2][tile][warp()].store(x[tile]);
+    for (int tile = 0; tile < kTiles; ++tile) shared_.x[layer % 2].store(warp(), tile, x[tile]);
     sync();
     return shared_.x[layer % 2];
   }

@@ -15,30 +15,42 @@ struct EncoderShared {
 };
 
 struct LayerShared {
+  LayerWeights weights;
   struct Stage {
     Activations x;
     float initial_state[kBundle][kHidden];  // for a bundle's first chunk
     Resets resets;
-  } stages[4];
+    u8 padding[128 - sizeof(Resets)];
+  } stages[3];
 };
 
 PT_INLINE void fetch_features(const Work& work, int chunk, EncoderShared::Stage& stage) {
   constexpr int kPiece = kHorizon * kFeatures % 4 == 0 ? 4 : 1;  // floats
   constexpr int kThreads = kTeam / kBundle;                      // for each member
   const int member = threadIdx.x / kThreads, first = Work::first_step(chunk);
-  const int count = (Work::real_step(first + kChunkSteps - 1) + 1 - first) * kFeatures;
+  const int steps = kHorizon % kChunkSteps ? min(kChunkSteps, kHorizon - first) : kChunkSteps;
+  const int own = threadIdx.x % kThreads * kPiece;
   const float* from =
-      work.rollout.features + (work.agent(chunk, member) * kHorizon + first) * kFeatures;
+      work.rollout.features + (work.agent(chunk, member) * kHorizon + first) * kFeatures + own;
 #pragma unroll 8
-  for (int i = threadIdx.x % kThreads * kPiece; i < count; i += kThreads * kPiece) {
-    start_copy<4 * kPiece>(stage.features[member] + i, from + i);
+  for (int i = 0; i < kChunkSteps * kFeatures; i += kThreads * kPiece) {
+    if (own + i < steps * kFeatures)
+      start_copy<4 * kPiece>(stage.features[member] + own + i, from + i);
   }
 }
 
+// Also asks for what the loss will read, which has mostly left the cache.
 PT_INLINE void pack_resets(const Work& work) {
   for (int i = work.begin * kBundle + threadIdx.x; i < work.end * kBundle; i += kTeam) {
     const int chunk = i / kBundle, member = i % kBundle;
-    const bool* resets = work.rollout.resets + work.agent(chunk, member) * kHorizon;
+    const i64 first = work.agent(chunk, member) * kHorizon, row = first + Work::first_step(chunk);
+    const RolloutView& rollout = work.rollout;
+    const void* const targets[] = {rollout.logprobs + row,   rollout.values + row,
+                                   rollout.valid + row,      rollout.actions + row * kActionSize,
+                                   work.batch.returns + row, work.batch.advantages + row};
+    PT_UNROLL
+    for (const void* target : targets) prefetch_to_l2(target);
+    const bool* resets = rollout.resets + first;
     u32 bits = 0;
     PT_UNROLL
     for (int step = 0; step < kChunkSteps; ++step) {
@@ -54,10 +66,10 @@ PT_INLINE void encoder_forward(const Work& work, EncoderShared& shared) {
   weights.load(work.weights_of(encoder_matrix()), warp());
   const auto start = [&](int chunk, EncoderShared::Stage& stage) {
     fetch_features(work, chunk, stage);
-    if (chunk == work.begin) pack_resets(work);  // while the first features are on their way
   };
+  const auto prepare = [&] { pack_resets(work); };
   for_each_chunk<false>(
-      work, shared.stages, start, [&](int chunk, const EncoderShared::Stage& stage) {
+      work, shared.stages, start, prepare, [&](int chunk, const EncoderShared::Stage& stage) {
         Chunk& kept = work.batch.chunks[chunk];
         const int first = Work::first_step(chunk);
         Tile inputs[kTiles][kInputShares];
@@ -74,20 +86,20 @@ PT_INLINE void encoder_forward(const Work& work, EncoderShared& shared) {
         for (int i = 0; i < kTiles * kInputShares; ++i) {
           const int tile = i / kInputShares, share = i % kInputShares;
           if (!has_input(share)) continue;
-          shared.inputs[tile][input_tile(share)].store(inputs[tile][share]);
-          kept.inputs[tile][input_tile(share)].store(inputs[tile][share]);
+          shared.inputs.store(input_tile(share), tile, inputs[tile][share]);
+          kept.inputs.store(input_tile(share), tile, inputs[tile][share]);
         }
         __syncthreads();
         Tile x[kTiles];
         encode(weights, shared.inputs, x);
         PT_UNROLL
-        for (int tile = 0; tile < kTiles; ++tile) kept.x[0][tile][warp()].store(x[tile]);
+        for (int tile = 0; tile < kTiles; ++tile) kept.layers[0].x.store(warp(), tile, x[tile]);
       });
 }
 
 PT_INLINE void layer_forward(const Work& work, int layer, LayerShared& shared) {
   const auto start = [&](int chunk, LayerShared::Stage& stage) {
-    fetch(stage.x, work.batch.chunks[chunk].x[layer]);
+    fetch(stage.x, work.batch.chunks[chunk].layers[layer].x);
     if (!kMinGru) return;
     fetch(stage.resets, work.batch.chunks[chunk].resets);
     const int member = threadIdx.x / (kHidden / 4), channel = threadIdx.x % (kHidden / 4) * 4;
@@ -97,11 +109,14 @@ PT_INLINE void layer_forward(const Work& work, int layer, LayerShared& shared) {
     }
   };
 
-  LayerStrip<true> weights;
-  weights.load(work.weights_of(layer_matrix(layer)), warp());
+  const auto prepare = [&] { load_layer(work, layer, shared.weights); };
+  const int own_row = team_row();
   float state[2] = {};
   for_each_chunk<false>(
-      work, shared.stages, start, [&](int chunk, const LayerShared::Stage& stage) {
+      work, shared.stages, start, prepare, [&](int chunk, const LayerShared::Stage& stage) {
+        Projection<kTiles> projection;
+        projection.measure(stage.x, [](int, int, Tile) {});
+        projection.products.start(shared.weights.rows(), own_row, stage.x.columns());
         Chunk& kept = work.batch.chunks[chunk];
         if (kMinGru && Work::first_step(chunk) == 0) {
           const float* initial = stage.initial_state[lane() % kBundle] + warp() * kSide;
@@ -111,9 +126,10 @@ PT_INLINE void layer_forward(const Work& work, int layer, LayerShared& shared) {
         const u32 resets = stage.resets.own();
         Sums x[kTiles];
         PT_UNROLL
-        for (int tile = 0; tile < kTiles; ++tile) x[tile] = widened(stage.x[tile][warp()].load());
-        Projection projections[kTiles];
-        project(weights, stage.x, projections);
+        for (int tile = 0; tile < kTiles; ++tile) x[tile] = widened(stage.x.load(warp(), tile));
+        LayerRecord& record = kept.layers[layer];
+        Activations& out = layer + 1 < kLayers ? kept.layers[layer + 1].x : kept.out;
+        projection.products.finish();
         float before[kTiles][2];
         PT_UNROLL
         for (int tile = 0; tile < kTiles; ++tile) {
@@ -121,13 +137,16 @@ PT_INLINE void layer_forward(const Work& work, int layer, LayerShared& shared) {
           PT_UNROLL
           for (int e = 0; e < kOwn; ++e) {
             const bool reset = resets >> (4 * tile + column_slot(e)) & 1;
-            x[tile][e] = layer_output(projections[tile], e, x[tile][e], reset, state[row_slot(e)]);
+            x[tile][e] = projection.output(tile, e, x[tile][e], reset, state[row_slot(e)]);
           }
-          kept.x[layer + 1][tile][warp()].store(rounded(x[tile]));
+          out.store(warp(), tile, rounded(x[tile]));
+          const float* const inverse = projection.inverse_rms[tile];
+          if (threadIdx.x < kBundle) {
+            record.inverse_rms[tile][lane()] = {inverse[0], inverse[1], inverse[2], inverse[3]};
+          }
         }
         if (kMinGru) {
-          kept.states[layer][threadIdx.x] = {before[0][0], before[0][1], before[1][0],
-                                             before[1][1]};
+          record.states[threadIdx.x] = {before[0][0], before[0][1], before[1][0], before[1][1]};
         }
       });
 }

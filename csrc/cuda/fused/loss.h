@@ -7,7 +7,7 @@ namespace pt {
 
 struct LossShared {
   Activations x[kWarps];  // of a chunk for each warp
-  SharedTile head_gradients[kWarps][kTiles][kHeadTiles];
+  SharedMatrix<kHeadTiles, kTiles> head_gradients[kWarps];
   HeadBoard boards[kWarps];
   float numbers[kWarps][kNumbers];
 };
@@ -19,7 +19,7 @@ PT_INLINE void chunk_loss(const Work& work, int chunk, LossShared& shared,
   const Minibatch& batch = work.batch;
   const RolloutView& rollout = work.rollout;
   Activations& x = shared.x[warp()];
-  fetch<kWarp>(x, batch.chunks[chunk].x[kLayers]);
+  fetch<kWarp>(x, batch.chunks[chunk].out);
   close_copy_group();
   // The inverse of `column_of`.
   const int token = lane(), member = token % 8 / 2;
@@ -43,9 +43,7 @@ PT_INLINE void chunk_loss(const Work& work, int chunk, LossShared& shared,
   await_copy_groups<0>();
   __syncwarp();
   PT_UNROLL
-  for (int tile = 0; tile < kTiles; ++tile) {
-    board.decode(decoder, tile, [&](int k) { return x[tile][k].load_transposed(); });
-  }
+  for (int tile = 0; tile < kTiles; ++tile) board.decode(decoder, tile, x);
   __syncwarp();
 
   float head[kHeadSize];
@@ -67,14 +65,17 @@ PT_INLINE void chunk_loss(const Work& work, int chunk, LossShared& shared,
     Sums gradient;
     PT_UNROLL
     for (int e = 0; e < kOwn; ++e) gradient[e] = board.at(part, tile, e);
-    shared.head_gradients[warp()][tile][part].store(rounded(gradient));
+    shared.head_gradients[warp()].store(part, tile, rounded(gradient));
   }
 }
 
 // Replaces the last layer's output with its gradient.
 PT_INLINE void loss_and_decoder(const Work& work, LossShared& shared) {
-  Strip<1, kHeadTiles, true> backward;
-  backward.load(work.transposed_weights_of(decoder_matrix()), warp());
+  Tile backward[kHeadTiles];
+  PT_UNROLL
+  for (int part = 0; part < kHeadTiles; ++part) {
+    backward[part] = work.weights_of(decoder_matrix())[part * kWarps + warp()].load_often();
+  }
   Sums weight_gradient[kHeadTiles];
   float numbers[kNumbers] = {};
 #pragma unroll 1
@@ -89,11 +90,12 @@ PT_INLINE void loss_and_decoder(const Work& work, LossShared& shared) {
       Sums x_gradient;
       PT_UNROLL
       for (int part = 0; part < kHeadTiles; ++part) {
-        const SharedTile& gradient = shared.head_gradients[chunk][tile][part];
-        multiply_add(x_gradient, backward(0, part), gradient.load_transposed());
-        multiply_add(weight_gradient[part], gradient.load(), shared.x[chunk][tile][warp()].load());
+        const auto& gradient = shared.head_gradients[chunk];
+        multiply_add(x_gradient, transposed(backward[part]), gradient.columns().right(tile, part));
+        multiply_add(weight_gradient[part], gradient.load(part, tile),
+                     shared.x[chunk].rows().right(warp(), tile));
       }
-      work.batch.chunks[first + chunk].x[kLayers][tile][warp()].store(rounded(x_gradient));
+      work.batch.chunks[first + chunk].out.store(warp(), tile, rounded(x_gradient));
     }
     __syncthreads();
   }

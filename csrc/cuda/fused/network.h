@@ -1,5 +1,6 @@
-// The policy's layers on tiles. Acting and training both go through these functions, so they round
-// alike, and a replayed step gets the very log-probability that it was played with.
+// The policy's layers on tiles. Acting and training add the same products in the same order and go
+// through these functions, so they round alike, and a replayed step gets the very log-probability
+// that it was played with.
 #pragma once
 
 #include "cuda/fused/shape.h"
@@ -23,10 +24,14 @@ class Strip {
     }
   }
 
-  PT_INLINE void prefetch() const {
-    for (int i = lane() / 4; i < kRows * kColumns; i += kWarp / 4) {
-      prefetch_to_l1(first_[i / kColumns * kRowStep * kColumns + i % kColumns].lanes +
-                     lane() % 4 * 8);
+  // The same tiles. If they are few, they are read now, so that a barrier hides the wait.
+  PT_INLINE auto ahead() const {
+    if constexpr (kHeld || kRows * kColumns > 12) {
+      return *this;
+    } else {
+      Strip<kRows, kColumns, true, kRowStep> held;
+      held.load(first_, 0);
+      return held;
     }
   }
 
@@ -102,8 +107,13 @@ class InputScaling {
   float center_[2 * kInputShares], scale_[2 * kInputShares], limit_[2 * kInputShares];
 };
 
+template <int kTiles>
+using InputMatrix = SharedMatrix<kInputTiles, kTiles>;
+template <int kTiles>
+using ChannelMatrix = SharedMatrix<kWarps, kTiles>;
+
 template <int kTiles, class Weights>
-PT_INLINE void encode(const Weights& weights, const SharedTile (&inputs)[kTiles][kInputTiles],
+PT_INLINE void encode(const Weights& weights, const InputMatrix<kTiles>& inputs,
                       Tile (&x)[kTiles]) {
   Sums sums[kTiles];
   PT_UNROLL
@@ -111,7 +121,7 @@ PT_INLINE void encode(const Weights& weights, const SharedTile (&inputs)[kTiles]
     const Tile weight = weights(0, k);
     PT_UNROLL
     for (int tile = 0; tile < kTiles; ++tile) {
-      multiply_add(sums[tile], weight, inputs[tile][k].load_transposed());
+      multiply_add(sums[tile], weight, inputs.columns().right(tile, k));
     }
   }
   PT_UNROLL
@@ -119,66 +129,55 @@ PT_INLINE void encode(const Weights& weights, const SharedTile (&inputs)[kTiles]
 }
 
 // W rmsnorm(x), as (W x) / rms(x): the warps then need not agree on the norm before they multiply.
+template <int kTiles>
 struct Projection {
-  Sums products[kGates];
-  float inverse_rms[4];  // by column slot
+  TeamProduct<kGates, kTiles> products;
+  float inverse_rms[kTiles][4];  // by column slot
 
-  PT_INLINE float at(int gate, int element) const {
-    return products[gate][element] * inverse_rms[column_slot(element)];
+  // Finds `inverse_rms`, and lends each tile of tokens to visit(tile, k, the tile).
+  template <class Visit>
+  PT_INLINE void measure(const ChannelMatrix<kTiles>& x, const Visit& visit) {
+    Sums squares[kTiles];
+    PT_UNROLL
+    for (int i = 0; i < kWarps * kTiles; ++i) {
+      const Tile tokens = x.columns().right(i % kTiles, i / kTiles);
+      add_row_sums(squares[i % kTiles], squared(tokens));
+      visit(i % kTiles, i / kTiles, tokens);
+    }
+    PT_UNROLL
+    for (int i = 0; i < 4 * kTiles; ++i) {
+      const float total = squares[i / 4][element_at(0, i % 4)];
+      inverse_rms[i / 4][i % 4] = fast_rsqrt(total * (1.0f / kHidden) + kNormEps);
+    }
   }
 
-  PT_INLINE MinGruGates<float> gates(int element) const {
-    return mingru_gates<true>(at(0, element), at(1 % kGates, element), at(2 % kGates, element));
+  PT_INLINE float at(int gate, int tile, int element, float times = 1.0f) const {
+    return products.at[gate][tile][element] * (times * inverse_rms[tile][column_slot(element)]);
+  }
+
+  PT_INLINE MinGruGates<float> gates(int tile, int element) const {
+    const auto half = [&](int gate) { return at(gate % kGates, tile, element, 0.5f); };
+    return rough_mingru_gates(half(0), half(1), half(2));
+  }
+
+  // One element of the layer's output, with the residual. It advances `state`.
+  PT_INLINE float output(int tile, int element, float x, bool reset, float& state) const {
+    if (!kMinGru) return x + maximum(at(0, tile, element), 0.0f);
+    state = reset ? 0.0f : state;
+    return x + mingru_forward(gates(tile, element), state);
   }
 };
-
-template <int kTiles, class Weights>
-PT_INLINE void project(const Weights& weights, const SharedTile (&x)[kTiles][kWarps],
-                       Projection (&out)[kTiles]) {
-  Sums squares[kTiles];
-  PT_UNROLL
-  for (int k = 0; k < kWarps; ++k) {
-    Tile tokens[kTiles];
-    PT_UNROLL
-    for (int tile = 0; tile < kTiles; ++tile) {
-      tokens[tile] = x[tile][k].load_transposed();
-      add_row_sums(squares[tile], squared(tokens[tile]));
-    }
-    PT_UNROLL
-    for (int gate = 0; gate < kGates; ++gate) {
-      const Tile weight = weights(gate, k);
-      PT_UNROLL
-      for (int tile = 0; tile < kTiles; ++tile) {
-        multiply_add(out[tile].products[gate], weight, tokens[tile]);
-      }
-    }
-  }
-  PT_UNROLL
-  for (int i = 0; i < 4 * kTiles; ++i) {
-    const float total = squares[i / 4][element_at(0, i % 4)];
-    out[i / 4].inverse_rms[i % 4] = fast_rsqrt(total * (1.0f / kHidden) + kNormEps);
-  }
-}
-
-// One element of a layer's output, with the residual. It advances `state`.
-PT_INLINE float layer_output(const Projection& projection, int element, float x, bool reset,
-                             float& state) {
-  if (!kMinGru) return x + maximum(projection.at(0, element), 0.0f);
-  state = reset ? 0.0f : state;
-  return x + mingru_forward(projection.gates(element), state);
-}
 
 // The heads and values of up to 32 tokens, where a thread can take one token's.
 struct HeadBoard {
   float rows[kHeadTiles * kSide][kWarp + 8];  // the padding spreads a tile over the banks
 
-  // `tokens(k)` gives the transposed tile of channels k.
-  template <class Weights, class Tokens>
-  PT_INLINE void decode(const Weights& weights, int tile, const Tokens& tokens) {
+  template <class Weights, int kTiles>
+  PT_INLINE void decode(const Weights& weights, int tile, const ChannelMatrix<kTiles>& tokens) {
     Sums sums[kHeadTiles];
     PT_UNROLL
     for (int k = 0; k < kWarps; ++k) {
-      const Tile x = tokens(k);
+      const Tile x = tokens.columns().right(tile, k);
       PT_UNROLL
       for (int part = 0; part < kHeadTiles; ++part) multiply_add(sums[part], weights(part, k), x);
     }

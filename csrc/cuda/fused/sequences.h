@@ -17,24 +17,32 @@ constexpr int kStages = PT_STAGES;  // of the pipelines whose stages are large
 // Beyond this width a layer's weight gradient fills the registers, and gets a pass of its own.
 constexpr bool kSeparateWeightPass = kGates * kHidden > 192;
 
-using Inputs = SharedTile[kTiles][kInputTiles];
-using Activations = SharedTile[kTiles][kWarps];
-using States = float4[kTeam];  // before each tile, for each lane's two channels
+using Inputs = InputMatrix<kTiles>;
+using Activations = ChannelMatrix<kTiles>;
+using LayerWeights = SharedMatrix<kGates * kWarps, kWarps>;
+using ProductGradients = SharedMatrix<kGates * kWarps, kTiles>;  // of W x
 
 struct alignas(16) Resets {
   u32 members[kBundle];  // a bit for each step
   PT_INLINE u32 own() const { return members[lane() % kBundle]; }
 };
 
+// What a layer's backward pass needs of its forward pass.
+struct LayerRecord {
+  Activations x;
+  float4 states[kTeam];  // before each tile, for each lane's two channels
+  float4 inverse_rms[kTiles][kBundle];
+};
+
 // A chunk's scratch memory. The padding keeps every tile within whole cache lines.
 struct Chunk {
   Inputs inputs;
-  // Each layer's input, then the last one's output. On the way back the last holds the gradient.
-  Activations x[kLayers + 1];
-  States states[kLayers];
+  LayerRecord layers[kLayers];
+  Activations out;  // of the last layer. On the way back, the gradient of each layer's in turn
   Resets resets;
   u8 padding[128 - sizeof(Resets)];
-  SharedTile product_gradients[kSeparateWeightPass ? kTiles * kGates * kWarps : 1];
+  SharedMatrix<kSeparateWeightPass ? kGates * kWarps : 1, kSeparateWeightPass ? kTiles : 1>
+      product_gradients;
 };
 static_assert(sizeof(Chunk) == PT_CHUNK_BYTES);
 
@@ -61,11 +69,11 @@ struct Work {
   const Minibatch& batch;
   int begin, end;
 
-  PT_INLINE static int first_step(int chunk) { return chunk % kBundleChunks * kChunkSteps; }
-  PT_INLINE static bool ends_bundle(int chunk) {
+  PT_INLINE static int first_step(u32 chunk) { return chunk % kBundleChunks * kChunkSteps; }
+  PT_INLINE static bool ends_bundle(u32 chunk) {
     return chunk % kBundleChunks == kBundleChunks - 1;
   }
-  PT_INLINE static int sequence(int chunk, int member) {
+  PT_INLINE static int sequence(u32 chunk, int member) {
     return chunk / kBundleChunks * kBundle + member;
   }
   PT_INLINE static int real_step(int step) {
@@ -79,9 +87,6 @@ struct Work {
   }
   PT_INLINE const StoredTile* weights_of(const Matrix& matrix) const {
     return policy.weights + matrix.first_tile;
-  }
-  PT_INLINE const StoredTile* transposed_weights_of(const Matrix& matrix) const {
-    return weights_of(matrix) + kWeightTiles;
   }
 };
 
@@ -98,23 +103,36 @@ PT_INLINE void fetch(Data& to, const Data& from) {
   }
 }
 
+PT_INLINE void load_layer(const Work& work, int layer, LayerWeights& to) {
+  LayerStrip<true> weights;
+  weights.load(work.weights_of(layer_matrix(layer)), warp());
+  PT_UNROLL
+  for (int i = 0; i < kGates * kWarps; ++i) {
+    to.store(i / kWarps * kWarps + warp(), i % kWarps, weights(i / kWarps, i % kWarps));
+  }
+}
+
 // Calls visit(chunk, stage) for each chunk, once the copies that start(chunk, stage) began have
 // arrived. The other stages are filled meanwhile: main memory is several chunks' work away.
-template <bool kBackward, class Stage, int kStages, class Start, class Visit>
+// `prepare()` runs while the first are on their way.
+template <bool kBackward, class Stage, int kStages, class Start, class Prepare, class Visit>
 PT_INLINE void for_each_chunk(const Work& work, Stage (&stages)[kStages], const Start& start,
-                              const Visit& visit) {
+                              const Prepare& prepare, const Visit& visit) {
   const int count = work.end - work.begin;
   const auto chunk = [&](int turn) { return kBackward ? work.end - 1 - turn : work.begin + turn; };
-#pragma unroll 1
-  for (int turn = 1 - kStages; turn < count; ++turn) {
-    if (turn >= 0) {
-      await_copy_groups<kStages - 2>();
-      __syncthreads();
-    }
-    const u32 ahead = turn + kStages - 1;
-    if (int(ahead) < count) start(chunk(ahead), stages[ahead % kStages]);
+  const auto start_turn = [&](u32 turn) {
+    if (int(turn) < count) start(chunk(turn), stages[turn % kStages]);
     close_copy_group();
-    if (turn >= 0) visit(chunk(turn), stages[u32(turn) % kStages]);
+  };
+#pragma unroll 1
+  for (int turn = 0; turn < kStages - 1; ++turn) start_turn(turn);
+  prepare();
+#pragma unroll 1
+  for (int turn = 0; turn < count; ++turn) {
+    await_copy_groups<kStages - 2>();
+    sync_for_products();
+    start_turn(turn + kStages - 1);
+    visit(chunk(turn), stages[u32(turn) % kStages]);
   }
   __syncthreads();  // the next pass reuses the shared memory, and reads other warps' tiles
 }

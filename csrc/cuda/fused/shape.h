@@ -6,7 +6,7 @@
 #pragma once
 
 #include "action_distribution.h"
-#include "cuda/fused/tiles.h"
+#include "cuda/fused/products.h"
 #include "schema.h"
 
 namespace pt {
@@ -22,6 +22,11 @@ constexpr int kHeadSize = kLogits + kContinuous, kActionSize = Actions::heads + 
 // Activations are tiles of channels by tokens. Each warp of a team owns 16 of the channels.
 constexpr int kWarps = kHidden / kSide, kTeam = kWarps * kWarp;
 constexpr int kInputTiles = tiles_for(kFeatures + 1), kHeadTiles = tiles_for(kHeadSize + 1);
+
+// Of the team, with a row of tiles for each warp in every kHidden rows.
+template <int kRows, int kColumns>
+using TeamProduct = Product<kRows, kColumns, kWarps>;
+PT_INLINE int team_row() { return kWarps <= 4 ? warp() % kWarps : uniform_warp(); }
 
 // A weight matrix. It starts at `offset` in the flat parameters, and at `first_tile` in the packed
 // ones, which are bfloat16 tiles, row by row and padded with zeros.
@@ -68,7 +73,7 @@ constexpr int kWeightTiles = decoder_matrix().followed_by(0).first_tile;
 
 // Packed in puffer_train/engines/fused_cuda.py.
 struct PolicyView {
-  const StoredTile* weights;  // kWeightTiles, then as many of the transposed matrices
+  const StoredTile* weights;  // kWeightTiles
   const float *center, *scale, *limit, *log_std;
 };
 

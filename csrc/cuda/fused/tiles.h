@@ -10,6 +10,8 @@ constexpr int kSide = 16, kOwn = 8;
 PT_INLINE constexpr int tiles_for(int size) { return (size + kSide - 1) / kSide; }
 PT_INLINE int lane() { return threadIdx.x % kWarp; }
 PT_INLINE int warp() { return threadIdx.x / kWarp; }
+// The same, in a way that shows the compiler that all lanes agree.
+PT_INLINE int uniform_warp() { return __shfl_sync(kWholeWarp, warp(), 0); }
 
 // A lane's elements lie in two rows and four columns.
 PT_INLINE constexpr int row_slot(int element) { return element / 2 % 2; }
@@ -21,6 +23,7 @@ PT_INLINE int row_of(int element) { return lane() / 4 + 8 * row_slot(element); }
 PT_INLINE int column_of(int element) { return element / 4 * 8 + lane() % 4 * 2 + element % 2; }
 
 using Tile = uint4;  // bfloat16
+constexpr u32 kPairOfOnes = 0x3F803F80u;
 
 struct Sums {
   float at[kOwn] = {};
@@ -50,8 +53,7 @@ PT_INLINE void multiply_add(Sums& sums, Tile a, Tile b) {
 
 // Every row of `sums` gains, in column i, the sum of row i of b. No shuffle does this as cheaply.
 PT_INLINE void add_row_sums(Sums& sums, Tile b) {
-  constexpr u32 kOnes = 0x3F803F80u;
-  multiply_add(sums, Tile{kOnes, kOnes, kOnes, kOnes}, b);
+  multiply_add(sums, Tile{kPairOfOnes, kPairOfOnes, kPairOfOnes, kPairOfOnes}, b);
 }
 
 PT_INLINE Tile squared(Tile x) {
@@ -66,48 +68,6 @@ struct StoredTile {
   PT_INLINE void store(Tile x) { lanes[lane()] = x; }
   PT_INLINE Tile load() const { return __ldcg(lanes + lane()); }  // leaves L1 to the weights
   PT_INLINE Tile load_often() const { return load_through_l1(lanes + lane()); }
-};
-
-// In shared memory, or on its way there: four 8 x 8 matrices, in which no access finds a bank
-// conflict. Only shared memory can be loaded from.
-struct alignas(16) SharedTile {
-  u32 pairs[4][kWarp];
-
-  PT_INLINE void store(Tile x) {
-    pairs[0][lane()] = x.x;
-    pairs[1][lane()] = x.y;
-    pairs[2][lane()] = x.z;
-    pairs[3][lane()] = x.w;
-  }
-  PT_INLINE Tile load() const { return load_8x8s<false>(pairs[0] + 4 * lane()); }
-  PT_INLINE Tile load_transposed() const {
-    const Tile x = load_8x8s<true>(pairs[0] + 4 * lane());
-    return {x.x, x.z, x.y, x.w};
-  }
-};
-
-// Row by row in shared memory, for threads that also take single elements. The padding spreads a
-// tile's rows over the banks.
-template <int kRowTiles, int kColumnTiles>
-struct alignas(16) SharedMatrix {
-  bf16 at[kRowTiles * kSide][kColumnTiles * kSide + 8];
-
-  PT_INLINE void store(int row, int column, Tile x) {
-    const u32 pairs[] = {x.x, x.y, x.z, x.w};
-    PT_UNROLL
-    for (int e = 0; e < kOwn; e += 2) {
-      bf16* const first = &at[row * kSide + row_of(e)][column * kSide + column_of(e)];
-      *reinterpret_cast<u32*>(first) = pairs[e / 2];
-    }
-  }
-
-  template <bool kTransposed = false>
-  PT_INLINE Tile load(int row, int column) const {
-    const bf16* const named =
-        &at[row * kSide + lane() % kSide][column * kSide + lane() / kSide * 8];
-    const Tile x = load_8x8s<kTransposed>(named);
-    return kTransposed ? Tile{x.x, x.z, x.y, x.w} : x;
-  }
 };
 
 }  // namespace pt

@@ -31,9 +31,8 @@ inline u32 square_bf16_pair(u32 pair) {
   return pack_bf16(half_of(pair, 0) * half_of(pair, 0), half_of(pair, 1) * half_of(pair, 1));
 }
 
-inline void sync_all() { __syncthreads(); }
 inline void sync_some(int number, int threads) { emulator::block_barrier(number, threads); }
-inline void prefetch_to_l1(const void*) {}
+inline void prefetch_to_l2(const void*) {}
 
 // A copy spoils its target at once, and arrives only when it is waited for.
 struct PendingCopies {
@@ -100,6 +99,76 @@ inline uint4 load_8x8s(const void* named) {
   };
   const auto pair = [&](int matrix) { return at(matrix, 0) | at(matrix, 1) << 16; };
   return {pair(0), pair(1), pair(2), pair(3)};
+}
+
+constexpr bool kHasGroupMma = true;  // a policy of width 32 takes the other way
+
+inline u64 describe_blocks(const void* first, u32 line_bytes, u32 depth_bytes, u32 offset) {
+  const u64 start = static_cast<const u8*>(first) + offset - dynamic_shared();
+  if ((start | line_bytes | depth_bytes) % 16 || start >> 18) __builtin_trap();
+  return start | u64(line_bytes) << 20 | u64(depth_bytes) << 40;
+}
+
+inline void show_to_group_mma() {}
+inline void open_mma_group() {}
+inline void pin_register(float&) {}
+
+// As late as it may: a product is worked out when it is waited for.
+struct PendingProducts {
+  struct Product {
+    float* sums;
+    u64 left, right;
+    bool left_across, right_across, adds;
+    int first_column, group;
+  } ring[256];
+  int started, done, groups;
+};
+
+inline PendingProducts& own_products() {
+  static PendingProducts all[512];
+  return all[threadIdx.x];
+}
+
+template <int kTiles, bool kLeftAcross, bool kRightAcross, class Sums>
+inline void group_mma(Sums* sums, u64 left, u64 right, bool adds) {
+  PendingProducts& own = own_products();
+  for (int i = 0; i < kTiles; ++i) {
+    if (own.started - own.done == 256) __builtin_trap();
+    own.ring[own.started++ % 256] = {sums[i].at,   left, right,  kLeftAcross,
+                                     kRightAcross, adds, 16 * i, own.groups};
+  }
+}
+
+inline void close_mma_group() { ++own_products().groups; }
+
+inline void read_line(u64 described, bool across, int line, float (&to)[16]) {
+  const u8* first =
+      dynamic_shared() + described % (1 << 20) + line / 8 * (described >> 20 & 0xFFFFF);
+  for (int k = 0; k < 16; ++k) {
+    const u16* block = reinterpret_cast<const u16*>(first + k / 8 * (described >> 40));
+    to[k] = half_of(block[across ? k % 8 * 8 + line % 8 : line % 8 * 8 + k % 8], 0);
+  }
+}
+
+template <int kPending>
+__attribute__((noinline)) void await_mma_groups() {
+  const int row = threadIdx.x / 32 % 4 * 16 + emulator::lane() / 4,
+            column = emulator::lane() % 4 * 2;
+  for (PendingProducts& own = own_products(); own.done < own.started; ++own.done) {
+    const auto& p = own.ring[own.done % 256];
+    if (p.group >= own.groups - kPending) break;
+    float lefts[2][16], rights[4][16];
+    for (int i = 0; i < 2; ++i) read_line(p.left, p.left_across, row + 8 * i, lefts[i]);
+    for (int i = 0; i < 4; ++i) {
+      read_line(p.right, p.right_across, p.first_column + column + i / 2 * 8 + i % 2, rights[i]);
+    }
+    for (int e = 0; e < 8; ++e) {
+      const float *a = lefts[e / 2 % 2], *b = rights[e / 4 * 2 + e % 2];
+      if (!p.adds) p.sums[e] = 0;
+      for (int k = 0; k < 16; k += 2) p.sums[e] += a[k] * b[k] + a[k + 1] * b[k + 1];
+    }
+  }
+  __syncwarp();
 }
 
 }  // namespace pt
