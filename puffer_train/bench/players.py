@@ -87,6 +87,7 @@ def first_episodes(
     environment = open_worlds(agents)
     on_gpu, random = device.type == "cuda", torch.Generator()
     if on_gpu:  # a CUDA graph can draw only from the device's own generator
+        torch.cuda.init()
         random = torch.cuda.default_generators[device.index]
     random.manual_seed(0)
 

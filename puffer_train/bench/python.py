@@ -45,17 +45,15 @@ def _twins(args: argparse.Namespace) -> Results:
 
 
 def _twin(game: str, args: argparse.Namespace) -> Results:
-    config, names = (
-        load_config(game, flags.flag_entries(args)),
-        {"C++": game, "Python": TWINS[game]},
-    )
+    config = load_config(game, flags.flag_entries(args))
+    names = {"C++": game, "Python": TWINS[game]}
 
     def speed(language: str, pair: int) -> float:
         keys = {"base.env_name": names[language], "base.seed": args.first_seed + pair}
         return steps_per_second(config.replace(keys))
 
-    in_pairs(speed, *names, pairs=1)  # a process's first runs are slower
-    speeds, ratios = in_pairs(speed, *names, pairs=args.seeds)
+    in_pairs(speed, "C++", "Python", pairs=1)  # a process's first runs are slower
+    speeds, ratios = in_pairs(speed, "C++", "Python", pairs=args.seeds)
     return {f"{language}, steps/s": x for language, x in speeds.items()} | {"Python / C++": ratios}
 
 

@@ -17,6 +17,7 @@ from puffer_train import games
 from puffer_train.backend import nvrtc
 from puffer_train.bench.players import random_player
 from puffer_train.cli.main import main
+from puffer_train.core.device import Device
 from puffer_train.core.user_code import load_callable
 from puffer_train.environments import is_native
 from puffer_train.games.naming import load_game
@@ -96,7 +97,7 @@ def test_the_gpu_plays_as_the_cpu_does(name, tmp_path):
     if name == "generated":
         (tmp_path / "generated.py").write_text(generated_game(seed=0, count=8))
         name = f"{tmp_path}/generated.py:Generated"
-    host, gpu = (open_game(name, 300, device=torch.device(x)) for x in ("cpu", "cuda:0"))
+    host, gpu = (open_game(name, 300, device=Device(x)) for x in ("cpu", "cuda:0"))
     source = generator()
     for _ in range(40):
         actions = random_player(host, source)
