@@ -13,7 +13,7 @@ from puffer_train.core.errors import UsageError
 from puffer_train.core.spaces import ObservedArrays, SpaceError, Spaces
 from puffer_train.core.spaces.values import as_numbers
 from puffer_train.engines.base import RngKey
-from puffer_train.engines.standalone import Rows, Standalone
+from puffer_train.engines.standalone import Slots, Standalone
 from puffer_train.policy import Code
 from puffer_train.policy.weights import Weights
 from puffer_train.runs.saved import RunPath, TrainedPolicy, open_run
@@ -159,7 +159,7 @@ def _whose(sound: np.ndarray) -> str:
     return f" in row {sound.all(1).argmin()}" if sound.ndim > 1 else ""
 
 
-def _set_state(rows: Rows, state: Any) -> None:
+def _set_state(rows: Slots, state: Any) -> None:
     own = rows.hidden.state
     if state is None:
         own[...] = rows.initial
@@ -187,7 +187,7 @@ def _set_state(rows: Rows, state: Any) -> None:
     own[...] = given
 
 
-def _next_state(rows: Rows) -> Any:
+def _next_state(rows: Slots) -> Any:
     state, torch = rows.hidden.state.copy(), lazy_torch.loaded()
     return torch.from_numpy(state) if torch else state.view(StateArray)
 

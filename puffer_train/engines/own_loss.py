@@ -65,7 +65,7 @@ class Batch:
         return values.where(self.valid, 0).sum() / self._count[0]
 
 
-class Outputs:
+class BatchOutputs:
     """What the policy makes of the batch now, with gradients. What it lacks is None."""
 
     def __init__(self, batch: Batch, head: Tensor, value: Tensor, hidden: Tensor | None) -> None:
@@ -138,7 +138,7 @@ class OwnLossEngine(TorchEngine):
         ppo = self.ppo_loss(rollout, minibatch, head, value, observed.masks)
         steps = {name: x[minibatch.rows] for name, x in _by_step(rollout, minibatch).items()}
         batch = Batch(observed, self.policy, self._codec, minibatch.valid_count, **steps)
-        return self._checked(self._loss(batch, Outputs(batch, head, value, hidden), ppo))
+        return self._checked(self._loss(batch, BatchOutputs(batch, head, value, hidden), ppo))
 
     def step(self, gradient: Tensor) -> None:
         count = len(tensor(self.weights.parameters))

@@ -18,7 +18,7 @@ from puffer_train.policy.snapshot import SCALING, Snapshot
 from puffer_train.policy.weights import Weights
 
 
-class Rows:
+class Slots:
     """Where an engine finds and leaves the step of a number of agents."""
 
     @own_defaults()
@@ -68,11 +68,11 @@ class Standalone:
         # Any agent obeys a mask, even one that trained without.
         self.layout = replace(weights.layout, masked=bool(weights.layout.heads))
         self.engine = self._fused() or self._reference()
-        self.one = self._batch = Rows(self, 1)
+        self.one = self._batch = Slots(self, 1)
 
-    def rows(self, agents: int) -> Rows:
+    def rows(self, agents: int) -> Slots:
         if self._batch.agents != agents:
-            self._batch = Rows(self, agents)
+            self._batch = Slots(self, agents)
         return self._batch
 
     @property

@@ -25,7 +25,7 @@ class Snapshot:
 
     def __init__(self, weights: Weights) -> None:
         self._weights, self._had_module = weights, weights.has_module
-        self._watch: _Watch | None = None
+        self._watch: _Changes | None = None
         self.obstacle: str | None = None
         live: dict[str, Any] = {}
         if weights.own_code:
@@ -34,7 +34,7 @@ class Snapshot:
         elif weights.layout.pixels:
             self.obstacle = "it sees images"
         elif weights.has_module:
-            self._watch, self.obstacle = _Watch(weights.module), _alteration(weights)
+            self._watch, self.obstacle = _Changes(weights.module), _alteration(weights)
             live = {} if self.obstacle else _tensors(weights.module)
         else:
             live = {name.removeprefix("policy."): x for name, x in weights.saved().items()}
@@ -89,7 +89,7 @@ def _form(x: Any) -> str:
     return f"{arrays.dtype_name(x)} {tuple(x.shape)} on {x.device}{gaps}"
 
 
-class _Watch:
+class _Changes:
     """Whether a module still has the same parts, hooks and memory."""
 
     def __init__(self, policy: "Policy") -> None:

@@ -5,7 +5,8 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from copy import deepcopy
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, BinaryIO, get_origin
 
@@ -58,6 +59,10 @@ class Checkpoint:
     typed: dict[str, Any] = field(default_factory=dict)  # see `typed_values`
     remarks: list[str] = field(default_factory=list)  # why its config alone does not repeat the run
     kept: bool = False  # the user asked for it, so it is never pruned
+
+    def copy(self) -> "Checkpoint":
+        """On the host, and sharing nothing with a run that goes on."""
+        return deepcopy(replace(self, tensors={k: _on_cpu(x) for k, x in self.tensors.items()}))
 
     def section(self, name: str) -> dict[str, Array]:
         """The tensors called `name`.*, without that prefix."""

@@ -10,7 +10,7 @@ import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import filelock
 
@@ -25,6 +25,9 @@ from puffer_train.runs.checkpoint import (
     read_checkpoint,
     write_checkpoint,
 )
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 CONFIG = "config.ini"
 METRICS = "metrics.jsonl"
@@ -74,6 +77,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self._lock_at(path.absolute())
         self._left_with: list[int] | None = None  # the newest checkpoint's step, while released
+        self._writing_best: Future[None] | None = None
 
     @classmethod
     def create(cls, home: Path, chosen: str | None, environment: str) -> "RunFolder":
@@ -191,10 +195,22 @@ class RunFolder:
         return path
 
     def save_best(self, checkpoint: Checkpoint) -> None:
+        """A copy is written on another thread."""
+        from concurrent.futures import ThreadPoolExecutor
+
+        self.wait_for_best()
         self._keep_hold()
         with _writing(self.path, RunError):
             (self.path / CHECKPOINTS).mkdir(exist_ok=True)
-        write_checkpoint(self.path / BEST, checkpoint)
+        writer = ThreadPoolExecutor(1)
+        self._writing_best = writer.submit(write_checkpoint, self.path / BEST, checkpoint.copy())
+        writer.shutdown(wait=False)
+
+    def wait_for_best(self) -> None:
+        """Raises what writing it raised."""
+        writing, self._writing_best = self._writing_best, None
+        if writing:
+            writing.result()
 
     def read_best(self) -> Checkpoint | None:
         try:

@@ -139,12 +139,17 @@ class Recorder(Hook):
             wanted = self._under_way and (run.step or run.stopped_by)
             if self._unsaved or (wanted and self._ranks.largest(lacking)):
                 self.save()
+        if self._folder:
+            self._folder.wait_for_best()
         self._release()
 
     def fail(self, run: RunState, error: BaseException) -> None:
+        if self._folder:
+            with contextlib.suppress(PufferError):  # the first failure is the one to report
+                self._folder.wait_for_best()
         if isinstance(error, Exception) and self._folder:
             if run.whole and self._unsaved and self._ranks.size == 1:
-                with contextlib.suppress(PufferError):  # the first failure is the one to report
+                with contextlib.suppress(PufferError):
                     self.save()
             if self.checkpoint:
                 note(f"The last good checkpoint is {self.checkpoint}.")
@@ -177,13 +182,18 @@ class Recorder(Hook):
         return self.checkpoint
 
     def save_best(self) -> None:
+        """Training goes on while it is written, unless the user's code or another process may look."""
+        if not self._path:
+            return
+        checkpoint = self._checkpoint(kept=False)
+
         def write() -> None:
             assert self._folder is not None
             self._folder.save_best(checkpoint)
+            if self._run.pauses_at_reports or self._ranks.size > 1:
+                self._folder.wait_for_best()
 
-        if self._path:
-            checkpoint = self._checkpoint(kept=False)
-            self._ranks.by_first(write)
+        self._ranks.by_first(write)
 
     def _checkpoint(self, kept: bool) -> Checkpoint:
         parts, values = self._parts, self.config.to_flat() | {"base.run_dir": None}

@@ -183,7 +183,7 @@ struct Game {{
     ],
 )
 def test_a_pointer_is_found_wherever_it_lies_in_the_state(tmp_path, members, name):
-    assert library._first_pointer(Path(game_with(tmp_path, members)), tmp_path).decode() == name
+    assert library._first_pointer(Path(game_with(tmp_path, members))).decode() == name
 
 
 def test_a_pointer_is_told_by_the_check_and_by_a_resume_which_starts_new_episodes(tmp_path, caplog):

@@ -15,6 +15,7 @@ from python_games import ARENA, CATCH, FOLDER, write_game
 import puffer_train as pt
 from puffer_train import games
 from puffer_train.backend import nvrtc
+from puffer_train.backend.arrays import on_host
 from puffer_train.bench.players import random_player
 from puffer_train.cli.main import main
 from puffer_train.core.device import Device
@@ -104,9 +105,9 @@ def test_the_gpu_plays_as_the_cpu_does(name, tmp_path):
         host.step(actions)
         gpu.step(actions.to("cuda:0"))
         for field in ("rewards", "terminated", "truncated", "valid", "fault"):
-            assert getattr(gpu, field).tolist() == getattr(host, field).tolist()
-        assert gpu.observed.masks.tolist() == host.observed.masks.tolist()
-        found, wanted = (x.observed.features.tolist() for x in (gpu, host))
+            assert on_host(getattr(gpu, field)).tolist() == getattr(host, field).tolist()
+        assert on_host(gpu.observed.masks).tolist() == host.observed.masks.tolist()
+        found, wanted = (on_host(x.observed.features) for x in (gpu, host))
         np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-4)
 
 
