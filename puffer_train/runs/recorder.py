@@ -182,7 +182,7 @@ class Recorder(Hook):
         return self.checkpoint
 
     def save_best(self) -> None:
-        """Training goes on while it is written, unless the user's code or another process may look."""
+        """Training goes on meanwhile, unless the user's code or another process may look."""
         if not self._path:
             return
         checkpoint = self._checkpoint(kept=False)
