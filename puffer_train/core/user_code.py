@@ -118,6 +118,7 @@ def _import_file(path: Path) -> ModuleType:
         root = root.parent
     _let_neighbours_meet(folder)
     _search_too(root)
+    _drop_stale_bytecode(file)
     if _RELATIVE_IMPORT.search(file.read_bytes()):
         folder = folder.parent if root == folder else root
         _search_too(folder)
@@ -131,6 +132,14 @@ def _import_file(path: Path) -> ModuleType:
     if not _is_found_in(words[0], folder):
         words.insert(0, _package_for(folder))
     return _run(".".join(words), path)
+
+
+def _drop_stale_bytecode(file: Path) -> None:
+    """Python goes by a file's size and whole seconds, and so misses a quick edit of one digit."""
+    with contextlib.suppress(OSError):
+        bytecode = Path(importlib.util.cache_from_source(str(file)))
+        if bytecode.stat().st_mtime_ns <= file.stat().st_mtime_ns:
+            bytecode.unlink()
 
 
 def _run(name: str, shown: object, file: Path | None = None) -> ModuleType:

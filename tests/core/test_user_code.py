@@ -1,6 +1,8 @@
 """A user's file imports here what it imports when its author runs it."""
 
 import builtins
+import os
+import py_compile
 import statistics
 import sys
 
@@ -99,3 +101,14 @@ def test_a_file_that_exits_as_it_is_imported_is_told_of(write):
     write({"leaving.py": "raise SystemExit"})
     with pytest.raises(UsageError, match="leaving.py exited as it was imported.*__main__"):
         load_callable("leaving.py:make")
+
+
+def test_an_edit_of_one_digit_within_the_second_is_not_missed(tmp_path):
+    file = tmp_path / "quick.py"
+    file.write_text("def prize(): return 1")
+    written = file.stat().st_mtime_ns
+    bytecode = py_compile.compile(file, invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
+    os.utime(bytecode, ns=(written, written))
+    file.write_text("def prize(): return 2")
+    os.utime(file, ns=(written, written + 1))
+    assert load_callable(f"{file}:prize")() == 2
