@@ -15,7 +15,7 @@ from puffer_train.core.spaces.description import UNBOUNDED
 from puffer_train.learn.learner import Learner
 
 _FEWEST_REPORTS = 8  # below which a run is too short to be blamed for anything but its rewards
-_EARLY, _LATE = 0.1, 0.25  # shares of the run
+_EARLY, _LATE = (0.01, 0.1), 0.25  # shares of the run; an easy task is learned within the second
 _CLEARLY = 3.0  # standard errors
 _COLLAPSED = 0.05  # of a uniform choice's entropy, and of a Gaussian's first deviation
 _EXPLAINED = 0.05  # of the variance of returns
@@ -136,10 +136,14 @@ def _change(steps: np.ndarray, values: np.ndarray, weights: np.ndarray) -> float
     if len(steps) < 2:
         return 0.0
     share = (steps - steps[0]) / (steps[-1] - steps[0])
-    parts = share <= _EARLY, share >= 1 - _LATE
-    first, last = (np.average(values[part], weights=weights[part]) for part in parts)
     # From one report to the next, by a median: so neither a trend nor a leap counts as noise.
     jumps = np.diff(values) / np.sqrt(1 / weights[1:] + 1 / weights[:-1])
     deviation = 1.48 * np.median(np.abs(jumps - np.median(jumps)))
-    error = deviation * math.sqrt(sum(1 / weights[part].sum() for part in parts))
-    return float((last - first) / max(error, 1e-6 * abs(first), 1e-300))
+
+    def since(early: float) -> float:
+        parts = share <= early, share >= 1 - _LATE
+        first, last = (np.average(values[part], weights=weights[part]) for part in parts)
+        error = deviation * math.sqrt(sum(1 / weights[part].sum() for part in parts))
+        return float((last - first) / max(error, 1e-6 * abs(first), 1e-300))
+
+    return max(map(since, _EARLY))

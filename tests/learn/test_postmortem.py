@@ -6,6 +6,7 @@ import pytest
 from small_runs import train_until
 
 import puffer_train as pt
+from puffer_train.learn import postmortem
 
 FINDINGS = {
     "reward": "No reward was ever seen",
@@ -119,3 +120,10 @@ def test_a_zero_sum_game_is_not_judged_by_its_returns(caplog):
     config = config_of(train__total_timesteps=4096, train__horizon=8)
     pt.Trainer(config, "pettingzoo.classic.rps_v2:parallel_env", run_folder=False).run()
     assert not said(caplog)
+
+
+def test_a_run_that_learns_at_once_and_then_slips_a_little_has_learned():
+    steps, random = np.arange(1.0, 301), np.random.default_rng(0)
+    returns = np.minimum(steps / 5, 1) - steps / 2000 + random.normal(0, 0.02, 300)
+    assert returns[:30].mean() > returns[-75:].mean()
+    assert postmortem._change(steps, returns, np.ones(300)) > 3
