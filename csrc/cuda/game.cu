@@ -13,12 +13,6 @@ namespace pt {
 // Of a block. Threads beyond its worlds only help with the copy.
 constexpr int kWorlds = 32, kMaxThreads = 256;
 
-PT_INLINE void check_row(const GameBatch& batch, const float* row, int features, u64 age) {
-  for (int i = 0; i < features; ++i) {
-    if (is_fault(row[i])) record_fault(batch.fault, Fault::kObservation, age, i);
-  }
-}
-
 // Runs `change(runner, world, index)` on each of the block's worlds, and then observes them.
 template <class Change>
 PT_INLINE void update_worlds(const GameBatch& batch, i64 count, const Change& change) {
@@ -39,7 +33,7 @@ PT_INLINE void update_worlds(const GameBatch& batch, i64 count, const Change& ch
     runner.observe(world, rows, batch.masks.from(first));
     for (int agent = 0; agent < agents; ++agent) {
       *batch.valid[first + agent] = world.alive >> agent & 1;
-      if (!PT_STAGED) check_row(batch, rows[agent], features, world.age);
+      if (!PT_STAGED) check_features(batch.fault, rows[agent], features, world.age);
     }
   }
   if (!PT_STAGED) return;
@@ -56,7 +50,7 @@ PT_INLINE void update_worlds(const GameBatch& batch, i64 count, const Change& ch
     faulty |= is_fault(value);
   }
   for (int row = 0; faulty && row < values / features; ++row) {
-    check_row(batch, staged + row * stride, features, worlds[first_world].age);
+    check_features(batch.fault, staged + row * stride, features, worlds[first_world].age);
   }
 }
 
@@ -87,7 +81,7 @@ extern "C" __global__ void __launch_bounds__(pt::kMaxThreads)
       *batch.terminated[first + agent] = endings.terminated >> agent & 1;
       *batch.truncated[first + agent] = truncated;
       if (truncated && finals.data)
-        pt::check_row(batch, finals[agent], runner.features(), world.age);
+        pt::check_features(batch.fault, finals[agent], runner.features(), world.age);
     }
   });
 }

@@ -7,11 +7,28 @@ namespace pt {
 
 // Mirrored in puffer_train/games/interface.py.
 struct Shape {
-  enum Kind : i32 { kBackground, kRectangle, kCircle, kLine, kText, kCenteredText };
+  enum Kind : i32 {
+    kBackground,
+    kRectangle,
+    kCircle,
+    kLine,
+    kText,
+    kCenteredText,
+    kQuad,
+    kImage,
+    kClip,
+    kEndOfClip
+  };
   Kind kind;
   u32 color;
   float x, y, x2, y2, size;
-  char text[68];
+  char text[68] = {};
+  float transparency = 0;
+  float corners[8] = {};  // x and y, clockwise from an image's top left
+  // An image's pixels are these RGBA bytes, or else those of the file in `text`. Its part that is
+  // shown begins at x and y and is x2 by y2, where a negative length mirrors it and 0 means all.
+  i32 columns = 0, rows = 0;
+  const void* pixels = nullptr;
 };
 
 }  // namespace pt

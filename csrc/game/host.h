@@ -53,14 +53,6 @@ class Host {
     return static_cast<World<Game>*>(batch.worlds)[index];
   }
 
-  static void check_features(const GameBatch& batch, const float* row, int features, u64 age) {
-    u32 any = 0;  // with no early exit, so that the loop is vectorised
-    for (int i = 0; i < features; ++i) any |= is_fault(row[i]) ? ~0u : 0u;
-    for (int i = 0; any && i < features; ++i) {
-      if (is_fault(row[i])) return record_fault(batch.fault, Fault::kObservation, age, i);
-    }
-  }
-
   // `ended` are agents that see their last observation.
   static void show(const GameRunner& runner, const GameBatch& batch, i64 index, u64 ended = 0) {
     if (!batch.features.data) return;
@@ -69,7 +61,7 @@ class Host {
     runner.observe_features(world, world.alive | ended, batch.features.from(first));
     runner.observe_masks(world, world.alive, batch.masks.from(first));
     for (int agent = 0; agent < runner.agents(); ++agent) {
-      check_features(batch, batch.features[first + agent], runner.features(), world.age);
+      check_features(batch.fault, batch.features[first + agent], runner.features(), world.age);
       if (batch.valid.data) *batch.valid[first + agent] = world.alive >> agent & 1;
     }
     runner.beat();
@@ -94,7 +86,7 @@ class Host {
                       batch.totals.from(first));
       write_endings(batch, first, runner.agents(), endings);
       for (int agent = 0; finals.data && endings.truncated && agent < runner.agents(); ++agent) {
-        check_features(batch, finals[agent], runner.features(), world.age);
+        check_features(batch.fault, finals[agent], runner.features(), world.age);
       }
       show(runner, batch, index);
     }

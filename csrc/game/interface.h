@@ -18,8 +18,10 @@ struct GameBatch {
   Rows<float> rewards;
   Rows<bool> terminated, truncated;
   Rows<float> final_features;  // written where truncated; may be null
-  // Of the world as it is afterwards. With null `features`, none of the three is written.
+  Rows<u8> final_pixels;
+  // Of the world as it is afterwards. With null `features`, none of these is written.
   Rows<float> features;
+  Rows<u8> pixels;
   Rows<bool> masks;  // ignored by a game without masks
   Rows<bool> valid;  // may be null
 

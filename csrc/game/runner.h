@@ -111,6 +111,22 @@ PT_INLINE void record_fault(u64* first, Fault fault, u64 age, int index) {
 
 PT_INLINE bool is_fault(float x) { return (float_bits(x) & 0x7f800000u) == 0x7f800000u; }
 
+PT_INLINE void check_features(u64* fault, const float* row, int features, u64 age) {
+  u32 any = 0;  // with no early exit, so that the loop is vectorised
+  for (int i = 0; i < features; ++i) any |= is_fault(row[i]) ? ~0u : 0u;
+  for (int i = 0; any && i < features; ++i) {
+    if (is_fault(row[i])) return record_fault(fault, Fault::kObservation, age, i);
+  }
+}
+
+PT_INLINE void add_episode(double* totals, double total, double steps, bool unfinished) {
+  add_to_total(totals + kEpisodes, 1);
+  add_to_total(totals + kEpisodeReturn, total);
+  add_to_total(totals + kEpisodeReturnSquared, total * total);
+  add_to_total(totals + kEpisodeLength, steps);
+  if (unfinished) add_to_total(totals + kUnfinished, 1);
+}
+
 // What the methods of a game that was translated from Python return: 0, or the place at which
 // Python would have raised an exception.
 struct Raised {
@@ -319,12 +335,7 @@ class Runner {
 
   PT_INLINE void count_episode(const World<Game>& world, int agent, bool unfinished,
                                double* totals) const {
-    const double total = world.returns[agent];
-    add_to_total(totals + kEpisodes, 1);
-    add_to_total(totals + kEpisodeReturn, total);
-    add_to_total(totals + kEpisodeReturnSquared, total * total);
-    add_to_total(totals + kEpisodeLength, world.steps);
-    if (unfinished) add_to_total(totals + kUnfinished, 1);
+    add_episode(totals, world.returns[agent], world.steps, unfinished);
     if constexpr (HasReport<Game>::value) {
       puffer::Report report(totals + kFirstMetric, limits_.metrics);
       PT_PLAY(world.age, world.game.report(p_, agent, report));

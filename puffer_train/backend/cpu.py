@@ -131,6 +131,12 @@ def kernel(name: str, instruction_set: str | None = None) -> Kernel:
     return _kernels(instruction_set or isa())[name]
 
 
+def kernel_on(threads: int, name: str) -> Kernel:
+    """For a thread other than the trainer's, which gives it so many of the kernels' own pool."""
+    _threads.give(threads, shared=False)
+    return _kernels(isa())[name]
+
+
 def set_threads(count: int | None) -> int:
     """Give torch and the kernels this many threads, or `default_threads()`. Returns the count."""
     global _asked_threads

@@ -22,6 +22,10 @@ class Replayed:
         self._device, self._uses_torch = device, uses_torch
         self._replay: Callable[[], None] | None = None
 
+    @property
+    def captured(self) -> bool:
+        return self._replay is not None
+
     def run(self, function: Callable[[], object]) -> None:
         (self._replay or function)()
         if self.enabled and self._replay is None:

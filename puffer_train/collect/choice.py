@@ -4,6 +4,7 @@ from puffer_train.backend import cpu, cuda
 from puffer_train.backend.arrays import Array
 from puffer_train.collect.base import Collector
 from puffer_train.collect.device import DeviceCollector, FusedCollector
+from puffer_train.collect.exchange import ExchangeCollector
 from puffer_train.collect.host import LockstepCollector, TurnCollector
 from puffer_train.core.environment import Environment
 from puffer_train.core.errors import UsageError
@@ -11,13 +12,14 @@ from puffer_train.core.notes import note
 from puffer_train.engines import fused_cpu, fused_cuda_shape
 from puffer_train.engines.base import ActingEngine, Engine, Optimizer, RngKey
 from puffer_train.engines.fused_cuda import FusedCudaEngine
-from puffer_train.games.environment import NativeEnvironment
+from puffer_train.games.environment import GameEnvironment
 from puffer_train.policy import Loss
 from puffer_train.policy.weights import Weights
 
 FASTEST_FIRST = ("fused", "ops", "reference")
 _COLLECTORS: dict[str, type[Collector]] = {
     "tensors": DeviceCollector,
+    "threads": ExchangeCollector,
     "arrays": LockstepCollector,
     "turns": TurnCollector,
 }
@@ -53,7 +55,11 @@ def make_collector(
     environment: Environment, engine: ActingEngine, rng: RngKey, state: Array, horizon: int
 ) -> Collector:
     kind = _COLLECTORS[environment.steps_by]
-    if isinstance(environment, NativeEnvironment) and engine.fuses(environment):
+    if (
+        kind is DeviceCollector
+        and isinstance(environment, GameEnvironment)
+        and engine.fuses(environment)
+    ):
         kind = FusedCollector
     return kind(environment, engine, rng, state, horizon)
 

@@ -11,7 +11,7 @@ from puffer_train.backend.arrays import Array
 from puffer_train.backend.buffers import HiddenState, Observed
 from puffer_train.backend.graphs import Replayed
 from puffer_train.collect.base import Collector, bootstrap
-from puffer_train.games.environment import NativeEnvironment
+from puffer_train.games.environment import GameEnvironment
 
 if TYPE_CHECKING:  # it loads Gymnasium, which a native game does without
     from puffer_train.environments.simulator import Simulator
@@ -34,13 +34,18 @@ class _Step(NamedTuple):
 class DeviceCollector(Collector):
     """On a GPU it never makes the host wait, so a native game's rollout can be one graph."""
 
-    environment: "NativeEnvironment | Simulator"
+    environment: "GameEnvironment | Simulator"
 
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, *arguments: Any, capturable: bool = False) -> None:
         super().__init__(*arguments)
-        capturable = self.environment.native and self.engine.capturable
+        capturable = (capturable or self.environment.native) and self.engine.capturable
         self._graph = Replayed(self.device, capturable, uses_torch=self.engine.uses_torch)
         self._kernels = cuda.module("rollout.cu") if cuda.serves(self.device) else None
+        shape = tuple(self.rollout.values.shape)
+        self._following = arrays.clone(self.rollout.values)
+        self._truncated, self._unseen = (arrays.full(shape, "bool", self.device) for _ in range(2))
+        no_resets = arrays.full(shape[:1], "bool", self.device)
+        self._same_episode = HiddenState(self.hidden.state, no_resets)
 
     def rehearse(self) -> None:
         if self.environment.native:
@@ -76,6 +81,11 @@ class DeviceCollector(Collector):
                         engine.value(final, self._same_episode, step.next_values)
             arrays.copy(hidden.resets, columns[-1].ended)
             engine.value(environment.observed, hidden, self._following[:, -1])
+        self._complete()
+
+    def _complete(self) -> None:
+        """Fill in the rest of the rollout, once its steps and the last values are known."""
+        rollout = self.rollout
         arrays.copy(rollout.resets[:, 1:], rollout.ended[:, :-1])
         arrays.copy(self._following[:, :-1], rollout.values[:, 1:])
         known = (self._following, self._truncated, self._unseen)
@@ -102,10 +112,7 @@ class DeviceCollector(Collector):
 
     @cached_property
     def _columns(self) -> list[_Step]:
-        rollout, state, shape = self.rollout, self.hidden.state, tuple(self.rollout.values.shape)
-        self._following = arrays.clone(rollout.values)
-        self._truncated, self._unseen = (arrays.full(shape, "bool", self.device) for _ in range(2))
-        self._same_episode = HiddenState(state, arrays.full(shape[:1], "bool", self.device))
+        rollout, state = self.rollout, self.hidden.state
         observed = [rollout.observed[:, step] for step in range(rollout.horizon)]
         wholes = [rollout.actions, rollout.rewards, rollout.valid, rollout.ended]
         wholes += [self._truncated, self._unseen, rollout.next_values]
@@ -121,7 +128,7 @@ class DeviceCollector(Collector):
 class FusedCollector(DeviceCollector):
     """The engine plays a native game's whole rollout in one call."""
 
-    environment: NativeEnvironment
+    environment: GameEnvironment
 
     def _take_steps(self) -> None:
         self.engine.collect(self.environment, self.hidden, self.rng, self.rollout)

@@ -12,6 +12,8 @@ from puffer_train.config.ini import Entry, shown
 from puffer_train.config.kinds import LITERAL, BadValueError, Kind
 from puffer_train.config.sections import KEYS, RANGE_KEYS, SECTIONS, SweepRange, read_value
 from puffer_train.core.errors import UsageError, did_you_mean
+from puffer_train.core.ocean import OceanFolder, names_a_folder
+from puffer_train.core.paths import bundled_games
 
 _CODE_KEYS = ("base.env_name", "policy.encoder", "policy.factory")
 
@@ -193,7 +195,12 @@ def anchored(name: str, value: Any, folder: Path | None) -> Any:
     if name == "base.run_dir":
         return _absolute(value, folder) if folder or value[0] == "~" else value
     if name == "base.env_name" and value.isidentifier():
-        return value.lower()  # a bundled game
+        is_own = value.lower() not in bundled_games() and OceanFolder.find(_absolute(value, folder))
+        return _absolute(value, folder) if is_own else value.lower()
+    if name == "base.env_name" and ":" not in value:
+        path = _absolute(value, folder)
+        if names_a_folder(value) or os.path.isdir(path):  # noqa: PTH112 (never raises)
+            return path
     if name in _CODE_KEYS:
         file, colon, attribute = value.rpartition(":")
         if value.endswith(".h"):

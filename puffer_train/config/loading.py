@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from puffer_train.config import ini, pufferlib, recorded
+from puffer_train.config import ini, ocean, pufferlib, recorded
 from puffer_train.config.config import Config, entries_of, is_bundled, named_environment, respelt
 from puffer_train.config.ini import Entry
 from puffer_train.config.pufferlib import VERSIONS
@@ -14,6 +14,7 @@ from puffer_train.config.sections import default_entries
 from puffer_train.core import paths
 from puffer_train.core.errors import UsageError, did_you_mean
 from puffer_train.core.notes import note
+from puffer_train.core.ocean import OceanFolder, names_a_folder
 from puffer_train.core.user_code import may_define_a_game
 
 
@@ -43,6 +44,8 @@ def load_config(
         file = find_file(os.fspath(path_or_name))
         from_file = recorded.entries_to_repeat(file)
     env_name = named_environment(last) or named_environment(from_file)
+    if env_name and names_a_folder(env_name):
+        return _of_ocean_game(OceanFolder.at(env_name), preset, from_file, last)
     config = defaults()
     own = own_config(env_name) if env_name else None
     if own and not (file and own.samefile(file)):
@@ -59,6 +62,25 @@ def load_config(
         last = [entry for entry in last if entry not in theirs]
         from_file = pufferlib.translate(preset, from_file + theirs, is_bundled(env_name))
     return config.layered(from_file).layered(last)
+
+
+def _of_ocean_game(
+    folder: OceanFolder, preset: str | None, from_file: list[Entry], last: list[Entry]
+) -> Config:
+    own, name = ocean.preset_of(folder), str(folder.path)
+    if preset is not None and pufferlib.choose_preset(preset, []) != own:
+        raise UsageError(f"{name} is in the form of {own}, and is read so. Drop --preset.")
+    config = defaults().replace(VERSIONS[own].defaults | {"base.env_name": name})
+    from_file, last = (respelt(entries, name) for entries in (from_file, last))
+    if any(map(pufferlib.is_foreign, from_file)):
+        from_file, last = [], [*from_file, *last]
+        theirs = [e for e in last if e.name != "base.env_name"]
+    else:
+        theirs = list(filter(pufferlib.is_foreign, last))
+    if file := ocean.config_file(folder):
+        note(f"Using {file}, which is read with --preset {own}.")
+    config = config.layered(ocean.translated(folder, theirs)).layered(from_file)
+    return config.layered(e for e in last if e not in theirs and e.name != "base.env_name")
 
 
 def parse_config(text: str, source: str = "config") -> Config:
@@ -101,7 +123,7 @@ def own_config(env_name: str) -> Path | None:
 
 
 def _names_an_environment(name: str) -> bool:
-    if name.endswith(".h"):
+    if name.endswith(".h") or OceanFolder.find(name):
         return True
     if name.lower().endswith(".ini") or os.path.isfile(name):  # noqa: PTH113 (never raises)
         return False

@@ -193,12 +193,17 @@ def choose_preset(chosen: str | None, entries: Sequence[Entry]) -> str | None:
     )
 
 
-def translate(preset: str, entries: Sequence[Entry], is_bundled: bool) -> list[Entry]:
-    """The entries under our names. `is_bundled`: the environment is one of our games."""
+def translate(
+    preset: str, entries: Sequence[Entry], is_bundled: bool, left_out: Sequence[str] = ()
+) -> list[Entry]:
+    """The entries under our names. `is_bundled`: the environment is one of our games.
+
+    The note of keys with no effect names those `left_out` too.
+    """
     version = VERSIONS[preset]
     left = {entry.name: entry for entry in entries}
     ours = _derive(version, left)
-    ignored = []
+    ignored = list(left_out)
     for entry in left.values():
         is_range = entry.section.startswith("sweep.")
         name = entry.section.removeprefix("sweep.") if is_range else entry.name

@@ -40,14 +40,15 @@ class EnvOptions:
 class Environment(ABC):
     # Which collector steps it. "tensors": in this process, with `step` and the attributes that it
     # sets. "arrays" and "turns": in the groups and shared arrays of a pool, all at once or in turn.
-    steps_by: Literal["tensors", "arrays", "turns"]
+    # "threads": a compiled game on the host's threads, while a GPU acts.
+    steps_by: Literal["tensors", "threads", "arrays", "turns"]
     name: str
     spaces: Spaces
     num_agents: int
     agents_per_world: int
     frames_per_second: float
-    # Stepping runs no Python of the user's and never waits for the host, so that a GPU can capture
-    # it in a graph, and all of its state is in `saved`.
+    # It is stepped on the run's device and never waits for the host, so that a GPU can capture it
+    # in a graph, and all of its state is in `saved`.
     native: bool
     state_layout: str = ""  # equal for two environments if one can go on from the other's `saved`
     all_rows_valid: bool

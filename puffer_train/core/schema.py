@@ -172,12 +172,14 @@ OPTIMIZER_STATE: Table = {
 GAME_STATE: Table = {
     "worlds": Field(UINT8, ("worlds", "world_bytes"), saved_in=_GAME),
     "features": Field(FLOAT32, ("agents", "features"), saved_in=_GAME),
+    "pixels": Field(UINT8, ("agents", "pixels"), saved_in=_GAME),
     "masks": Field(BOOL, ("agents", "masks"), fill=True, saved_in=_GAME),
     "valid": Field(BOOL, ("agents",), saved_in=_GAME),
     "rewards": Field(FLOAT32, ("agents",)),
     "terminated": Field(BOOL, ("agents",)),
     "truncated": Field(BOOL, ("agents",)),
     "final_features": Field(FLOAT32, ("agents", "features")),
+    "final_pixels": Field(UINT8, ("agents", "pixels")),
     "totals": Field(FLOAT64, ("agents", "totals")),
 }
 

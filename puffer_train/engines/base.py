@@ -21,7 +21,7 @@ from puffer_train.backend.buffers import (
 from puffer_train.backend.group import Group
 from puffer_train.core import schema
 from puffer_train.core.device import Device
-from puffer_train.games.environment import NativeEnvironment
+from puffer_train.games.environment import GameEnvironment
 from puffer_train.policy.weights import Weights
 
 
@@ -84,12 +84,12 @@ class ActingEngine(ABC):
         """Within it no weight changes."""
         return nullcontext()
 
-    def fuses(self, game: NativeEnvironment) -> bool:
+    def fuses(self, game: GameEnvironment) -> bool:
         """Whether `collect` can play this game."""
         return False
 
     def collect(
-        self, game: NativeEnvironment, hidden: HiddenState, rng: RngKey, rollout: Rollout
+        self, game: GameEnvironment, hidden: HiddenState, rng: RngKey, rollout: Rollout
     ) -> None:
         """Play the game for the rollout's horizon in one call, and fill all of the rollout."""
         raise NotImplementedError

@@ -22,7 +22,7 @@ from puffer_train.backend.buffers import (
     Rollout,
 )
 from puffer_train.engines.base import Engine, Optimizer, RngKey
-from puffer_train.games.environment import NativeEnvironment
+from puffer_train.games.environment import GameEnvironment
 from puffer_train.policy.weights import Weights
 
 WIDTH_UNIT = 16  # the floats in the widest vector
@@ -113,15 +113,16 @@ class FusedCpuEngine(Engine):
 
         return outputs
 
-    def fuses(self, game: NativeEnvironment) -> bool:
+    def fuses(self, game: GameEnvironment) -> bool:
         return True
 
     def collect(
-        self, game: NativeEnvironment, hidden: HiddenState, rng: RngKey, rollout: Rollout
+        self, game: GameEnvironment, hidden: HiddenState, rng: RngKey, rollout: Rollout
     ) -> None:
         self._situation(game.observed, hidden)  # refuses a game of other sizes
-        step = ctypes.cast(game.game.interface.step, ctypes.c_void_p).value
-        playing = pack(step, ctypes.addressof(game.batch), game.agents_per_world) + view(hidden)
+        playing = pack(
+            game.step_function, ctypes.addressof(game.batch), game.agents_per_world
+        ) + view(hidden)
         arguments = self._rollout(rollout, game.num_agents), _advance(rng, rollout.horizon)
         work = game.num_agents * rollout.horizon * self._size
         with self.threads():

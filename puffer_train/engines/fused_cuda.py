@@ -16,7 +16,7 @@ from puffer_train.engines.fused_cuda_shape import (
     KernelShape,
     tiles_for,
 )
-from puffer_train.games.environment import NativeEnvironment
+from puffer_train.games.environment import GameEnvironment, NativeEnvironment
 from puffer_train.policy.weights import Weights
 
 _STEP_THREADS = _SUM_THREADS = 512
@@ -52,7 +52,8 @@ class FusedCudaEngine(Engine):
     def value(self, observed: Observed, hidden: HiddenState, out: Array) -> None:
         self._launch_act(observed, hidden, out, pack(*[None] * 10))
 
-    def fuses(self, game: NativeEnvironment) -> bool:
+    def fuses(self, game: GameEnvironment) -> bool:
+        assert isinstance(game, NativeEnvironment)
         shared = self._collecting(game)[1]
         fits = (
             game.agents_per_world <= MOST_AGENTS and shared <= cuda.card(self.device).shared_bytes
@@ -62,8 +63,9 @@ class FusedCudaEngine(Engine):
         return fits
 
     def collect(
-        self, game: NativeEnvironment, hidden: HiddenState, rng: RngKey, rollout: Rollout
+        self, game: GameEnvironment, hidden: HiddenState, rng: RngKey, rollout: Rollout
     ) -> None:
+        assert isinstance(game, NativeEnvironment)
         shape, agents, (plan, shared) = self.shape, game.agents_per_world, self._collecting(game)
         module = cuda.module(
             "fused_collect.cu",

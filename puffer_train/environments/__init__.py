@@ -6,6 +6,7 @@ Worker processes import this package, so importing it must not import torch.
 from typing import TYPE_CHECKING, Any
 
 from puffer_train.core import paths
+from puffer_train.core.ocean import names_a_folder
 from puffer_train.games.naming import is_python_game
 
 if TYPE_CHECKING:
@@ -19,12 +20,14 @@ def bundled_names() -> list[str]:
 
 
 def is_native(source: Any) -> bool:
-    """Before it is open. From then on, ask `Environment.native`."""
+    """Whether it is a compiled game, before it is open."""
     if isinstance(source, str):
         if source.endswith(".h") or source.removeprefix("puffer_") in bundled_names():
             return True
         if source.startswith(GYM):
             return False
+        if names_a_folder(source):
+            return True
     return is_python_game(source)
 
 
@@ -35,11 +38,15 @@ def is_ready(source: Any) -> bool:
 
 def names_user_code(name: str) -> bool:
     """Whether opening it would import or compile something that the name itself chooses."""
-    return name.endswith(".h") or ":" in name.removeprefix(GYM)
+    return name.endswith(".h") or ":" in name.removeprefix(GYM) or names_a_folder(name)
 
 
 def open_environment(source: Any, env_options: "EnvOptions") -> "Environment":
     """`source` is a name, a callable that makes a Python environment, or a ready one."""
+    if names_a_folder(source):
+        from puffer_train.games.ocean.environment import OceanEnvironment
+
+        return OceanEnvironment(source, env_options)
     if is_native(source):
         from puffer_train.games.environment import NativeEnvironment
 

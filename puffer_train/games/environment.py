@@ -1,17 +1,21 @@
 """Many worlds of a native game, stepped by threads on the CPU or by a kernel on a GPU."""
 
+import ctypes
+from abc import abstractmethod
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from puffer_train.backend import arrays, cuda
+from puffer_train.backend import arrays, cpu, cuda
 from puffer_train.backend.arrays import Array, address
 from puffer_train.backend.buffers import Buffers, Observed
 from puffer_train.core import schema
+from puffer_train.core.device import CPU, Device
 from puffer_train.core.environment import Environment, EnvOptions
 from puffer_train.core.errors import UsageError
-from puffer_train.games.game import point_array
+from puffer_train.games.game import GRAIN_AGENTS, point_array
 from puffer_train.games.interface import NO_FAULT, GameBatch, Rows
 from puffer_train.games.naming import load_game
 from puffer_train.games.worlds import check_rows, takes_turns
@@ -24,11 +28,104 @@ class GameState(Buffers, table=schema.GAME_STATE):
     pass
 
 
-class NativeEnvironment(Environment):
+class GameEnvironment(Environment):
     """World w has agents w * agents_per_world onward. Every array keeps its address for good."""
 
-    steps_by, native = "tensors", True
+    steps_by = "tensors"
     unseen = None  # a truncated episode always shows its final observation
+    truncates: bool
+    device: Device  # of its arrays
+    step_function: int  # the address of the host's `GameRange`
+
+    def _take_up(self, state: GameState, fault: Array, worlds: int, per_world: int) -> None:
+        self.num_worlds, self.agents_per_world = worlds, per_world
+        self._state, self.fault, self.num_agents = state, fault, worlds * per_world
+        self.worlds, self.totals, self.valid = state.worlds, state.totals, state.valid
+        self.rewards = state.rewards
+        self.terminated, self.truncated = state.terminated, state.truncated
+        self.observed = Observed(state.features, state.pixels, state.masks)
+        self.final_observed = Observed(state.final_features, state.final_pixels, state.masks)
+        rows = {
+            name: x for name, x in state.arrays().items() if name != "worlds" and arrays.size(x)
+        }
+        self.batch = GameBatch(
+            address(state.worlds), None, address(fault), **{k: Rows.of(x) for k, x in rows.items()}
+        )
+
+    def step(
+        self, actions: Array, rewards: Array | None = None, observed: Observed | None = None
+    ) -> None:
+        """Play (num_agents, action_size) float32 rows, without waiting. Rows may be strided.
+
+        Given `rewards` or `observed`, it writes those and leaves its own as they were.
+        """
+        batch = self.batch_acting_from(actions)
+        if rewards is not None:
+            batch.rewards = self._rows("rewards", rewards, (self.num_agents,), "float32")
+        for name, own in self.observed.arrays().items() if observed is not None else ():
+            if arrays.size(own):
+                rows = self._rows(name, getattr(observed, name), own.shape, arrays.dtype_name(own))
+                setattr(batch, name, rows)
+        self._step(batch)
+
+    def batch_acting_from(self, actions: Array) -> GameBatch:
+        batch = GameBatch.from_buffer_copy(self.batch)
+        shape = self.num_agents, self.spaces.layout.action_size
+        batch.actions = self._rows("actions", actions, shape, "float32")
+        return batch
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        raise UsageError(
+            f"{self.name} is a native game, which has no methods to call. "
+            'Change its parameters with trainer.set("env.KEY", value).'
+        )
+
+    @abstractmethod
+    def _step(self, batch: GameBatch) -> None: ...
+
+    def _rows(self, name: str, rows: Array, shape: tuple[int, ...], dtype: str) -> Rows:
+        found = arrays.dtype_name(rows), tuple(rows.shape), arrays.device_of(rows)
+        if found != (wanted := (dtype, tuple(shape), self.device)):
+            form = "{} of shape {} on {}".format
+            raise ValueError(f"{name} must be {form(*wanted)}, not {form(*found)}")
+        if not arrays.has_dense_rows(rows):
+            raise ValueError(f"each row of {name} must be contiguous")
+        return Rows.of(rows)
+
+
+class HostGameEnvironment(GameEnvironment):
+    """Its worlds hold pointers, so they stay on the host, and no checkpoint has them."""
+
+    native, device = False, CPU
+    sends_bytes = False  # for a GPU, its features are bytes in the rows for pixels
+
+    def _allocate(self, options: EnvOptions, worlds: int, per_world: int, metrics: int) -> None:
+        agents, exchanges = worlds * per_world, cuda.serves(options.device)
+        layout, totals = self.spaces.layout, len(schema.TOTALS) + metrics
+        self.sends_bytes &= exchanges
+        if self.sends_bytes:
+            layout = replace(layout, features=0, pixels=layout.features)
+        sizes = layout.sizes(agents=agents, worlds=worlds, world_bytes=0, totals=totals)
+        state = GameState.of_sizes(sizes, options.device).map(arrays.staging_for)
+        self.steps_by = "threads" if exchanges else "tensors"
+        self._take_up(state, np.full(1, NO_FAULT, np.int64), worlds, per_world)
+
+    def end_rollout(self) -> None:
+        self.raise_fault()
+
+    def _step(self, batch: GameBatch) -> None:
+        self._call(self.step_function, batch)
+
+    def _call(self, function: int, batch: GameBatch, *, threads: bool = True) -> None:
+        worlds = self.num_worlds
+        grain = max(1, GRAIN_AGENTS // self.agents_per_world) if threads else worlds
+        cpu.kernel("run_worlds")(function, batch, worlds, grain)
+
+
+class NativeEnvironment(GameEnvironment):
+    """Its worlds are plain data on the run's device."""
+
+    native = True
 
     def __init__(self, name: Any, env_options: EnvOptions) -> None:
         self.game = game = load_game(name, env_options.parameters)
@@ -37,50 +134,29 @@ class NativeEnvironment(Environment):
         self.truncates = bool(game.spec.time_limit or env_options.max_episode_steps)
         self.state_layout, self.kernel_constants = game.layout_hash, game.kernel_constants
         self.frames_per_second = float(game.spec.steps_per_second)
-        self.agents_per_world, self.all_rows_valid = game.agents, game.agents == 1
-        self.num_worlds = -(-env_options.agents // game.agents)
-        self.num_agents = agents = self.num_worlds * game.agents
-        self.episode_quota = env_options.episode_quota(agents)
+        self.all_rows_valid, worlds = game.agents == 1, -(-env_options.agents // game.agents)
+        self.episode_quota = env_options.episode_quota(worlds * game.agents)
         self._limits = env_options.max_episode_steps, self.episode_quota
         self._next_checked = 0  # of the worlds on a GPU
         self.device = device = env_options.device
         self._use_cuda = device.type == "cuda" or cuda.serves(device)
+        self.step_function = ctypes.cast(game.interface.step, ctypes.c_void_p).value or 0
         if env_options.render and not game.interface.drawn:
             raise UsageError(f"{game.name} cannot be shown: it has no `draw`.")
 
         sizes = game.layout.sizes(
-            agents=agents,
-            worlds=self.num_worlds,
+            agents=worlds * game.agents,
+            worlds=worlds,
             world_bytes=game.interface.world_bytes,
             totals=len(schema.TOTALS) + len(game.metric_names),
         )
-        self._state = state = GameState.of_sizes(sizes, device)
-        self.worlds, self.totals, self.valid = state.worlds, state.totals, state.valid
-        self.rewards = state.rewards
-        self.terminated, self.truncated = state.terminated, state.truncated
-        no_pixels = arrays.full((agents, 0), "uint8", device)
-        self.observed = Observed(state.features, no_pixels, state.masks)
-        self.final_observed = Observed(state.final_features, no_pixels, state.masks)
-        self.fault = arrays.full((1,), "int64", device, NO_FAULT)
+        fault = arrays.full((1,), "int64", device, NO_FAULT)
+        self._take_up(GameState.of_sizes(sizes, device), fault, worlds, game.agents)
         self._arrays = {key: arrays.placed(x, device) for key, x in game.arrays.items()}
         self.setup = arrays.full((len(game.setup),), "uint8", device)
         self._upload_setup()
-
-        self.batch = GameBatch(
-            worlds=address(self.worlds),
-            setup=address(self.setup),
-            fault=address(self.fault),
-            totals=Rows.of(self.totals),
-            rewards=Rows.of(self.rewards),
-            terminated=Rows.of(self.terminated),
-            truncated=Rows.of(self.truncated),
-            final_features=Rows.of(self.final_observed.features),
-            features=Rows.of(self.observed.features),
-            masks=Rows.of(self.observed.masks),
-            valid=Rows.of(self.valid),
-            seed=env_options.seed % 2**64,
-            first_world=-(-env_options.first_agent // game.agents),
-        )
+        self.batch.setup, self.batch.seed = address(self.setup), env_options.seed % 2**64
+        self.batch.first_world = -(-env_options.first_agent // game.agents)
         if self._use_cuda:
             staged = _BLOCK_WORLDS * game.agents * (game.layout.features | 1)
             self._module = cuda.module(
@@ -104,24 +180,7 @@ class NativeEnvironment(Environment):
         sums = totals[len(schema.TOTALS) :]
         return {name: (x, totals[0]) for name, x in zip(self.metric_names, sums, strict=True)}
 
-    def step(
-        self, actions: Array, rewards: Array | None = None, observed: Observed | None = None
-    ) -> None:
-        """Play (num_agents, action_size) float32 rows, without waiting. Rows may be strided.
-
-        Given `rewards` or `observed`, it writes those and leaves its own as they were.
-        """
-        batch = GameBatch.from_buffer_copy(self.batch)
-        shape = self.num_agents, self.game.layout.action_size
-        batch.actions = self._rows("actions", actions, shape, "float32")
-        if rewards is not None:
-            batch.rewards = self._rows("rewards", rewards, shape[:1], "float32")
-        if observed is not None:
-            own = self.observed
-            batch.features = self._rows(
-                "features", observed.features, own.features.shape, "float32"
-            )
-            batch.masks = self._rows("masks", observed.masks, own.masks.shape, "bool")
+    def _step(self, batch: GameBatch) -> None:
         self._run("step", batch)
 
     def observe(self) -> None:
@@ -138,16 +197,11 @@ class NativeEnvironment(Environment):
             check_rows(self.game, arrays.on_host(self.worlds[first : first + count]))
 
     def saved(self) -> dict[str, Array]:
-        return self._state.saved()
+        saved = self._state.saved().items()  # format 1 has no pixels for a game without any
+        return {k: x for k, x in saved if x is not self._state.pixels or arrays.size(x)}
 
     def unsaved(self) -> list[Array]:
         return [self.totals, self.fault]
-
-    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        raise UsageError(
-            f"{self.name} is a native game, which has no methods to call. "
-            'Change its parameters with trainer.set("env.KEY", value).'
-        )
 
     def set_parameter(self, key: str, value: Any) -> None:
         self.game.set(key, value)
@@ -161,15 +215,6 @@ class NativeEnvironment(Environment):
         for key, table in self._arrays.items():
             point_array(setup, self.game.parameters[key], address(table))
         arrays.copy(self.setup, setup)
-
-    def _rows(self, name: str, rows: Array, shape: tuple[int, ...], dtype: str) -> Rows:
-        found = arrays.dtype_name(rows), tuple(rows.shape), arrays.device_of(rows)
-        if found != (wanted := (dtype, tuple(shape), self.device)):
-            form = "{} of shape {} on {}".format
-            raise ValueError(f"{name} must be {form(*wanted)}, not {form(*found)}")
-        if not arrays.has_dense_rows(rows):
-            raise ValueError(f"each row of {name} must be contiguous")
-        return Rows.of(rows)
 
     def _run(self, function: str, batch: GameBatch) -> None:
         if self._use_cuda:

@@ -22,6 +22,7 @@ from puffer_train.games.spec import check_spec, feature_bounds, structure_of
 
 _WORLD_VERSION = 1  # of pt::World in csrc/game/runner.h, whose bytes checkpoints hold
 _LARGEST_LIMIT = 2**31 - 1
+GRAIN_AGENTS = 256  # enough steps of the cheapest game to be worth a thread's waking
 
 
 def declared_parameters(library: GameLibrary) -> tuple[dict[str, GameKey], np.ndarray]:
@@ -44,6 +45,15 @@ def declared_parameters(library: GameLibrary) -> tuple[dict[str, GameKey], np.nd
             name, each.kind, dtype, offset, default, each.low, each.high, each.help.decode()
         )
     return parameters, setup
+
+
+def bad_number(kind: str, index: int) -> str:
+    """What a fault of this kind was."""
+    return {
+        "reward": "a reward that is not finite",
+        "mask": f"an action mask with no legal action (head {index})",
+        "observation": f"an observation that is not finite (feature {index})",
+    }[kind]
 
 
 class PlayableGame:
@@ -83,13 +93,8 @@ class PlayableGame:
             error = RunError if step else UsageError  # at step 0, nothing has run yet
             problem, fix = mistake
             raise error(f"{problem}, at step {step} of {self.file}. {fix}")
-        cause = {
-            "reward": "a reward that is not finite",
-            "mask": f"an action mask with no legal action (head {index})",
-            "observation": f"an observation that is not finite (feature {index})",
-        }[kind]
         raise RunError(
-            f"environment {self.name} gave {cause} at its step {step}. "
+            f"environment {self.name} gave {bad_number(kind, index)} at its step {step}. "
             f"Mend {self.file}; `puffer check` on it looks for the like."
         )
 
@@ -204,10 +209,11 @@ class CompiledGame(PlayableGame):
     def run(self, function: str, batch: c.GameBatch, worlds: int) -> None:
         """Call one of the interface's ranges on all worlds, with threads where there are many."""
         call = getattr(self.interface, function)
-        if worlds <= 256 or cpu.unavailable():
+        grain = max(1, GRAIN_AGENTS // self.agents)
+        if worlds <= grain or cpu.unavailable():
             call(batch, 0, worlds)
         else:
-            cpu.kernel("run_worlds")(ctypes.cast(call, ctypes.c_void_p).value, batch, worlds)
+            cpu.kernel("run_worlds")(ctypes.cast(call, ctypes.c_void_p).value, batch, worlds, grain)
 
     def frame(self, world: np.ndarray) -> np.ndarray:
         """A (height, width, 3) uint8 picture of one world, given as its bytes."""

@@ -79,7 +79,9 @@ class GameBatch(Structure):
         ("terminated", Rows),
         ("truncated", Rows),
         ("final_features", Rows),
+        ("final_pixels", Rows),
         ("features", Rows),
+        ("pixels", Rows),
         ("masks", Rows),
         ("valid", Rows),
         ("seed", c_uint64),
@@ -132,6 +134,7 @@ class GameSpec(Structure):
 
 class Shape(Structure):
     BACKGROUND, RECTANGLE, CIRCLE, LINE, TEXT, CENTERED_TEXT = range(6)  # its kinds
+    QUAD, IMAGE, CLIP, END_OF_CLIP = range(6, 10)
 
     _fields_ = (
         ("kind", c_int),
@@ -142,19 +145,24 @@ class Shape(Structure):
         ("y2", c_float),
         ("size", c_float),
         ("text", c_char * 68),
+        ("transparency", c_float),
+        ("corners", c_float * 8),
+        ("columns", c_int),
+        ("rows", c_int),
+        ("pixels", c_void_p),
     )
 
 
-_RANGE = CFUNCTYPE(None, POINTER(GameBatch), c_int64, c_int64)
+RANGE = CFUNCTYPE(None, POINTER(GameBatch), c_int64, c_int64)
 
 
 class GameInterface(Structure):
     _fields_ = (
-        ("step", _RANGE),
-        ("observe", _RANGE),
-        ("start", _RANGE),
-        ("restart", _RANGE),
-        ("step_then_wait", _RANGE),
+        ("step", RANGE),
+        ("observe", RANGE),
+        ("start", RANGE),
+        ("restart", RANGE),
+        ("step_then_wait", RANGE),
         ("declare", CFUNCTYPE(c_int, c_void_p, POINTER(Declaration), c_int)),
         ("name_metrics", CFUNCTYPE(c_int, c_void_p, POINTER(c_char_p), c_int)),
         ("draw", CFUNCTYPE(c_int, c_void_p, c_void_p, POINTER(Shape), c_int)),

@@ -67,7 +67,7 @@ def load_library(name: str) -> GameLibrary:
     if cpu.unavailable():
         return _compiled(games[name])
     interface = GameInterface.from_address(cpu.kernel(f"game_{name}")())
-    return GameLibrary(name, games[name], games[name], _digest([games[name]]), interface)
+    return GameLibrary(name, games[name], games[name], digest_of([games[name]]), interface)
 
 
 def run_compiler(header: Path, *arguments: str) -> subprocess.CompletedProcess[str]:
@@ -96,7 +96,7 @@ def compiler_output(header: Path, *arguments: str) -> str:
     return result.stdout
 
 
-def _digest(files: list[Path], *words: str) -> str:
+def digest_of(files: list[Path], *words: str) -> str:
     parts = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
     return hashlib.sha256(repr([parts, words]).encode()).hexdigest()[:32]
 
@@ -113,16 +113,20 @@ def translated_library(header: Path, name: str, file: Path) -> GameLibrary:
             f"{name} is within the language, but {cxx_command()[0]} could not build it. Name "
             f"another C++17 compiler in CXX, or report it as a fault of puffer-train with {log}."
         ) from None
-    return GameLibrary(name, header, file, _digest([header]), interface)
+    return GameLibrary(name, header, file, digest_of([header]), interface)
+
+
+def files_in_rule(rule: str) -> list[Path]:
+    """Those that the compiler's -MM lists."""
+    words = re.findall(r"(?:\\.|\S)+", rule.replace("\\\n", " "))[1:]
+    return [Path(re.sub(r"\\([ #])", r"\1", word).replace("$$", "$")).resolve() for word in words]
 
 
 def _compiled(header: Path) -> GameLibrary:
-    rule = compiler_output(header, "-MM", "-MT", "game", str(_LIBRARY_SOURCE)).replace("\\\n", " ")
-    words = re.findall(r"(?:\\.|\S)+", rule)[1:]
-    files = [Path(re.sub(r"\\([ #])", r"\1", word).replace("$$", "$")).resolve() for word in words]
-    digest = _digest([file for file in files if not file.is_relative_to(paths.SOURCES)])
+    files = files_in_rule(compiler_output(header, "-MM", "-MT", "game", str(_LIBRARY_SOURCE)))
+    digest = digest_of([file for file in files if not file.is_relative_to(paths.SOURCES)])
     interface = _built(header, header, files)
-    key = f"{header.stem}-{_digest(files, str(header), *cxx_command())}-pointer"
+    key = f"{header.stem}-{digest_of(files, str(header), *cxx_command())}-pointer"
     if key not in _pointers:
         _pointers[key] = cached(key, lambda: _first_pointer(header), "games").decode()
         if _pointers[key]:
@@ -137,7 +141,7 @@ def _compiled(header: Path) -> GameLibrary:
 def _built(header: Path, file: Path, included: list[Path], *flags: str) -> GameInterface:
     """Compiled unless it is in the cache, loaded and watched. `file` is what messages name."""
     build = (*cxx_command(), *_LANGUAGE, *_CODE, platform.platform())
-    key = f"{header.stem}-{_digest([header, *included, _GUARD_SOURCE], str(header), *build)}"
+    key = f"{header.stem}-{digest_of([header, *included, _GUARD_SOURCE], str(header), *build)}"
     if key not in _loaded:
         with tempfile.TemporaryDirectory(prefix="puffer-game-") as folder:
             library, game, guard = (Path(folder, x) for x in (f"{key}.so", "game.o", "guard.o"))
@@ -150,7 +154,7 @@ def _built(header: Path, file: Path, included: list[Path], *flags: str) -> GameI
                 from concurrent.futures import ThreadPoolExecutor
 
                 note(f"compiling {file.name}{expected_wait()}")
-                shared = f"guard-{_digest(_runner_sources(), *build)}"
+                shared = f"guard-{digest_of(_runner_sources(), *build)}"
                 with ThreadPoolExecutor(1) as beside:
                     compiling = beside.submit(compile_part, _LIBRARY_SOURCE, game)
                     guard.write_bytes(
@@ -163,7 +167,7 @@ def _built(header: Path, file: Path, included: list[Path], *flags: str) -> GameI
                 return library.read_bytes()
 
             library.write_bytes(cached(key, compile_game, "games"))
-            code = _load(library, file)
+            code = load_code(library, file)
         WATCHDOG.watch(file, code.pt_stalled_polls)
         code.pt_game.restype = ctypes.c_void_p
         _loaded[key] = GameInterface.from_address(code.pt_game())
@@ -175,7 +179,7 @@ def _runner_sources() -> list[Path]:
     return sorted([*paths.SOURCES.glob("*.h"), *paths.SOURCES.glob("game/*.[hc]*")])
 
 
-def _load(library: Path, header: Path) -> ctypes.CDLL:
+def load_code(library: Path, header: Path) -> ctypes.CDLL:
     try:
         return ctypes.CDLL(str(library))
     except OSError as error:

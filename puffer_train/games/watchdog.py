@@ -28,11 +28,13 @@ class GameWatchdog:
         self._sockets: tuple[socket.socket, socket.socket] | None = None
 
     def watch(self, header: Path, stalled_polls: Callable[[], int]) -> None:
-        """`stalled_polls` is `pt_stalled_polls` of csrc/game/guard.cpp."""
+        """`stalled_polls` is a library's copy of that in csrc/game/watch.h."""
         if not self._games:
             os.register_at_fork(after_in_child=self._start)
             self._start()
-        self._games.append((header, stalled_polls))
+        others = [game for game in self._games if game[1] is not stalled_polls]
+        self._games = [*others, (header, stalled_polls)]
+        self.listen()
 
     def listen(self) -> None:
         """Take the wakeup socket, if this is the main thread and no event loop has it."""

@@ -133,7 +133,7 @@ def restore(parts: Parts, run: RunState, plan: Resumption, ranks: Ranks) -> None
         )
     own, loss = ranks.share_of(own), None
     if not environment.native:
-        loss = "A Python environment's state is not saved"
+        loss = f"The state of {environment.name} is not saved"
     elif checkpoint.state_layout != environment.state_layout or mismatch(live_own, own):
         loss = "The game's saved state no longer fits it"
     if loss:

@@ -70,6 +70,7 @@ EMULATED_VECTORS(uint, unsigned)
 inline void __syncthreads() { emulator::block_barrier(0, 0); }
 inline void __syncwarp(unsigned mask = ~0u) { emulator::from_lane(mask, 0, 0); }
 inline void __threadfence() {}
+inline void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 inline void __trap() { __builtin_trap(); }
 
 template <class T>

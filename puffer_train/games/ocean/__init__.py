@@ -1,0 +1,1 @@
+"""Games of PufferLib's Ocean, compiled as they stand against csrc/ocean (docs/ocean.md)."""
