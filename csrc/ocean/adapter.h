@@ -69,7 +69,9 @@ static void pt_close_all(void* pt_env) {
 
 static void pt_seed(void* pt_env, unsigned pt_number) {
 #if PT_HAS_RNG
-  PT_ENV->rng = pt_number;
+  const unsigned long long pt_wide[2] = {pt_number};
+  const int pt_is_integer = __builtin_classify_type(PT_ENV->rng) == __builtin_classify_type(0);
+  if (pt_is_integer) __builtin_memcpy((void*)&PT_ENV->rng, pt_wide, sizeof PT_ENV->rng);
 #endif
 }
 

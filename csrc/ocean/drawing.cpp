@@ -477,6 +477,11 @@ void DrawTexture(Texture texture, int x, int y, Color tint) {
   DrawTextureV(texture, at(x, y), tint);
 }
 
+Shader LoadShader(const char*, const char*) {
+  static int locations[32];  // which a game fills in
+  return {0, locations};
+}
+
 // Colours.
 Color Fade(Color c, float alpha) {
   return {c.r, c.g, c.b, (unsigned char)(255 * Clamp(alpha, 0, 1))};

@@ -4,11 +4,13 @@
 #include <chrono>
 #include <cstdio>
 #include <deque>
+#include <optional>
 #include <sstream>
 
 #include "worlds.h"
 
 extern "C" void pt_ocean_set_root(const char* folder);
+extern "C" const char* pt_ocean_missing_file();
 
 int main(int count, char** words) {
   using namespace pt;
@@ -18,7 +20,6 @@ int main(int count, char** words) {
   const i64 steps = std::atoll(words[3]), agents = std::atoll(words[5]);
   const auto until = std::chrono::steady_clock::now() + std::chrono::seconds(std::atoi(words[4]));
   Dict vec{}, keys{};
-  dict_set(&vec, "total_agents", double(agents)), dict_set(&vec, "num_buffers", 1);
   std::deque<std::vector<double>> lists;
   for (int i = 6; i + 2 < count; i += 3) {
     auto& numbers = lists.emplace_back();
@@ -32,8 +33,15 @@ int main(int count, char** words) {
   const int width = game.pt_action_size;
   int logits = 0;
   for (int head = 0; head < width; ++head) logits += game.pt_sizes[head];
-  OceanWorlds worlds({&game, words[0], &vec, &keys, seed, agents, 0, logits, 1, 0, 0, 0});
-  worlds.open();
+  std::optional<OceanWorlds> opened;  // a game that makes all worlds itself may need more agents
+  for (i64 asked = agents; asked <= 1 << 14 && !(opened && (opened->count() || *opened->failure()));
+       asked *= 2) {
+    dict_set(&vec, "total_agents", double(asked)), dict_set(&vec, "num_buffers", 1);
+    opened.emplace(OceanOptions{&game, words[0], &vec, &keys, seed, asked, 0, logits, 1, 0, 0, 0});
+    opened->open();
+    if (!game.pt_open_all || *pt_ocean_missing_file()) break;
+  }
+  OceanWorlds& worlds = *opened;
   const i64 rows = worlds.count() * worlds.rows;
   std::vector<float> actions(rows * width), features(game.pt_features), reward(1);
   std::vector<double> totals(kFirstMetric + game.pt_log_numbers);
@@ -60,6 +68,6 @@ int main(int count, char** words) {
     OceanWorlds::step(&batch, 0, worlds.count());
   }
   worlds.close();
-  if (*worlds.failure()) std::fprintf(stderr, "runtime error: it %s\n", worlds.failure());
+  if (*worlds.failure()) std::fprintf(stderr, "It %s.\n", worlds.failure());
   std::_Exit(*worlds.failure() != 0);
 }

@@ -50,7 +50,7 @@ class OceanWorlds {
   void close() {
     attempt([&] {
       for (World& world : worlds_) game_.pt_close(entered(world));
-      if (together_) game_.pt_close_all(together_);
+      if (together_ && count()) game_.pt_close_all(together_);
     });
     std::free(together_);
   }

@@ -1,10 +1,7 @@
 """Tests a native game against its contract: the native half of `puffer check`."""
 
 import hashlib
-import os
 import re
-import signal
-import subprocess
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
@@ -15,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from puffer_train.backend import nvrtc
-from puffer_train.check import CheckReport
+from puffer_train.check import CheckReport, sanitizers
 from puffer_train.core import paths
 from puffer_train.core.errors import UsageError
 from puffer_train.games.game import CompiledGame
@@ -26,11 +23,9 @@ from puffer_train.games.worlds import Worlds
 
 _WORLDS, _MOST_BYTES = 16, 2**28
 _UNWRITTEN = 0x7FC5A5A5  # kUnwritten in csrc/game/guard.cpp
-_PLAY_SECONDS = 5  # under the sanitisers, and one more for each 100 steps
 _SANITIZERS = ("-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all")
 # Plain `bounds` lets an array at the end of a struct run over. Only GCC has the strict kind.
 _ATTEMPTS = ((*_SANITIZERS, "-fsanitize=bounds-strict"), _SANITIZERS)
-_PATIENCE_SECONDS = 10  # for the step that is under way when time is up
 
 
 class GameCheck:
@@ -63,7 +58,7 @@ def check_native(name: Any, parameters: Mapping[str, Any], steps: int, seed: int
             "Keep an index in its place, and read tables through `Parameters`.",
         )
         return check.report
-    seconds = _PLAY_SECONDS + steps // 100
+    seconds = sanitizers.seconds_for(steps)
     if is_python_game(name):
         from puffer_train.check.both_ways import BothWays
 
@@ -80,11 +75,7 @@ def _check_memory(check: GameCheck, seed: int, steps: int, seconds: int) -> bool
     """In a process of its own: a game that corrupts memory must not run in this one."""
     verdict = play_sanitized(check.game, seed, steps * _WORLDS, seconds)
     if not verdict.sanitized:
-        check.report.warning(
-            "memory",
-            "memory accesses were not checked, as the compiler has no sanitisers",
-            "Install its libasan and libubsan, or name another compiler in CXX.",
-        )
+        sanitizers.warn_of_none(check.report)
     if verdict.failure:
         check.error(
             "memory",
@@ -277,42 +268,5 @@ def play_sanitized(game: CompiledGame, seed: int, steps: int, seconds: int) -> V
         sanitized = any(run_compiler(header, *build, *x).returncode == 0 for x in _ATTEMPTS)
         if not sanitized:
             compiler_output(header, *build)
-        with subprocess.Popen(
-            [program],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0:handle_abort=1"},
-        ) as player:
-            given = b"".join(np.int64(len(block)).tobytes() + block for block in blocks)
-            try:
-                report = player.communicate(given, seconds + _PATIENCE_SECONDS)[1]
-            except subprocess.TimeoutExpired:
-                player.send_signal(signal.SIGABRT)  # the sanitiser then prints where it was
-                place = _place(player.communicate()[1].decode(errors="replace"))
-                failure = f"one call took more than {_PATIENCE_SECONDS} s, so a loop may never end"
-                return Verdict(sanitized, failure + place)
-            finally:
-                player.kill()
-    if player.returncode == 0:
-        return Verdict(sanitized, None)
-    return Verdict(sanitized, _summary(report.decode(errors="replace"), player.returncode))
-
-
-def _summary(report: str, status: int) -> str:
-    """What went wrong, and where."""
-    if undefined := re.search(r"^(.+?:\d+):\d+: runtime error: (.*)", report, re.MULTILINE):
-        return f"{undefined[2]}, at {undefined[1]}"
-    if panic := re.search(r"panic: (.*)[\s\S]*?^(.+?(?<!\.zig):\d+):\d+: 0x", report, re.MULTILINE):
-        return f"{panic[1]}, at {panic[2]}"  # Zig's form of the same
-    if kind := re.search(r"AddressSanitizer: ([\w-]+)", report):
-        return kind[1] + _place(report)
-    ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-    return f"{ending} {report.strip()[-300:]}".strip()
-
-
-def _place(report: str) -> str:
-    """The innermost line of the user's own code in a sanitiser's trace."""
-    frames = re.findall(r"^\s+#\d+ 0x\w+ in .*? (/.*?:\d+)", report, re.MULTILINE)
-    ours = [frame for frame in frames if not frame.startswith((str(paths.SOURCES), "/usr/"))]
-    return f", at {ours[0]}" if ours else ""
+        given = b"".join(np.int64(len(block)).tobytes() + block for block in blocks)
+        return Verdict(sanitized, sanitizers.failure_of([program], seconds, given))

@@ -7,6 +7,7 @@ from typing import Any
 
 from puffer_train.cli import flags
 from puffer_train.config import load_config
+from puffer_train.core.ocean import names_a_folder
 from puffer_train.report.text import listing, printable
 
 
@@ -25,7 +26,11 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 
     config = load_config(args.config, flags.flag_entries(args)).for_device("cpu")
     name = flags.require_environment(config, "check")
-    if is_native(name):
+    if names_a_folder(name):
+        from puffer_train.check.ocean import check_ocean
+
+        report = check_ocean(name, config.env, args.steps, config.base.seed)
+    elif is_native(name):
         from puffer_train.check.game import check_native
 
         report = check_native(name, config.env, args.steps, config.base.seed)

@@ -15,7 +15,9 @@ from puffer_train.config.pufferlib import VERSIONS
 from puffer_train.config.sections import KEYS
 from puffer_train.core.errors import UsageError, did_you_mean
 
-ENV_HELP = "a bundled game, GAME.h, FILE.py:Class, gym:ID or FILE.py:callable"
+ENV_HELP = (
+    "a bundled game, GAME.h, FILE.py:Class, an Ocean game's folder, gym:ID or FILE.py:callable"
+)
 _KEY_FLAG = re.compile(r"--([\w-]+(?:\.[\w-]+)*)\.([\w-]+)(?:=(.*))?", re.DOTALL)
 _SHORT_FLAGS = {
     "seed": "N",

@@ -39,6 +39,8 @@ def entries_for(folder: OceanFolder) -> dict[str, Entry]:
         name: entry
         for name, entry in _by_name(ini.read_file(default) if default.is_file() else []).items()
         if not entry.section.startswith("sweep.") or entry.section in swept
+        if name not in pufferlib.VERSIONS[preset_of(folder)].ignored
+        or name in pufferlib.HARMLESS_AT
     }
     return {name: entry for name, entry in (usual | own).items() if name != "base.env_name"}
 
@@ -56,6 +58,7 @@ def translated(folder: OceanFolder, later: Iterable[Entry]) -> list[Entry]:
         name
         for name, entry in entries.items()
         if entry.section != "env" and name not in version.keys and not _is_ours(entry)
+        if not (entry.section.startswith("sweep.") and entry.key in pufferlib.RANGE_HINTS)
     ]
     known = {name: entry for name, entry in entries.items() if name not in unknown}
     return pufferlib.translate(preset_of(folder), [*(known | later).values()], False, unknown)

@@ -151,7 +151,7 @@ HARMLESS_AT = {
 }
 # Parameters of its games that ours lack. At any other value the game is asked, and refuses.
 NEUTRAL_PARAMETERS = {"env.num_agents": 1, "env.continuous": 0, "env.dr": 0, "env.num_bots": 0}
-_RANGE_HINTS = ("mean", "scale")  # where its own sweeps start, and how far they stride
+RANGE_HINTS = ("mean", "scale")  # where its own sweeps start, and how far they stride
 _ITS_KEYS = frozenset().union(*(version.keys for version in VERSIONS.values()))
 
 
@@ -207,7 +207,7 @@ def translate(
     for entry in left.values():
         is_range = entry.section.startswith("sweep.")
         name = entry.section.removeprefix("sweep.") if is_range else entry.name
-        if is_range and entry.key in _RANGE_HINTS:
+        if is_range and entry.key in RANGE_HINTS:
             ignored.append(f"each sweep range's {entry.key}")
         elif is_range and name in version.ignored | version.derived:
             ignored.append(f"[{entry.section}]")

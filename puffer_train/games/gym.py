@@ -12,8 +12,10 @@ from gymnasium.vector.utils import batch_space
 
 from puffer_train.core.errors import UsageError
 from puffer_train.core.extras import require
+from puffer_train.core.ocean import OceanFolder, names_a_folder
+from puffer_train.core.paths import bundled_games
 from puffer_train.games.naming import define_game, load_game
-from puffer_train.games.worlds import Session
+from puffer_train.games.session import Session, as_mask
 
 
 def make(
@@ -29,6 +31,10 @@ def make(
     A game with several agents comes as a `pettingzoo.ParallelEnv`. `parameters` are its [env] keys.
     With `interpret`, a game in Python is not compiled, so `print` and a debugger work.
     """
+    if _is_ocean(name, interpret):
+        from puffer_train.games.ocean.gym import OceanGym, OceanVector
+
+        return OceanGym(OceanVector(str(name), parameters, 1, render_mode, max_episode_steps))
     session = _session(name, parameters, interpret, 1, render_mode, max_episode_steps)
     if session.game.agents > 1:
         require("pettingzoo", extra="pettingzoo", purpose="A game with several agents")
@@ -55,13 +61,17 @@ def make_vec(
     max_episode_steps: int | None = None,
     interpret: bool = False,
     **parameters: Any,
-) -> "VectorGame":
-    """Many worlds as one `gymnasium.vector.VectorEnv`, which resets on the step after an end."""
+) -> VectorEnv:
+    """Many worlds as one `gymnasium.vector.VectorEnv`. Its metadata says when a world resets."""
     if not hasattr(gymnasium.vector, "AutoresetMode"):
         raise UsageError(
             f"make_vec needs gymnasium 1.1 or newer, and {gymnasium.__version__} is installed. "
             "Upgrade it, or give `make` to its SyncVectorEnv."
         )
+    if _is_ocean(name, interpret):
+        from puffer_train.games.ocean.gym import OceanVector
+
+        return OceanVector(str(name), parameters, num_envs, render_mode, max_episode_steps)
     session = _session(name, parameters, interpret, num_envs, render_mode, max_episode_steps)
     if (game := session.game).agents > 1:
         raise UsageError(
@@ -69,6 +79,12 @@ def make_vec(
             "`make` gives it as a PettingZoo environment."
         )
     return VectorGame(session)
+
+
+def _is_ocean(name: Any, interpret: bool) -> bool:
+    path = os.fspath(name) if isinstance(name, os.PathLike) else name
+    is_own = isinstance(path, str) and path not in bundled_games() and OceanFolder.find(path)
+    return not interpret and bool(is_own or names_a_folder(path))
 
 
 def _session(name: Any, parameters: dict[str, Any], interpret: bool, *options: Any) -> Session:
@@ -159,6 +175,6 @@ class VectorGame(VectorEnv):
                 info[key], info[f"_{key}"] = np.zeros(self.num_envs), ended.copy()
                 info[key][ended] = values
         if worlds.game.layout.masked:
-            info["action_mask"] = self._session.as_mask(worlds.masks)
+            info["action_mask"] = as_mask(worlds.masks, worlds.game.layout)
             info["_action_mask"] = np.ones(self.num_envs, bool)
         return info

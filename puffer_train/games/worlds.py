@@ -1,11 +1,10 @@
 """Worlds of a game in NumPy arrays, stepped as Gymnasium and PettingZoo step them."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from puffer_train.core.errors import UsageError
+from puffer_train.core.schema import Layout
 from puffer_train.games.game import CompiledGame, PlayableGame
 from puffer_train.games.interface import (
     FIRST_METRIC,
@@ -16,9 +15,6 @@ from puffer_train.games.interface import (
     metric_signature,
     read_fault,
 )
-
-if TYPE_CHECKING:
-    from puffer_train.render.window import Window
 
 _MARGIN = 4096  # kFence in csrc/game/guard.cpp
 _TRIAL_WORLDS, _TRIAL_BYTES, _TRIAL_STEPS = 16, 2**22, 32
@@ -64,14 +60,19 @@ class WorldRows:
         self.game.raise_fault(self.fault.item())
 
     def choose_randomly(self, random: np.random.Generator) -> None:
-        """Fill `actions` with legal ones."""
-        layout, first = self.game.layout, 0
-        draws = random.random((len(self.actions), layout.head_size))  # row by row
-        self.actions[:, len(layout.heads) :] = 2 * draws[:, layout.logits :] - 1
-        for head, choices in enumerate(layout.heads):
-            columns = slice(first, first + choices)
-            self.actions[:, head] = (self.masks[:, columns] + draws[:, columns]).argmax(1)
-            first += choices
+        choose_randomly(self.actions, self.masks, self.game.layout, random)
+
+
+def choose_randomly(
+    actions: np.ndarray, masks: np.ndarray, layout: Layout, random: np.random.Generator
+) -> None:
+    """Fill `actions` with legal ones."""
+    draws, first = random.random((len(actions), layout.head_size)), 0  # row by row
+    actions[:, len(layout.heads) :] = 2 * draws[:, layout.logits :] - 1
+    draws[:, : masks.shape[1]] += masks
+    for head, choices in enumerate(layout.heads):
+        actions[:, head] = draws[:, first : first + choices].argmax(1)
+        first += choices
 
 
 class Worlds(WorldRows):
@@ -170,110 +171,3 @@ def takes_turns(game: CompiledGame) -> bool:
         worlds.state[:] = after
         worlds.observe()
     return bool(has_moved.sum() > 1)
-
-
-class Session:
-    """`Worlds` for `pt.make`: checks what the caller gives, seeds them and shows the first."""
-
-    def __init__(
-        self,
-        game: PlayableGame,
-        count: int,
-        render_mode: str | None,
-        max_episode_steps: int | None,
-        make_worlds: Callable[..., WorldRows] = Worlds,
-    ) -> None:
-        modes = ["rgb_array", "human"] if game.drawn else []
-        if render_mode is not None and render_mode not in modes:
-            allowed = " or ".join(map(repr, [*modes, None]))
-            raise UsageError(f"render_mode of {game.name} must be {allowed}, not {render_mode!r}.")
-        for name, number in {"num_envs": count, "max_episode_steps": max_episode_steps}.items():
-            if number is not None and (not isinstance(number, int | np.integer) or number < 1):
-                raise UsageError(f"{name} must be a whole number of 1 or more, not {number!r}.")
-        self.game, self.render_mode = game, render_mode
-        self.metadata: dict[str, Any] = {
-            "name": game.name,
-            "render_modes": modes,
-            "render_fps": game.spec.steps_per_second,
-        }
-        if isinstance(game, CompiledGame):
-            check_rows(game)
-        self.worlds = make_worlds(game, int(count), max_episode_steps)
-        self._heads = np.array(game.layout.heads)
-        self._started = False
-        self._window: Window | None = None
-
-    def reset(self, seed: int | None) -> None:
-        if seed is None and self._started:
-            self.worlds.restart()
-        else:
-            self.worlds.start(
-                int(np.random.default_rng().integers(2**63) if seed is None else seed)
-            )
-        self._started = True
-        self._after_change()
-
-    def choose(self, action: Any, agents: slice = slice(None)) -> None:
-        """Take one action of the game's own space, or a batch of them."""
-        rows, heads, spec = self.worlds.actions[agents], self._heads, self.game.spec
-        count = len(heads)
-        try:
-            choices, values = action if count and spec.continuous else (action, action)
-            if count:
-                choices = np.asarray(choices).reshape(len(rows), count)
-                if not ((choices >= 0) & (choices < heads) & (choices % 1 == 0)).all():
-                    raise ValueError("a choice is out of range")
-                rows[:, :count] = choices
-            if spec.continuous:
-                values = np.asarray(values, np.float64).reshape(len(rows), spec.continuous)
-                if np.isnan(values).any():
-                    raise ValueError("a value is NaN")
-                unit = 2 * (values - spec.action_low) / (spec.action_high - spec.action_low) - 1
-                rows[:, count:] = unit.clip(-1, 1)
-        except (TypeError, ValueError) as error:
-            wanted = "an action" if len(rows) == 1 else f"a batch of {len(rows)} actions"
-            raise UsageError(
-                f"{self.game.name} takes {wanted} of {self.game.spaces.action_space}: {error}."
-            ) from error
-
-    def step(self) -> None:
-        self._require_start()
-        self.worlds.step()
-        self._after_change()
-
-    def info(self, agent: int) -> dict[str, Any]:
-        """The agent's mask, and the metrics of an episode that has just ended."""
-        worlds, info = self.worlds, {}
-        if worlds.has_metrics(agent):
-            info = {key: value.item() for key, value in worlds.take_metrics(agent).items()}
-        if self.game.layout.masked:
-            info["action_mask"] = self.as_mask(worlds.masks[agent])
-        return info
-
-    def as_mask(self, rows: np.ndarray) -> Any:
-        """As `space.sample` takes one: int8, and for several heads a tuple."""
-        masks = np.split(rows.astype(np.int8), self._heads.cumsum()[:-1], axis=-1)
-        return masks[0] if len(masks) == 1 else tuple(masks)
-
-    def render(self) -> np.ndarray | None:
-        return self.frame(0) if self.render_mode == "rgb_array" else None
-
-    def frame(self, world: int) -> np.ndarray:
-        self._require_start()
-        return np.asarray(self.game.frame(self.worlds.state[world]))
-
-    def close(self) -> None:
-        if self._window:
-            self._window.close()
-
-    def _require_start(self) -> None:
-        if not self._started:
-            raise UsageError(f"call reset() on {self.game.name} before step() or render().")
-
-    def _after_change(self) -> None:
-        self.worlds.raise_fault()
-        if self.render_mode == "human":
-            from puffer_train.render.window import Window
-
-            self._window = self._window or Window(self.metadata["render_fps"], self.game.name)
-            self._window.add(self.frame(0))

@@ -7,7 +7,7 @@ import numpy as np
 from pettingzoo import ParallelEnv
 
 from puffer_train.core.errors import UsageError
-from puffer_train.games.worlds import Session
+from puffer_train.games.session import Session
 
 ByAgent = dict[str, Any]
 

@@ -145,8 +145,8 @@ def test_a_stack_overflow_names_the_game():
 
 
 def test_the_check_names_the_line_of_an_endless_loop(monkeypatch):
-    monkeypatch.setattr(checker, "_PLAY_SECONDS", 1)
-    monkeypatch.setattr(checker, "_PATIENCE_SECONDS", 1)
+    monkeypatch.setattr(checker.sanitizers, "_PLAY_SECONDS", 1)
+    monkeypatch.setattr(checker.sanitizers, "_PATIENCE_SECONDS", 1)
     (finding,) = checker.check_native(header("late"), {"mistake": STEP}, 10, 0).findings
     lines = Path(header("late")).read_text().splitlines()
     line = next(i for i, text in enumerate(lines, 1) if "the endless loop" in text)

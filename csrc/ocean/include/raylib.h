@@ -135,6 +135,8 @@ Image LoadImage(const char* file), LoadImageFromTexture(Texture), ImageCopy(Imag
     GenImageChecked(int width, int height, int check_width, int check_height, Color, Color);
 Color *LoadImageColors(Image), GetImageColor(Image, int x, int y);
 Texture LoadTexture(const char* file), LoadTextureFromImage(Image);
+Shader LoadShader(const char* vertex, const char* fragment);
+#define LoadShaderFromMemory LoadShader
 RenderTexture LoadRenderTexture(int width, int height);
 void ImageDrawPixel(Image*, int x, int y, Color), UnloadImage(Image), UnloadImageColors(Color*),
     UpdateTexture(Texture, const void* pixels), UnloadTexture(Texture),

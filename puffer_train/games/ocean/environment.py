@@ -5,6 +5,7 @@ import ctypes
 import math
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,6 @@ class OceanEnvironment(HostGameEnvironment):
         self._own_keys = env_keys(folder)
         self.keys = self._own_keys | dict(env_options.parameters)
         self._worlds, self._library = 0, None
-        self._first_frame: np.ndarray | None = None
         WATCHDOG.watch(folder.path, cpu.kernel("ocean_stalled_polls"))
         try:
             self.rewind()
@@ -49,8 +49,10 @@ class OceanEnvironment(HostGameEnvironment):
             self.close()
             raise
 
-    def rewind(self) -> None:
+    def rewind(self, seed: int | None = None) -> None:
         self.close()
+        if seed is not None:
+            self._options = replace(self._options, seed=seed)
         self._library = library = OceanLibrary(self.folder)
         self._window, options = RaylibWindow(library.code, self.name), self._options
         layout = _layout(library, self.folder)
@@ -66,8 +68,8 @@ class OceanEnvironment(HostGameEnvironment):
         self.metric_names = tuple(self._report([0.0] * library.interface.log_numbers))
         self.reset()
         self.all_rows_valid = bool(self.valid.all())
-        if options.render:
-            self._first_frame = self.frame()
+        if options.render:  # which tells of its frame rate, or that it cannot be shown
+            self.frame()
         self.frames_per_second = float(self._window.frames_per_second)
 
     def reset(self) -> None:
@@ -163,13 +165,10 @@ class OceanEnvironment(HostGameEnvironment):
             f"{self.name} reads env.{key} only once, so it cannot change during a run."
         )
 
-    def frame(self, world: int = 0) -> np.ndarray:
-        if (first := self._first_frame) is not None:
-            self._first_frame = None
-            return first
+    def frame(self) -> np.ndarray:
         self._window.begin_frame()
         with self._in_checkout():
-            cpu.kernel("ocean_render")(self._worlds, world)
+            cpu.kernel("ocean_render")(self._worlds, 0)
         shapes = self._window.end_frame()
         if reason := cpu.kernel("ocean_failure")(self._worlds):
             raise UsageError(

@@ -97,7 +97,7 @@ _UNDRAWN = {
         "Vector2": "GetWorldToScreen",
         "Ray": "GetScreenToWorldRay GetMouseRay",
     },
-    "draws with shaders": {"void": "BeginShaderMode", "Shader": "LoadShader LoadShaderFromMemory"},
+    "draws with shaders": {"void": "BeginShaderMode"},
 }
 
 _PREAMBLE = """void pt_cannot_draw(const char* function, const char* what);
