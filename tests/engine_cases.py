@@ -18,7 +18,7 @@ from puffer_train.core.device import CPU
 from puffer_train.core.environment import EnvOptions
 from puffer_train.core.spaces import Spaces
 from puffer_train.engines.base import ActingEngine, Optimizer, RngKey
-from puffer_train.games.environment import NativeEnvironment
+from puffer_train.games.environment import open_game
 from puffer_train.ops.reference import logprob_and_entropy
 from puffer_train.policy.arithmetic import PLAIN
 from puffer_train.policy.module import build_policy
@@ -52,7 +52,7 @@ class Case:
     def open(self, device=CPU, use_cuda=False):
         env_options = EnvOptions(self.agents, 3, device, {}, max_episode_steps=self.time_limit)
         with emulator.serving(use_cuda):
-            return NativeEnvironment(self.game, env_options)
+            return open_game(self.game, env_options)
 
     def policy(self, spaces):
         config = PolicyConfig(

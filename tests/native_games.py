@@ -7,7 +7,7 @@ import torch
 
 from puffer_train.core.device import CPU
 from puffer_train.core.environment import EnvOptions
-from puffer_train.games.environment import NativeEnvironment
+from puffer_train.games import environment
 
 
 def header(name):
@@ -17,7 +17,7 @@ def header(name):
 def open_game(name, count=1, *, seed=0, device=CPU, use_cuda=False, env_options=None, **parameters):
     env_options = EnvOptions(count, seed, device, parameters, **(env_options or {}))
     with emulator.serving(use_cuda):
-        return NativeEnvironment(name, env_options)
+        return environment.open_game(name, env_options)
 
 
 def generator(seed=0, device=CPU):

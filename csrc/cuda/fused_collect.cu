@@ -60,7 +60,7 @@ struct alignas(16) Shared {
   ActorShared<kTiles> actor;
   HeadBoard board, final_board;
   float actions[kSlots][kActionSize], rewards[kSlots];
-  Endings endings[kWorlds];
+  Endings<GameWorld::kAgents> endings[kWorlds];
   u64 alive[kWorlds], first_age;
   u32 resets, truncated;  // a bit for each agent
   bool masks[kSlots][kMaskStride];
@@ -188,7 +188,7 @@ PT_INLINE void run_scouts(const Block& block, Trials& trials) {
       if (own < block.worlds && legal_actions(block.shared.masks[own], 0)[choice]) {
         GameWorld world{};
         world.random = trials.before[own].random, world.game = trials.before[own].game;
-        world.alive = 1;
+        world.alive = {{1}};
         const auto outcome = runner.play(world, {&action, 1});
         trials.after[trial] = {world.random, world.game, outcome};
       }
@@ -214,15 +214,17 @@ PT_INLINE void run_games(const Block& block, Trials& trials) {
   bool ended = is_agent && block.a.resets[agent], truncated = false;
   for (int step = 0;; ++step) {
     const bool played = step < block.horizon;
-    const u64 present = kAgents == 1 ? 1 : world.alive;
-    if (is_world) runner.observe_masks(world, present, {shared.masks[first_slot], kMaskStride});
+    for (int i = 0; is_world && i < kAgents; ++i) {
+      runner.mask(world, i, runner.acts(world, i), {shared.masks[first_slot], kMaskStride});
+    }
     if constexpr (kScouted) {
       if (is_world) trials.before[own].random = world.random, trials.before[own].game = world.game;
       if (played) Block::worlds_ready();
     }
     if (is_world) {
-      runner.observe_features(world, present, {shared.features[step % 2][first_slot], kStride});
-      if (kAgents > 1) shared.alive[own] = world.alive;
+      const Rows<float> rows{shared.features[step % 2][first_slot], kStride};
+      for (int i = 0; i < kAgents; ++i) runner.observe(world, i, runner.acts(world, i), rows);
+      if (kAgents > 1) shared.alive[own] = world.alive.words[0];
     }
     const u32 resets = __ballot_sync(kWholeWarp, ended), cut = __ballot_sync(kWholeWarp, truncated);
     if (own == 0) shared.resets = resets, shared.truncated = cut;
@@ -272,9 +274,9 @@ PT_INLINE void run_games(const Block& block, Trials& trials) {
     }
     __syncwarp();
     if (is_agent) {
-      const Endings endings = shared.endings[own / kAgents];
-      truncated = kTimeLimit && flag_of(endings.truncated);
-      rollout.ended[row] = ended = truncated || flag_of(endings.terminated) || !valid;
+      const auto endings = shared.endings[own / kAgents];
+      truncated = kTimeLimit && flag_of(endings.truncated.words[0]);
+      rollout.ended[row] = ended = truncated || flag_of(endings.terminated.words[0]) || !valid;
       rollout.rewards[row] = shared.rewards[own];
     }
   }

@@ -3,7 +3,8 @@
 //
 // A thread that wrote its own rows to global memory would touch a new sector with every store. So
 // a block stages its features in PT_STAGED floats of shared memory, and then copies them out in
-// order. With PT_STAGED=0, for rows that do not fit, they are written directly.
+// order. With PT_STAGED=0, for rows that do not fit, they are written directly. Where a world may
+// have more than 64 agents, `game_show` observes afterwards, with a thread for each agent.
 #include "cuda/device.h"
 #include "game/device_game.h"
 #include "game/interface.h"
@@ -12,6 +13,15 @@ namespace pt {
 
 // Of a block. Threads beyond its worlds only help with the copy.
 constexpr int kWorlds = 32, kMaxThreads = 256;
+
+// `rows` start at the world's first agent.
+PT_INLINE void show(const Runner<::Game>& runner, const GameBatch& batch, const GameWorld& world,
+                    i64 first, int agent, Rows<float> rows) {
+  const bool acts = *batch.valid[first + agent] = runner.acts(world, agent);
+  runner.observe(world, agent, acts, rows, batch.pixels.from(first));
+  runner.mask(world, agent, acts, batch.masks.from(first));
+  if (!PT_STAGED) check_features(batch.fault, rows[agent], runner.features(), world.age);
+}
 
 // Runs `change(runner, world, index)` on each of the block's worlds, and then observes them.
 template <class Change>
@@ -30,10 +40,8 @@ PT_INLINE void update_worlds(const GameBatch& batch, i64 count, const Change& ch
     const i64 first = index * agents;
     const Rows<float> rows = PT_STAGED ? Rows<float>{staged, stride}.from(threadIdx.x * agents)
                                        : batch.features.from(first);
-    runner.observe(world, rows, batch.masks.from(first));
-    for (int agent = 0; agent < agents; ++agent) {
-      *batch.valid[first + agent] = world.alive >> agent & 1;
-      if (!PT_STAGED) check_features(batch.fault, rows[agent], features, world.age);
+    for (int agent = 0; GameWorld::kAgents <= 64 && agent < agents; ++agent) {
+      show(runner, batch, world, first, agent, rows);
     }
   }
   if (!PT_STAGED) return;
@@ -68,17 +76,29 @@ extern "C" __global__ void __launch_bounds__(pt::kMaxThreads)
   pt::update_worlds(batch, count, [](const auto&, pt::GameWorld&, pt::i64) {});
 }
 
+extern "C" __global__ void game_show(pt::GameBatch batch, pt::i64 count) {
+  using namespace pt;
+  if constexpr (GameWorld::kAgents > 64) {
+    const auto runner = device_runner(static_cast<const GameSetup*>(batch.setup), batch.fault);
+    const i64 row = i64(blockIdx.x) * blockDim.x + threadIdx.x, index = row / runner.agents();
+    if (index >= count) return;
+    const i64 first = index * runner.agents();
+    const GameWorld& world = static_cast<const GameWorld*>(batch.worlds)[index];
+    show(runner, batch, world, first, int(row - first), batch.features.from(first));
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(pt::kMaxThreads)
     game_step(pt::GameBatch batch, pt::i64 count) {
   pt::update_worlds(batch, count, [&](const auto& runner, pt::GameWorld& world, pt::i64 index) {
     const pt::i64 first = index * runner.agents();
     const pt::Rows<float> finals = batch.final_features.from(first);
-    const pt::Endings endings =
+    const auto endings =
         runner.step(world, batch.actions.from(first), batch.rewards.from(first), finals,
-                    batch.totals.from(first));
+                    batch.totals.from(first), batch.final_pixels.from(first));
     for (int agent = 0; agent < runner.agents(); ++agent) {
-      const bool truncated = endings.truncated >> agent & 1;
-      *batch.terminated[first + agent] = endings.terminated >> agent & 1;
+      const bool truncated = endings.truncated[agent];
+      *batch.terminated[first + agent] = endings.terminated[agent];
       *batch.truncated[first + agent] = truncated;
       if (truncated && finals.data)
         pt::check_features(batch.fault, finals[agent], runner.features(), world.age);

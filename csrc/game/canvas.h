@@ -72,6 +72,28 @@ class Canvas {
     write(pt::Shape::kCenteredText, x, y, height, color, "", &number);
   }
 
+  // A picture from a file beside the header, stretched over a rectangle.
+  PT_INLINE void image(float x, float y, float width, float height, const char* file) {
+    image(x, y, width, height, file, 0, 0, 0, 0);
+  }
+
+  // Only the part of it that begins at (left, top). A negative length mirrors it.
+  inline void image(float x, float y, float width, float height, const char* file, float left,
+                    float top, float part_width, float part_height) {
+    pt::Shape shape{pt::Shape::kImage,
+                    0xFFFFFF,
+                    left,
+                    top,
+                    part_width,
+                    part_height,
+                    0,
+                    {},
+                    0,
+                    {x, y, x + width, y, x + width, y + height, x, y + height}};
+    for (int i = 0; file[i] && i + 1 < int(sizeof shape.text); ++i) shape.text[i] = file[i];
+    add(shape);
+  }
+
   // Of shapes listed so far, including those that found no room.
   PT_INLINE int count() const { return count_; }
 

@@ -2,7 +2,7 @@
 // stay as they are; namespace `pt` is not. The reference is docs/game-contract.md.
 //
 //   struct Game {                          // plain data: one world's state
-//     static constexpr int version = 1;
+//     static constexpr int version = 2;                                        // or 1
 //     static constexpr int max_agents = 8;                                     // optional: 1
 //     struct Parameters { PUFFER_PARAMETER(...); PUFFER_SIZE(...); PUFFER_ARRAY(...); };
 //     static puffer::Spec spec(const Parameters&);
@@ -12,6 +12,14 @@
 //     void mask(const Parameters&, int agent, bool* legal) const;              // optional
 //     void report(const Parameters&, int agent, puffer::Report&) const;        // optional
 //     void draw(const Parameters&, puffer::Canvas&) const;                     // optional
+//     // Optional, under version 2:
+//     void observe_bytes(const Parameters&, int agent, puffer::u8* bytes) const;
+//     void init(const Parameters&, puffer::Random&);                           // once a world
+//     void spawn(const Parameters&, int agent, puffer::Random&);               // after `respawn`
+//     int mover;                                                               // with spec.turns
+//     struct { ... } kept;                                                     // outlives episodes
+//     static constexpr bool host_only = true;
+//     void close();
 //   };
 #pragma once
 
@@ -20,9 +28,15 @@
 #include "parameters.h"
 #include "random.h"
 
+// The linker's flags for a game that is `host_only`, such as "-lz". The trainer reads them here.
+#define PUFFER_LINK(flags) static_assert(true, "")
+
 namespace pt {
 
-constexpr int kMaxHeads = 16, kMaxAgents = 64, kMaxMetrics = 32;
+constexpr int kMaxHeads = 16, kMaxAgents = 4096, kMaxMetrics = 32, kMaxTeams = 8;
+
+// With one word the index is a constant, which lets that word stay in a register.
+PT_INLINE int word_of(int agent, int words) { return words == 1 ? 0 : agent >> 6; }
 
 // One row for each agent of a world, or of many worlds. The stride counts elements.
 template <class T>
@@ -64,6 +78,37 @@ struct Spec {
   int heads[pt::kMaxHeads] = {};
   const char* error = nullptr;  // why these parameters do not go together
 
+  // Under version 2.
+  int bytes = 0, byte_high = 255;  // that `observe_bytes` writes, and their bound
+  int grid_sides[3] = {};          // rows, columns and channels, if they are a grid
+  int turns = false;               // only the `mover` observes and acts
+  int team_count = 0;
+  int team_ends[pt::kMaxTeams] = {};
+
+  // Makes the bytes a grid, which gets convolutions.
+  PT_INLINE void grid(int rows, int columns, int channels) {
+    grid_sides[0] = rows, grid_sides[1] = columns, grid_sides[2] = channels;
+    bytes = int(puffer::clamp<i64>(i64(rows) * columns * channels, -1, 1 << 30));
+  }
+
+  // The next so many agents are a team. It sets `agents`.
+  PT_INLINE void add_team(int size) {
+    if (team_count < pt::kMaxTeams) {
+      agents = team_ends[team_count] = first_of(team_count) + size;
+      ++team_count;
+    } else {
+      error = "a game has at most 8 teams";
+    }
+  }
+
+  PT_INLINE int first_of(int team) const { return team ? team_ends[team - 1] : 0; }
+
+  PT_INLINE int team(int agent) const {
+    int earlier = 0;
+    for (int i = 0; i + 1 < team_count; ++i) earlier += agent >= team_ends[i];
+    return earlier;
+  }
+
   // Adds a discrete action: one of 0 to choices - 1.
   PT_INLINE void add_head(int choices) {
     if (head_count < pt::kMaxHeads) {
@@ -102,19 +147,43 @@ class Step {
   // Adds to the agent's reward for this step.
   PT_INLINE void reward(float amount, int agent = 0) { rewards_[agent] += amount; }
 
+  PT_INLINE int team(int agent) const { return spec_.team(agent); }
+  PT_INLINE void reward_team(float amount, int team) {
+    for (int agent = spec_.first_of(team); agent < spec_.team_ends[team]; ++agent) {
+      reward(amount, agent);
+    }
+  }
+
   // Ends the episode for all agents.
-  PT_INLINE void end() { alive_ = 0; }
+  PT_INLINE void end() {
+    for (int i = 0; i < words_; ++i) alive_[i] = reborn_[i] = 0;
+  }
   // Ends one agent's episode. The world goes on until no agent is left.
-  PT_INLINE void remove(int agent) { alive_ &= ~(u64(1) << agent); }
-  PT_INLINE bool alive(int agent = 0) const { return alive_ >> agent & 1; }
+  PT_INLINE void remove(int agent) {
+    word(alive_, agent) &= ~bit(agent), word(reborn_, agent) &= ~bit(agent);
+  }
+  // Ends the agent's episode, if it has one, and begins another after this step.
+  PT_INLINE void respawn(int agent) {
+    word(alive_, agent) &= ~bit(agent), word(reborn_, agent) |= bit(agent);
+  }
+  PT_INLINE bool alive(int agent = 0) const { return word(alive_, agent) & bit(agent); }
 
  private:
   template <class Game, class Guard>
   friend class pt::Runner;
 
   PT_INLINE Step(Random& source, const Spec& spec, pt::Rows<const float> actions, float* rewards,
-                 u64 alive)
-      : random(source), spec_(spec), actions_(actions), rewards_(rewards), alive_(alive) {}
+                 u64* alive, u64* reborn, int words)
+      : random(source),
+        spec_(spec),
+        actions_(actions),
+        rewards_(rewards),
+        alive_(alive),
+        reborn_(reborn),
+        words_(words) {}
+
+  PT_INLINE u64& word(u64* set, int agent) const { return set[pt::word_of(agent, words_)]; }
+  PT_INLINE static u64 bit(int agent) { return u64(1) << (agent & 63); }
 
   // Even for NaN, so that a policy which has diverged cannot spoil a game.
   PT_INLINE static float bounded(float x, float low, float high) {
@@ -124,7 +193,8 @@ class Step {
   const Spec& spec_;
   pt::Rows<const float> actions_;
   float* rewards_;
-  u64 alive_;
+  u64 *alive_, *reborn_;
+  int words_;
 };
 
 // The metrics of an agent's finished episode, which are averaged over episodes.

@@ -14,6 +14,8 @@
 
 namespace pt {
 
+static_assert(!is_host_only<::Game>(), "a game that is `host_only` is not compiled for a GPU");
+
 using GameWorld = World<::Game>;
 using GameSetup = Setup<::Game>;
 

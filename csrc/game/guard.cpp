@@ -83,8 +83,8 @@ GameInterface watched(GameInterface table) {
     (thread_watch().auditing ? audited : unaudited)(batch, begin, end);
   };
   watch_each<true, &T::step, &T::step_then_wait>(table);
-  watch_each<false, &T::observe, &T::start, &T::restart, &T::declare, &T::name_metrics, &T::draw,
-             &T::specify>(table);
+  watch_each<false, &T::observe, &T::start, &T::restart, &T::close, &T::declare, &T::name_metrics,
+             &T::draw, &T::specify>(table);
   static const GameRange start = table.start;
   table.start = [](const GameBatch* batch, i64 begin, i64 end) {
     eager_calls = kEagerCalls;

@@ -20,6 +20,12 @@ float* lend_row(const float* row, int size);
 bool* lend_row(const bool* row, int size);
 RowAudit return_row(float* row, int size);
 RowAudit return_row(bool* row, int size);
+inline u8* lend_row(const u8* row, int size) {
+  return reinterpret_cast<u8*>(lend_row(reinterpret_cast<const bool*>(row), size));
+}
+inline RowAudit return_row(u8* row, int size) {
+  return return_row(reinterpret_cast<bool*>(row), size);
+}
 
 // The runner's `Guard` for the steps that are not audited, which are nearly all.
 class Beating : public Unguarded {

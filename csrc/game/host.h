@@ -13,7 +13,7 @@ namespace pt {
 // `kSlots` is a value of __COUNTER__ from after the game's header.
 template <class Game, int kSlots, class Guard = Unguarded>
 class Host {
-  static_assert(std::is_move_assignable_v<Game>,
+  static_assert(is_host_only<Game>() || std::is_move_assignable_v<Game>,
                 "struct Game cannot hold a reference or a const member, as worlds are copied. "
                 "Keep an index, or make the constant `static constexpr`");
   static_assert(sizeof(World<Game>) < 1ull << 31, "a game's state must be under 2 GiB");
@@ -25,6 +25,7 @@ class Host {
                                      start,
                                      restart,
                                      step_then_wait,
+                                     close,
                                      declare,
                                      name_metrics,
                                      draw,
@@ -34,7 +35,12 @@ class Host {
                                      offsetof(Setup<Game>, parameters),
                                      World<Game>::kAgents,
                                      HasMask<Game>::value,
-                                     HasDraw<Game>::value};
+                                     HasDraw<Game>::value,
+                                     Game::version,
+                                     is_host_only<Game>(),
+                                     HasObserve<Game>::value,
+                                     HasBytes<Game>::value,
+                                     HasMover<Game>::value};
     return &table;
   }
 
@@ -44,6 +50,7 @@ class Host {
  private:
   using Parameters = typename Game::Parameters;
   using GameRunner = Runner<Game, Guard>;
+  using Ends = Endings<GameRunner::kAgents>;
 
   static const Setup<Game>& setup_at(const void* setup) {
     return *static_cast<const Setup<Game>*>(setup);
@@ -53,24 +60,26 @@ class Host {
     return static_cast<World<Game>*>(batch.worlds)[index];
   }
 
-  // `ended` are agents that see their last observation.
-  static void show(const GameRunner& runner, const GameBatch& batch, i64 index, u64 ended = 0) {
-    if (!batch.features.data) return;
+  // Those that have `ended` see their last observation.
+  static void show(const GameRunner& runner, const GameBatch& batch, i64 index,
+                   const Ends& ended = {}) {
     const World<Game>& world = world_at(batch, index);
     const i64 first = index * runner.agents();
-    runner.observe_features(world, world.alive | ended, batch.features.from(first));
-    runner.observe_masks(world, world.alive, batch.masks.from(first));
     for (int agent = 0; agent < runner.agents(); ++agent) {
+      const bool acts = world.alive[agent] && runner.acts(world, agent);
+      const bool sees = acts || ended.terminated[agent] || ended.truncated[agent];
+      runner.observe(world, agent, sees, batch.features.from(first), batch.pixels.from(first));
+      runner.mask(world, agent, acts, batch.masks.from(first));
       check_features(batch.fault, batch.features[first + agent], runner.features(), world.age);
-      if (batch.valid.data) *batch.valid[first + agent] = world.alive >> agent & 1;
+      if (batch.valid.data) *batch.valid[first + agent] = acts;
     }
     runner.beat();
   }
 
-  static void write_endings(const GameBatch& batch, i64 first, int agents, Endings endings) {
+  static void write_endings(const GameBatch& batch, i64 first, int agents, const Ends& endings) {
     for (int agent = 0; agent < agents; ++agent) {
-      *batch.terminated[first + agent] = endings.terminated >> agent & 1;
-      *batch.truncated[first + agent] = endings.truncated >> agent & 1;
+      *batch.terminated[first + agent] = endings.terminated[agent];
+      *batch.truncated[first + agent] = endings.truncated[agent];
     }
   }
 
@@ -81,11 +90,12 @@ class Host {
       World<Game>& world = world_at(batch, index);
       const i64 first = index * runner.agents();
       const Rows<float> finals = batch.final_features.from(first);
-      const Endings endings =
+      const Ends endings =
           runner.step(world, batch.actions.from(first), batch.rewards.from(first), finals,
-                      batch.totals.from(first));
+                      batch.totals.from(first), batch.final_pixels.from(first));
       write_endings(batch, first, runner.agents(), endings);
-      for (int agent = 0; finals.data && endings.truncated && agent < runner.agents(); ++agent) {
+      for (int agent = 0; finals.data && endings.truncated.any() && agent < runner.agents();
+           ++agent) {
         check_features(batch.fault, finals[agent], runner.features(), world.age);
       }
       show(runner, batch, index);
@@ -97,8 +107,8 @@ class Host {
     for (i64 index = begin; index < end; ++index) {
       World<Game>& world = world_at(*batch, index);
       const i64 first = index * runner.agents();
-      Endings endings{};
-      if (world.alive) {
+      Ends endings{};
+      if (world.alive.any()) {
         endings = runner.advance(world, batch->actions.from(first), batch->rewards.from(first),
                                  batch->totals.from(first));
       } else {
@@ -106,7 +116,7 @@ class Host {
         for (int agent = 0; agent < runner.agents(); ++agent) *batch->rewards[first + agent] = 0;
       }
       write_endings(*batch, first, runner.agents(), endings);
-      show(runner, *batch, index, endings.terminated | endings.truncated);
+      show(runner, *batch, index, endings);
     }
   }
 
@@ -131,6 +141,10 @@ class Host {
       runner.beat();
     }
     observe(batch, begin, end);
+  }
+
+  static void close(const GameBatch* batch, i64 begin, i64 end) {
+    for (i64 index = begin; index < end; ++index) GameRunner::close(world_at(*batch, index));
   }
 
   // The overload for a slot that holds one of this game's declarations, and that for any other.
@@ -163,10 +177,13 @@ class Host {
     double ignored[kMaxMetrics] = {};
     puffer::Report report(ignored, puffer::min(capacity, kMaxMetrics), names);
     if constexpr (HasReport<Game>::value) {
-      auto* const world = new World<Game>();  // <memory> would add a quarter to a game's compile
-      GameRunner(setup_at(setup), nullptr).start(*world, 0, 0);
-      world->game.report(setup_at(setup).parameters, 0, report);
-      delete world;
+      // <memory> would add a quarter to a game's compile.
+      u64* const words = new u64[sizeof(World<Game>) / 8]();
+      World<Game>& world = *reinterpret_cast<World<Game>*>(words);
+      GameRunner(setup_at(setup), nullptr).start(world, 0, 0);
+      world.game.report(setup_at(setup).parameters, 0, report);
+      GameRunner::close(world);
+      delete[] words;
     }
     return report.count();
   }

@@ -19,7 +19,7 @@ struct GameBatch {
   Rows<bool> terminated, truncated;
   Rows<float> final_features;  // written where truncated; may be null
   Rows<u8> final_pixels;
-  // Of the world as it is afterwards. With null `features`, none of these is written.
+  // Of the world as it is afterwards. A part of width 0 may be null.
   Rows<float> features;
   Rows<u8> pixels;
   Rows<bool> masks;  // ignored by a game without masks
@@ -41,6 +41,7 @@ struct GameInterface {
   // As Gymnasium's vector environments: shows an episode's last observation, and spends the
   // world's next step on its reset.
   GameRange step_then_wait;
+  GameRange close;  // of worlds that have been started
 
   // Each returns how many there are, which may be more than `capacity`.
   int (*declare)(void* default_setup, Declaration* declarations, int capacity);
@@ -49,6 +50,7 @@ struct GameInterface {
   void (*specify)(const void* setup, puffer::Spec* spec);
 
   i32 world_bytes, setup_bytes, parameters_offset, max_agents, masked, drawn;
+  i32 version, host_only, has_observe, has_bytes, has_mover;
 };
 
 }  // namespace pt

@@ -40,21 +40,33 @@ static void play(const Setup<Played>& setup, u64 seed, i64 steps, i64 seconds) {
   int logits = 0;
   for (int head = 0; head < spec.head_count; ++head) logits += spec.heads[head];
 
-  auto world = std::make_unique<World<Played>>();
+  std::vector<u64> words(sizeof(World<Played>) / 8);
   const auto legal = std::make_unique<bool[]>(logits);
   std::vector<float> features(spec.features), actions(agents * width), rewards(agents);
-  std::vector<double> totals(kFirstMetric);
+  std::vector<u8> bytes(spec.bytes);
+  std::vector<double> totals(kFirstMetric + 2 * spec.team_count);
   puffer::Random random{seed};
-  runner.start(*world, seed, 0);
-  u64 seeing = world->alive;
+  const auto world = [&]() -> World<Played>& {
+    return *reinterpret_cast<World<Played>*>(words.data());
+  };
+  runner.start(world(), seed, 0);
+  Endings<World<Played>::kAgents> ended{};
   for (i64 step = 0; step < steps && std::chrono::steady_clock::now() < deadline; ++step) {
     // Now and then the world moves, as it does in a resume, and any address kept in it goes stale.
-    if ((step & (step - 1)) == 0) world = std::make_unique<World<Played>>(*world);
+    if (!is_host_only<Played>() && (step & (step - 1)) == 0) words = std::vector<u64>(words);
+    const Played& game = world().game;
     for (int agent = 0; agent < agents; ++agent) {
-      if (seeing >> agent & 1) world->game.observe(setup.parameters, agent, features.data());
+      const bool acts = world().alive[agent] && runner.acts(world(), agent);
+      const bool sees = acts || ended.terminated[agent] || ended.truncated[agent];
+      if constexpr (HasObserve<Played>::value || !HasBytes<Played>::value) {
+        if (sees) game.observe(setup.parameters, agent, features.data());
+      }
+      if constexpr (HasBytes<Played>::value) {
+        if (sees) game.observe_bytes(setup.parameters, agent, bytes.data());
+      }
       std::memset(legal.get(), 1, logits);
       if constexpr (HasMask<Played>::value) {
-        if (world->alive >> agent & 1) world->game.mask(setup.parameters, agent, legal.get());
+        if (acts) game.mask(setup.parameters, agent, legal.get());
       }
       float* action = &actions[agent * width];
       for (int head = 0, first = 0; head < spec.head_count; first += spec.heads[head++]) {
@@ -64,18 +76,20 @@ static void play(const Setup<Played>& setup, u64 seed, i64 steps, i64 seconds) {
       }
       for (int i = spec.head_count; i < width; ++i) action[i] = random.uniform(-1.5f, 1.5f);
     }
+    const bool goes_on = world().alive.any();
     if constexpr (HasDraw<Played>::value) {
       puffer::Canvas canvas(nullptr, 0);
-      if (step % 64 == 0 || !world->alive) world->game.draw(setup.parameters, canvas);
+      if (step % 64 == 0 || !goes_on) game.draw(setup.parameters, canvas);
     }
-    if (world->alive) {
-      seeing = world->alive;
-      runner.advance(*world, {actions.data(), width}, {rewards.data(), 1}, {totals.data(), 0});
+    ended = {};
+    if (goes_on) {
+      ended =
+          runner.advance(world(), {actions.data(), width}, {rewards.data(), 1}, {totals.data(), 0});
     } else {
-      runner.restart(*world);
-      seeing = world->alive;
+      runner.restart(world());
     }
   }
+  runner.close(world());
 }
 
 }  // namespace pt

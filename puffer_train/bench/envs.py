@@ -15,6 +15,7 @@ from puffer_train.core.device import CPU, Device
 from puffer_train.core.environment import EnvOptions
 from puffer_train.environments import bundled_names
 from puffer_train.games.environment import NativeEnvironment
+from puffer_train.games.naming import load_game
 from puffer_train.report.text import count, rounded
 
 # (player, frameskip, score, frames): the means of PufferLib 4.0's own Breakout.
@@ -54,7 +55,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     devices = [choose_device(args.device or "auto")]
     if not args.device and devices[0].type == "cuda":
         devices.insert(0, CPU)
-    games = args.games or bundled_names()
+    games = args.games or [x for x in bundled_names() if not load_game(x, {}).interface.host_only]
     if args.calibrate:
         rows = [calibrate(row, args.calibrate, d) for d in devices for row in CALIBRATION]
         return {"calibration": rows}
@@ -125,7 +126,9 @@ def _speed(game: str, device: Device) -> dict[str, float]:
     """Agents' steps a second under random actions, with observations, masks and resets."""
     rates = []
     for seed in range(_SEEDS):
-        environment = NativeEnvironment(game, EnvOptions(_AGENTS[device.type], seed, device, {}))
+        environment = players.open_copyable(
+            game, EnvOptions(_AGENTS[device.type], seed, device, {})
+        )
         random = torch.Generator(device).manual_seed(seed)
         for _ in range(4 * _STEPS):  # into the thick of the episodes
             environment.step(players.random_player(environment, random))

@@ -10,14 +10,21 @@ from puffer_train.backend import graphs
 from puffer_train.backend.arrays import tensor
 from puffer_train.core.device import Device
 from puffer_train.core.environment import EnvOptions
+from puffer_train.core.errors import UsageError
 from puffer_train.core.schema import TOTALS
-from puffer_train.games.environment import NativeEnvironment
+from puffer_train.games.environment import ContractEnvironment, NativeEnvironment, open_game
 
 # Gives the (num_agents, action_size) rows of one step.
 Player = Callable[[NativeEnvironment, torch.Generator], Tensor]
 
 
-def random_player(environment: NativeEnvironment, random: torch.Generator) -> Tensor:
+def open_copyable(game: str, options: EnvOptions) -> NativeEnvironment:
+    if not isinstance(environment := open_game(game, options), NativeEnvironment):
+        raise UsageError(f"this benchmark copies worlds, and {game} is for the host alone.")
+    return environment
+
+
+def random_player(environment: ContractEnvironment, random: torch.Generator) -> Tensor:
     layout = environment.game.layout
     shape = environment.num_agents, layout.head_size
     draws = torch.rand(shape, generator=random, device=environment.device)
@@ -82,7 +89,7 @@ def first_episodes(
 
     def open_worlds(count: int) -> NativeEnvironment:
         env_options = EnvOptions(count, 0, device, parameters or {}, 0, max_steps, episodes=count)
-        return NativeEnvironment(game, env_options)
+        return open_copyable(game, env_options)
 
     environment = open_worlds(agents)
     on_gpu, random = device.type == "cuda", torch.Generator()
@@ -113,4 +120,5 @@ def first_episodes(
         tensor(rest.totals).copy_(totals[playing.repeat_interleave(rest.agents_per_world)])
         rest.observe()
         environment = rest
-    return dict(zip(TOTALS + environment.metric_names, (sums / sums[0]).tolist(), strict=True))
+    own = {name: total / n for name, (total, n) in environment.metric_sums(sums.tolist()).items()}
+    return dict(zip(TOTALS, (sums / sums[0]).tolist(), strict=False)) | own

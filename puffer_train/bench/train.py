@@ -38,7 +38,7 @@ from puffer_train.core.environment import EnvOptions
 from puffer_train.core.notes import note
 from puffer_train.environments import bundled_names
 from puffer_train.evaluation.scoring import evaluate
-from puffer_train.games.environment import NativeEnvironment
+from puffer_train.games.environment import open_game
 from puffer_train.learn.schedule import Plan
 from puffer_train.policy.weights import new_weights
 from puffer_train.report.text import rounded
@@ -253,7 +253,7 @@ def _gpu_solve(config_for: Callable[[str], Config]) -> dict[str, Any]:
 def kernel_times(config: Config, device: Device) -> dict[str, float]:
     """Microseconds, over the last iterations of a run, whose games are a good player's."""
     env_options = EnvOptions(config.vec.total_agents, config.base.seed, device, config.env)
-    environment = NativeEnvironment(str(config.base.env_name), env_options)
+    environment = open_game(str(config.base.env_name), env_options)
     with selected(device), torch.cuda.device(device):
         parts = Parts(config, environment, new_weights(environment.spaces, config, device), Group())
         parts.warm_up()

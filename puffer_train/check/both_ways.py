@@ -130,15 +130,15 @@ class BothWays:
         if drifts:
             python.state[index] = other
         found = found or self._in_rows(rows, "rewards", "terminated", "truncated")
-        if not found and self._in_rows(rows, "features", "masks"):
+        if not found and self._in_rows(rows, "features", "pixels", "masks"):
             python.state[index] = other  # a float that was rounded otherwise may be the cause
             python.show(index, (python.terminated[rows] | python.truncated[rows]).tolist())
-            found = self._in_rows(rows, "features", "masks")
+            found = self._in_rows(rows, "features", "pixels", "masks")
         for row in range(rows.start, rows.stop):
             metrics = python.metrics.get(row, {})
             if tuple(metrics) == self.game.metric_names:
                 totals = compiled.totals[row, c.FIRST_METRIC :].tolist()
-                for name, total in zip(metrics, totals, strict=True):
+                for name, total in zip(metrics, totals, strict=False):
                     if not (found or _close(metrics[name], total)):
                         found = Difference(f"the metric {name}", metrics[name], total)
         return found
@@ -158,7 +158,9 @@ class BothWays:
 
     def _in_python(self, world: np.ndarray) -> World:
         state, age, alive, steps, *_ = world[: self._head.itemsize].view(self._head)[0].item()
-        living = [bool(alive >> agent & 1) for agent in range(self.game.agents)]
+        living = [
+            bool(int(alive[agent // 64]) >> agent % 64 & 1) for agent in range(self.game.agents)
+        ]
         random = object.__new__(Random)
         random.state = state
         return World(self.game.in_python(world), random, living, age, steps)

@@ -15,9 +15,9 @@ from puffer_train.backend import nvrtc
 from puffer_train.check import CheckReport, sanitizers
 from puffer_train.core import paths
 from puffer_train.core.errors import UsageError
-from puffer_train.games.game import CompiledGame
+from puffer_train.games.game import CompiledGame, bad_number
 from puffer_train.games.interface import FIRST_METRIC, NO_FAULT, read_fault
-from puffer_train.games.library import compiler_output, run_compiler
+from puffer_train.games.library import compiler_output, link_flags, run_compiler
 from puffer_train.games.naming import is_python_game, load_game
 from puffer_train.games.worlds import Worlds
 
@@ -67,7 +67,8 @@ def check_native(name: Any, parameters: Mapping[str, Any], steps: int, seed: int
         survives = _check_memory(check, seed, steps, seconds)
     if survives:
         check_play(check, seed, steps)
-        _check_gpu_build(check)
+        if not check.game.interface.host_only:
+            _check_gpu_build(check)
     return check.report
 
 
@@ -121,6 +122,11 @@ def _check_observations(check: GameCheck, worlds: Worlds, step: int) -> None:
     unwritten, finite = features.view(np.uint32) == _UNWRITTEN, np.isfinite(features)
     seeing = (worlds.valid | worlds.terminated | worlds.truncated)[:, None]
     outside = seeing & finite & ((features < spec.low) | (features > spec.high))
+    outside[:, spec.features :] = False
+    largest = max(x.max(initial=0) for x in (features[:, spec.features :], worlds.pixels))
+    if largest > spec.byte_high:
+        problem = f"a byte is {largest:g}, above {spec.byte_high}, at step {step}"
+        check.error("values", problem, "Clamp it, or raise spec.byte_high.")
     kinds = (
         (unwritten, "is left unwritten", "Have `observe` write every feature, zeros too."),
         (~finite & ~unwritten, "is {}", "Look for a division by 0, or a state that diverges."),
@@ -155,6 +161,10 @@ def _check_fault(check: GameCheck, worlds: Worlds) -> None:
             f"`report` adds other names at step {step} than it did at first, so they are mixed up",
             'Add every name on every call, in one order: report.add("won", won), with no `if`.',
         )
+    elif kind in ("mover", "respawn"):
+        problem = f"it gives {bad_number(kind, index)} at step {step}"
+        fixes = {"mover": "Set `mover` to an agent that is alive.", "respawn": "Raise `version`."}
+        check.error("agents", problem, fixes[kind])
     elif kind == "mask":
         check.error(
             "masks",
@@ -184,7 +194,7 @@ def _check_totals(check: GameCheck, worlds: Worlds, steps: int) -> None:
             "every episode of random play had a return of 0",
             "Pay for progress, or start some episodes near the goal, so that learning can begin.",
         )
-    for name, total in zip(check.game.metric_names, totals[FIRST_METRIC:], strict=True):
+    for name, total in zip(check.game.metric_names, totals[FIRST_METRIC:], strict=False):
         if not np.isfinite(total):
             check.error(
                 "values",
@@ -197,7 +207,7 @@ def _history(game: CompiledGame, count: int, seed: int, steps: int) -> bytes:
     """A digest of all that world 0 shows and pays."""
     worlds, digest = Worlds(game, count), hashlib.sha256()
     for _ in _play(worlds, seed, steps):
-        for array in (worlds.features, worlds.masks, worlds.rewards, worlds.valid):
+        for array in (worlds.features, worlds.pixels, worlds.masks, worlds.rewards, worlds.valid):
             digest.update(array[: game.agents].tobytes())
     return digest.digest()
 
@@ -265,6 +275,7 @@ def play_sanitized(game: CompiledGame, seed: int, steps: int, seconds: int) -> V
     with tempfile.TemporaryDirectory(prefix="puffer-check-") as folder:
         program = str(Path(folder, "play"))
         build = ("-O0", "-g1", str(paths.SOURCES / "game" / "sanitized_play.cpp"), "-o", program)
+        build += tuple(link_flags(header))
         sanitized = any(run_compiler(header, *build, *x).returncode == 0 for x in _ATTEMPTS)
         if not sanitized:
             compiler_output(header, *build)

@@ -47,10 +47,11 @@ def show(result: Any) -> None:
 
 
 def _describe_compiled(name: str) -> dict[str, Any]:
-    from puffer_train.games.naming import load_game
+    from puffer_train.games.naming import FORMS, load_game
 
     game = load_game(name, {})
-    return _describe(game, game.parameters, game.metric_names)
+    chooser = {forms.key.name: forms.key} if (forms := FORMS.get(name)) else {}
+    return _describe(game, game.parameters | chooser, game.metric_names)
 
 
 def _describe_uncompiled(name: str) -> dict[str, Any]:
@@ -77,7 +78,7 @@ def _describe(
         "native": True,
         "config": config if bundled else None,
         "summary": summary.partition(". ")[0].removesuffix("."),
-        "features": game.layout.features,
+        "features": game.layout.features + game.layout.pixels,
         "heads": list(game.layout.heads),
         "continuous": game.layout.continuous,
         "masked": game.layout.masked,

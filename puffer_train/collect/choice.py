@@ -6,6 +6,7 @@ from puffer_train.collect.base import Collector
 from puffer_train.collect.device import DeviceCollector, FusedCollector
 from puffer_train.collect.exchange import ExchangeCollector
 from puffer_train.collect.host import LockstepCollector, TurnCollector
+from puffer_train.collect.turns import MoveCollector
 from puffer_train.core.environment import Environment
 from puffer_train.core.errors import UsageError
 from puffer_train.core.notes import note
@@ -20,6 +21,7 @@ FASTEST_FIRST = ("fused", "ops", "reference")
 _COLLECTORS: dict[str, type[Collector]] = {
     "tensors": DeviceCollector,
     "threads": ExchangeCollector,
+    "moves": MoveCollector,
     "arrays": LockstepCollector,
     "turns": TurnCollector,
 }

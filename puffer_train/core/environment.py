@@ -40,8 +40,9 @@ class EnvOptions:
 class Environment(ABC):
     # Which collector steps it. "tensors": in this process, with `step` and the attributes that it
     # sets. "arrays" and "turns": in the groups and shared arrays of a pool, all at once or in turn.
-    # "threads": a compiled game on the host's threads, while a GPU acts.
-    steps_by: Literal["tensors", "threads", "arrays", "turns"]
+    # "threads": a compiled game on the host's threads, while a GPU acts. "moves": a compiled
+    # game of turns.
+    steps_by: Literal["tensors", "threads", "moves", "arrays", "turns"]
     name: str
     spaces: Spaces
     num_agents: int

@@ -56,7 +56,9 @@ class FusedCudaEngine(Engine):
         assert isinstance(game, NativeEnvironment)
         shared = self._collecting(game)[1]
         fits = (
-            game.agents_per_world <= MOST_AGENTS and shared <= cuda.card(self.device).shared_bytes
+            game.agents_per_world <= MOST_AGENTS
+            and not game.is_crowd
+            and shared <= cuda.card(self.device).shared_bytes
         )
         if not fits:
             note(f"A world of {game.name} is too large to fuse: it is stepped apart.")

@@ -48,9 +48,9 @@ def open_environment(source: Any, env_options: "EnvOptions") -> "Environment":
 
         return OceanEnvironment(source, env_options)
     if is_native(source):
-        from puffer_train.games.environment import NativeEnvironment
+        from puffer_train.games.environment import open_game
 
-        return NativeEnvironment(source, env_options)
+        return open_game(source, env_options)
     from puffer_train.environments.placement import note_another_size, open_python_environment
 
     environment = open_python_environment(source, env_options)

@@ -8,7 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 _HOMES = {
-    "arrays": "Array Features Mask",
+    "arrays": "Array Bytes Features Mask",
     "classes": "Game Record",
     "contract": "Canvas Random Report Spec Step",
     "maths": "clamp count_bits i8 i16 i64 interpreted lowest_bit nearest product u8 u16",
@@ -18,6 +18,7 @@ _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split
 
 if TYPE_CHECKING:  # for editors and type checkers
     from puffer_train.games.language.arrays import Array as Array
+    from puffer_train.games.language.arrays import Bytes as Bytes
     from puffer_train.games.language.arrays import Features as Features
     from puffer_train.games.language.arrays import Mask as Mask
     from puffer_train.games.language.classes import Game as Game

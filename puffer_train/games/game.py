@@ -14,11 +14,10 @@ import numpy as np
 from puffer_train.backend import cpu
 from puffer_train.core import paths
 from puffer_train.core.errors import RunError, UsageError
-from puffer_train.core.spaces import Layout, Spaces
 from puffer_train.games import interface as c
 from puffer_train.games.keys import GameKey, checked_values, find_key
 from puffer_train.games.library import GameLibrary, load_library
-from puffer_train.games.spec import check_spec, feature_bounds, structure_of
+from puffer_train.games.spec import check_spec, spaces_of, structure_of
 
 _WORLD_VERSION = 1  # of pt::World in csrc/game/runner.h, whose bytes checkpoints hold
 _LARGEST_LIMIT = 2**31 - 1
@@ -53,6 +52,8 @@ def bad_number(kind: str, index: int) -> str:
         "reward": "a reward that is not finite",
         "mask": f"an action mask with no legal action (head {index})",
         "observation": f"an observation that is not finite (feature {index})",
+        "mover": "the turn to an agent that is not playing",
+        "respawn": "a respawn, which needs `version = 2`,",
     }[kind]
 
 
@@ -64,14 +65,9 @@ class PlayableGame:
 
     def _describe(self, spec: c.GameSpec, masked: bool, drawn: bool) -> None:
         self.spec, self.drawn = spec, drawn
-        heads = tuple(spec.heads[: spec.head_count])
-        self.layout = Layout(spec.features, heads, spec.continuous, masked)
-        self.agents: int = spec.agents
-        self.spaces = Spaces.from_layout(
-            self.layout,
-            observation_bounds=feature_bounds(spec),
-            action_bounds=(spec.action_low, spec.action_high),
-        )
+        self.spaces, self.agents = spaces_of(spec, masked), int(spec.agents)
+        self.layout = self.spaces.layout
+        self.takes_turns = bool(spec.turns) and self.agents > 1
 
     def frame(self, world: Any) -> np.ndarray:
         raise NotImplementedError
@@ -100,7 +96,7 @@ class PlayableGame:
 
     def row_mistake(self, kind: str, index: int) -> tuple[str, str] | None:
         """The problem and the fix, if the fault is one of writing a row."""
-        features, logits = self.layout.features, self.layout.logits
+        features, logits = self.spec.features, self.layout.logits
         if kind == "unwritten":
             fix = "Write every feature on every call, zeros too, or lower spec.features."
             return f"`observe` leaves feature {index} of {features} unwritten", fix
@@ -108,6 +104,10 @@ class PlayableGame:
             written = f"{features + index} features" if index else "before its first feature"
             problem = f"`observe` writes {written}, and spec.features is {features}"
             return problem, "Keep each index from 0 to spec.features - 1."
+        if kind == "long bytes":
+            side = "past" if index else "before"
+            problem = f"`observe_bytes` writes {side} its {self.spec.bytes} bytes"
+            return problem, "Keep each index from 0 to spec.bytes - 1."
         if kind == "long mask":
             side = "past" if index else "before"
             problem = f"`mask` writes {side} the {logits} choices of its heads"
@@ -147,6 +147,11 @@ class CompiledGame(PlayableGame):
         limits.episode_quota = min(episode_quota or 0, _LARGEST_LIMIT)
         limits.metrics = len(self.metric_names)
         return setup
+
+    @property
+    def total_columns(self) -> int:
+        """The runner's own, the metrics' sums, and each team's sum of returns and count."""
+        return int(c.FIRST_METRIC + len(self.metric_names) + 2 * self.spec.team_count)
 
     def worlds_within(self, budget: int, most: int) -> int:
         """As many as fit in so many bytes, from 1 to `most`."""
@@ -206,11 +211,11 @@ class CompiledGame(PlayableGame):
             )
         self.setup[:], self.spec, self.values[key] = changed, spec, value
 
-    def run(self, function: str, batch: c.GameBatch, worlds: int) -> None:
+    def run(self, function: str, batch: c.GameBatch, worlds: int, *, threads: bool = True) -> None:
         """Call one of the interface's ranges on all worlds, with threads where there are many."""
         call = getattr(self.interface, function)
         grain = max(1, GRAIN_AGENTS // self.agents)
-        if worlds <= grain or cpu.unavailable():
+        if worlds <= grain or not threads or cpu.unavailable():
             call(batch, 0, worlds)
         else:
             cpu.kernel("run_worlds")(ctypes.cast(call, ctypes.c_void_p).value, batch, worlds, grain)
@@ -224,13 +229,13 @@ class CompiledGame(PlayableGame):
         addresses = self.setup.ctypes.data, world.ctypes.data
         shapes = (c.Shape * self.interface.draw(*addresses, None, 0))()
         self.interface.draw(*addresses, shapes, len(shapes))
-        return paint(list(shapes), self.name)
+        return paint(list(shapes), self.name, self.file.parent)
 
     def _specify(self, setup: np.ndarray, values: Mapping[str, Any]) -> c.GameSpec:
         """`setup` holds the `values`."""
         spec = c.GameSpec()
         self.interface.specify(setup.ctypes.data, spec)
-        check_spec(spec, self.name, self.file, self.interface.masked, self.interface.max_agents)
+        check_spec(spec, self.name, self.file, self.interface)
         return spec
 
     @cached_property

@@ -28,8 +28,9 @@ def make(
 ) -> Any:
     """A bundled game, a header's, `file.py:Class` or such a class, as a `gymnasium.Env`.
 
-    A game with several agents comes as a `pettingzoo.ParallelEnv`. `parameters` are its [env] keys.
-    With `interpret`, a game in Python is not compiled, so `print` and a debugger work.
+    A game with several agents comes as a `pettingzoo.ParallelEnv`, or in turns as an `AECEnv`.
+    `parameters` are its [env] keys. With `interpret`, a game in Python is not compiled, so `print`
+    and a debugger work.
     """
     if _is_ocean(name, interpret):
         from puffer_train.games.ocean.gym import OceanGym, OceanVector
@@ -38,9 +39,9 @@ def make(
     session = _session(name, parameters, interpret, 1, render_mode, max_episode_steps)
     if session.game.agents > 1:
         require("pettingzoo", extra="pettingzoo", purpose="A game with several agents")
-        from puffer_train.games.zoo import ParallelGame
+        from puffer_train.games.zoo import ParallelGame, TurnGame
 
-        return ParallelGame(session)
+        return (TurnGame if session.game.takes_turns else ParallelGame)(session)
     env = GymGame(session)
     arguments: dict[str, Any] = {
         "name": name,
@@ -111,7 +112,7 @@ class GymGame(gymnasium.Env[np.ndarray, Any]):
     ) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
         self._session.reset(seed)
-        return self._worlds.features[0].copy(), self._session.info(0)
+        return self._worlds.observation(0), self._session.info(0)
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         worlds = self._worlds
@@ -120,7 +121,7 @@ class GymGame(gymnasium.Env[np.ndarray, Any]):
         self._session.choose(action)
         self._session.step()
         outcome = worlds.rewards.item(), worlds.terminated.item(), worlds.truncated.item()
-        return worlds.features[0].copy(), *outcome, self._session.info(0)
+        return worlds.observation(0), *outcome, self._session.info(0)
 
     def render(self) -> Any:
         return self._session.render()
@@ -149,14 +150,14 @@ class VectorGame(VectorEnv):
             raise UsageError("a native game's worlds reset themselves: leave out reset_mask.")
         super().reset(seed=seed)
         self._session.reset(seed)
-        return self._worlds.features.copy(), self._info()
+        return self._worlds.observation(slice(None)), self._info()
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         worlds = self._worlds
         self._session.choose(actions)
         self._session.step()
         outcome = worlds.rewards.copy(), worlds.terminated.copy(), worlds.truncated.copy()
-        return worlds.features.copy(), *outcome, self._info()
+        return worlds.observation(slice(None)), *outcome, self._info()
 
     def render(self) -> Any:
         if self.render_mode != "rgb_array":

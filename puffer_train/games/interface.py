@@ -21,6 +21,7 @@ from typing import Any
 from puffer_train.backend import arrays
 
 MAX_HEADS, MAX_METRICS, MAX_FEATURES = 16, 32, 2**20
+MAX_AGENTS, MAX_TEAMS = 4096, 8
 FIRST_METRIC = 5  # the column of the totals after the runner's own
 NO_FAULT = 2**63 - 1
 TUNABLE, SIZE, ARRAY = range(3)
@@ -33,6 +34,9 @@ _FAULTS = (
     "mask",
     "observation",
     "report",
+    "long bytes",
+    "mover",
+    "respawn",
 )
 
 
@@ -40,16 +44,16 @@ def read_fault(word: int) -> tuple[int, str, int]:
     """The step, the kind and the index that `record_fault` in csrc/game/runner.h packed."""
     if word == NO_FAULT:
         return 0, "none", 0
-    return word >> 23, _FAULTS[word >> 20 & 7], word & 0xFFFFF
+    return word >> 24, _FAULTS[word >> 20 & 15], word & 0xFFFFF
 
 
 def fault_word(step: int, kind: str, index: int) -> int:
-    return step << 23 | _FAULTS.index(kind) << 20 | index
+    return step << 24 | _FAULTS.index(kind) << 20 | index
 
 
 def world_head(agents: int) -> list[tuple[Any, ...]]:
     """The members of pt::World before its game, as the fields of a NumPy dtype."""
-    words = [(name, "u8") for name in ("random", "age", "alive")]
+    words = [("random", "u8"), ("age", "u8"), ("alive", "u8", (-(-agents // 64),))]
     return [*words, ("steps", "u4"), ("episodes", "u4"), ("returns", "f8", (agents,))]
 
 
@@ -129,6 +133,12 @@ class GameSpec(Structure):
         ("head_count", c_int),
         ("heads", c_int * MAX_HEADS),
         ("error", c_char_p),
+        ("bytes", c_int),
+        ("byte_high", c_int),
+        ("grid_sides", c_int * 3),
+        ("turns", c_int),
+        ("team_count", c_int),
+        ("team_ends", c_int * MAX_TEAMS),
     )
 
 
@@ -163,6 +173,7 @@ class GameInterface(Structure):
         ("start", RANGE),
         ("restart", RANGE),
         ("step_then_wait", RANGE),
+        ("close", RANGE),
         ("declare", CFUNCTYPE(c_int, c_void_p, POINTER(Declaration), c_int)),
         ("name_metrics", CFUNCTYPE(c_int, c_void_p, POINTER(c_char_p), c_int)),
         ("draw", CFUNCTYPE(c_int, c_void_p, c_void_p, POINTER(Shape), c_int)),
@@ -173,4 +184,9 @@ class GameInterface(Structure):
         ("max_agents", c_int),
         ("masked", c_int),
         ("drawn", c_int),
+        ("version", c_int),
+        ("host_only", c_int),
+        ("has_observe", c_int),
+        ("has_bytes", c_int),
+        ("has_mover", c_int),
     )

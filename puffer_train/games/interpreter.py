@@ -11,7 +11,7 @@ from puffer_train.core.errors import UsageError
 from puffer_train.games import interface as c
 from puffer_train.games.game import PlayableGame
 from puffer_train.games.keys import single
-from puffer_train.games.language.arrays import Features, Mask
+from puffer_train.games.language.arrays import Features, Mask, as_cells
 from puffer_train.games.language.contract import Random, Report, Step
 from puffer_train.games.language.definition import GameDefinition
 from puffer_train.games.worlds import WorldRows
@@ -50,7 +50,10 @@ class InterpretedWorlds(WorldRows):
         self.metrics: dict[int, dict[str, float]] = {}  # by row, until they are taken
 
     def start(self, seed: int) -> None:
-        self.state = [World(None, Random(seed, index), []) for index in range(self.count)]
+        new_world = self.game.definition.new_world
+        self.state = [World(new_world(), Random(seed, index), []) for index in range(self.count)]
+        for world in self.state if hasattr(self.game.definition.cls, "init") else ():
+            world.game.init(world.random)
         self.fault[:] = c.NO_FAULT
         self.restart()
 
@@ -80,6 +83,9 @@ class InterpretedWorlds(WorldRows):
     def rows_of(self, index: int) -> slice:
         return slice(index * self.game.agents, (index + 1) * self.game.agents)
 
+    def is_playing(self, agent: int) -> bool:
+        return self.state[0].alive[agent]
+
     def has_metrics(self, agent: int) -> bool:
         return agent in self.metrics
 
@@ -91,16 +97,21 @@ class InterpretedWorlds(WorldRows):
         return {x: np.reshape([each[x] for each in taken], np.shape(rows)) for x in taken[0]}
 
     def _restart(self, world: World) -> None:
-        world.game, world.steps = self.game.definition.new_world(), 0
+        before, world.game, world.steps = world.game, self.game.definition.new_world(), 0
+        if "kept" in self.game.definition.state.names:
+            world.game.kept = before.kept
         world.alive = [True] * self.game.agents
         world.game.reset(world.random)
 
     def _advance(self, world: World, rows: slice) -> None:
         spec, actions, acting = self.game.spec, self.actions[rows], world.alive
+        if spec.turns:
+            actions = actions[[self._mover(world)] * spec.agents]
         choices, units = actions[:, : spec.head_count], actions[:, spec.head_count :]
         low, high = np.float32(spec.action_low), np.float32(spec.action_high)
         values = ((low + high) / 2 + (high - low) / 2 * units).clip(low, high)
-        step = Step(choices.tolist(), values.tolist(), world.random)
+        teams = np.diff([0, *spec.team_ends[: spec.team_count]]).tolist()
+        step = Step(choices.tolist(), values.tolist(), world.random, teams)
         for agent in range(spec.agents):
             if not acting[agent]:
                 step.remove(agent)
@@ -121,20 +132,45 @@ class InterpretedWorlds(WorldRows):
                 if hasattr(world.game, "report"):
                     world.game.report(agent, report)
                 self.metrics[row] = report.metrics
+        for agent, _ in self._agents(rows, step.respawned) if spec.agents > 1 else ():
+            world.alive[agent] = not timed_out
+            if hasattr(world.game, "spawn") and not timed_out:
+                world.game.spawn(agent, world.random)
+
+    def _mover(self, world: World) -> int:
+        mover = min(max(int(world.game.mover), 0), self.game.agents - 1)
+        if any(world.alive) and not (mover == world.game.mover and world.alive[mover]):
+            self._record(world, "mover", 0)
+        return mover
 
     def show(self, index: int, ended: list[bool]) -> None:
         """The agents that have just `ended` see their last observation."""
         world, rows, layout = self.state[index], self.rows_of(index), self.game.layout
-        self.features[rows], self.masks[rows], self.valid[rows] = 0, True, world.alive
-        seeing = [alive or last for alive, last in zip(world.alive, ended, strict=True)]
+        acting, spec = world.alive, self.game.spec
+        if spec.turns:
+            mover = self._mover(world)
+            acting = [alive and agent == mover for agent, alive in enumerate(acting)]
+        self.features[rows], self.pixels[rows] = 0, 0
+        self.masks[rows], self.valid[rows] = True, acting
+        seeing = [acts or last for acts, last in zip(acting, ended, strict=True)]
         for agent, row in self._agents(rows, seeing):
-            world.game.observe(agent, features := Features(layout.features))
+            features = Features(spec.features)
+            if self.game.definition.has_observe:
+                world.game.observe(agent, features)
             with np.errstate(over="ignore"):
-                self.features[row] = self._whole(features, layout.features, "observe")
+                self.features[row, : spec.features] = self._whole(
+                    features, spec.features, "observe"
+                )
             for feature in np.flatnonzero(~np.isfinite(self.features[row])).tolist():
                 unwritten = features[feature] is Features.UNWRITTEN
                 self._record(world, "unwritten" if unwritten else "observation", feature)
-        for agent, row in self._agents(rows, world.alive) if layout.masked else ():
+            if spec.bytes:
+                shape = list(spec.grid_sides) if layout.pixels else spec.bytes
+                world.game.observe_bytes(agent, cells := as_cells(np.zeros(shape, int).tolist()))
+                written = self._whole(np.ravel(cells).tolist(), spec.bytes, "observe_bytes")
+                own = self.pixels[row] if layout.pixels else self.features[row, spec.features :]
+                own[:] = np.array(written, np.int64) % 256
+        for agent, row in self._agents(rows, acting) if layout.masked else ():
             world.game.mask(agent, legal := Mask(layout.logits))
             self.masks[row] = self._whole(legal, layout.logits, "mask")
             for head, flags in enumerate(np.split(self.masks[row], np.cumsum(layout.heads)[:-1])):

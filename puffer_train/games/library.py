@@ -126,6 +126,8 @@ def _compiled(header: Path) -> GameLibrary:
     files = files_in_rule(compiler_output(header, "-MM", "-MT", "game", str(_LIBRARY_SOURCE)))
     digest = digest_of([file for file in files if not file.is_relative_to(paths.SOURCES)])
     interface = _built(header, header, files)
+    if interface.host_only:
+        return GameLibrary(header.stem, header, header, digest, interface)
     key = f"{header.stem}-{digest_of(files, str(header), *cxx_command())}-pointer"
     if key not in _pointers:
         _pointers[key] = cached(key, lambda: _first_pointer(header), "games").decode()
@@ -141,7 +143,9 @@ def _compiled(header: Path) -> GameLibrary:
 def _built(header: Path, file: Path, included: list[Path], *flags: str) -> GameInterface:
     """Compiled unless it is in the cache, loaded and watched. `file` is what messages name."""
     build = (*cxx_command(), *_LANGUAGE, *_CODE, platform.platform())
-    key = f"{header.stem}-{digest_of([header, *included, _GUARD_SOURCE], str(header), *build)}"
+    linked = link_flags(header)
+    inputs = [header, *included, *_runner_sources(), *filter(Path.is_file, map(Path, linked))]
+    key = f"{header.stem}-{digest_of(inputs, str(header), *build)}"
     if key not in _loaded:
         with tempfile.TemporaryDirectory(prefix="puffer-game-") as folder:
             library, game, guard = (Path(folder, x) for x in (f"{key}.so", "game.o", "guard.o"))
@@ -161,9 +165,8 @@ def _built(header: Path, file: Path, included: list[Path], *flags: str) -> GameI
                         cached(shared, lambda: compile_part(_GUARD_SOURCE, guard), "games")
                     )
                     compiling.result()
-                compiler_output(
-                    header, *_CODE, "-shared", str(game), str(guard), "-o", str(library)
-                )
+                parts = (str(game), str(guard), *linked)
+                compiler_output(header, *_CODE, "-shared", *parts, "-o", str(library))
                 return library.read_bytes()
 
             library.write_bytes(cached(key, compile_game, "games"))
@@ -173,6 +176,14 @@ def _built(header: Path, file: Path, included: list[Path], *flags: str) -> GameI
         _loaded[key] = GameInterface.from_address(code.pt_game())
     WATCHDOG.listen()
     return _loaded[key]
+
+
+def link_flags(header: Path) -> list[str]:
+    """Those of its PUFFER_LINK lines. Libraries are looked for beside it too."""
+    lines = re.findall(r'(?m)^\s*PUFFER_LINK\("(.*)"\)', header.read_text(errors="replace"))
+    words, folder = " ".join(lines).split(), header.parent
+    own = [word if word.startswith("-") else str(folder / word) for word in words]
+    return [f"-L{folder}", "-Xlinker", "-rpath", "-Xlinker", str(folder), *own] if own else []
 
 
 def _runner_sources() -> list[Path]:

@@ -4,15 +4,35 @@ import importlib.util
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from puffer_train.core import paths
 from puffer_train.core.errors import UsageError
 from puffer_train.core.user_code import load_callable, may_define_a_game
+from puffer_train.games.interface import SIZE
+from puffer_train.games.keys import GameKey
 
 if TYPE_CHECKING:
     from puffer_train.games.game import CompiledGame
     from puffer_train.games.language.definition import GameDefinition
+
+
+class Forms(NamedTuple):
+    """An [env] key that chooses among bundled games."""
+
+    key: GameKey
+    games: dict[int, str]
+
+
+# Stored runs hold a header's hash, so another form of a game is another header.
+FORMS = {
+    "connect4": Forms(
+        GameKey("players", SIZE, np.dtype("int32"), 0, 1, 1, 2, "2 is connect4_selfplay, in turns"),
+        {1: "connect4", 2: "connect4_selfplay"},
+    )
+}
 
 
 def is_game_class(thing: Any) -> bool:
@@ -36,6 +56,10 @@ def load_game(source: Any, values: Mapping[str, Any]) -> "CompiledGame":
     """`source` is a bundled game's name, a header's path, `file.py:Class` or such a class."""
     from puffer_train.games.game import CompiledGame
 
+    if isinstance(source, str) and (forms := FORMS.get(source.removeprefix("puffer_"))):
+        values = dict(values)
+        chosen = forms.key.checked(values.pop(forms.key.name, forms.key.default), source)
+        source = forms.games[chosen]
     if isinstance(source, str) and not _is_meant_as_python(source):
         return CompiledGame(source, values)
     from puffer_train.games.translated import TranslatedGame

@@ -127,6 +127,9 @@ class Session:
         return np.asarray(self.game.frame(self.worlds.state[world]))
 
     def close(self) -> None:
+        if isinstance(self.game, CompiledGame) and self.game.interface.host_only:
+            self._started = False
+        self.worlds.close()
         self._viewer.close()
 
     def _require_start(self) -> None:

@@ -1,5 +1,7 @@
 """Worlds of a game in NumPy arrays, stepped as Gymnasium and PettingZoo step them."""
 
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,11 +16,23 @@ from puffer_train.games.interface import (
     Rows,
     metric_signature,
     read_fault,
+    world_head,
 )
 
 _MARGIN = 4096  # kFence in csrc/game/guard.cpp
 _TRIAL_WORLDS, _TRIAL_BYTES, _TRIAL_STEPS = 16, 2**22, 32
-_ROWS = ("totals", "actions", "features", "masks", "rewards", "terminated", "truncated", "valid")
+_MOST_TRIED_AGENTS = 64
+_ROWS = (
+    "totals",
+    "actions",
+    "features",
+    "pixels",
+    "masks",
+    "rewards",
+    "terminated",
+    "truncated",
+    "valid",
+)
 
 
 class WorldRows:
@@ -31,13 +45,27 @@ class WorldRows:
 
     def __init__(self, game: PlayableGame, count: int) -> None:
         self.game, self.count = game, count
+        self.close: Callable[[], object] = lambda: None
         agents, layout = count * game.agents, game.layout
         self.fault = np.full(1, NO_FAULT, np.int64)
         self.actions = np.zeros((agents, layout.action_size), np.float32)  # the caller's to fill
         self.features = _with_margins(np.zeros((agents, layout.features), np.float32))
+        self.pixels = _with_margins(np.zeros((agents, layout.pixels), np.uint8))
         self.masks = _with_margins(np.ones((agents, layout.logits), bool))
         self.rewards = np.zeros(agents, np.float32)
         self.terminated, self.truncated, self.valid = np.zeros((3, agents), bool)
+
+    def observation(self, rows: int | slice) -> Any:
+        """A copy, in the game's observation space."""
+        features, game = self.features[rows].copy(), self.game
+        if not game.layout.pixels:
+            return features
+        grid = self.pixels[rows].reshape(*features.shape[:-1], *game.spec.grid_sides).copy()
+        return {"features": features, "grid": grid} if game.layout.features else grid
+
+    def is_playing(self, agent: int) -> bool:
+        """Of an agent of the first world, whether or not it is its turn."""
+        raise NotImplementedError
 
     def start(self, seed: int) -> None:
         raise NotImplementedError
@@ -84,7 +112,7 @@ class Worlds(WorldRows):
         super().__init__(game, count)
         self._setup = game.limited_setup(max_episode_steps, None)
         self.state = np.zeros((count, game.interface.world_bytes), np.uint8)
-        self.totals = np.zeros((len(self.valid), FIRST_METRIC + len(game.metric_names)))
+        self.totals = np.zeros((len(self.valid), game.total_columns))
         rows = {name: Rows.of(getattr(self, name)) for name in _ROWS}
         self._batch = GameBatch(
             self.state.ctypes.data, self._setup.ctypes.data, self.fault.ctypes.data, **rows
@@ -103,9 +131,10 @@ class Worlds(WorldRows):
         )
 
     def start(self, seed: int) -> None:
+        self.close()
         self.state[:], self.totals[:], self.fault[:] = 0, 0, NO_FAULT
         self._batch.seed = seed % 2**64
-        self.game.run("start", self._batch, self.count)
+        self.close = start_worlds(self, self.game, self._batch, self.count, self.state, self._setup)
 
     def restart(self) -> None:
         self.totals[:] = 0
@@ -117,13 +146,29 @@ class Worlds(WorldRows):
     def observe(self) -> None:
         self.game.run("observe", self._batch, self.count)
 
+    def is_playing(self, agent: int) -> bool:
+        head = np.dtype(world_head(self.game.interface.max_agents))
+        alive = self.state[0, : head.itemsize].view(head)["alive"][0]
+        return bool(int(alive[agent // 64]) >> agent % 64 & 1)
+
     def has_metrics(self, agent: int) -> bool:
         return bool(self.totals[agent, 0])
 
     def take_metrics(self, agents: int | np.ndarray) -> dict[str, np.ndarray]:
-        metrics = self.totals[agents, FIRST_METRIC:].T.copy()
+        metrics = self.totals[agents, FIRST_METRIC:].T[: len(self.game.metric_names)].copy()
         self.totals[agents] = 0
         return dict(zip(self.game.metric_names, metrics, strict=True))
+
+
+def start_worlds(
+    owner: object, game: CompiledGame, batch: GameBatch, count: int, *memory: np.ndarray
+) -> Callable[[], object]:
+    """Gives the call that closes them, which is also made once `owner` has gone."""
+    # A library that a game for the host sets up in `init` may not be safe to set up on threads.
+    game.run("start", batch, count, threads=not game.interface.host_only)
+    if not game.interface.host_only:
+        return lambda: None
+    return weakref.finalize(owner, lambda _: game.run("close", batch, count, threads=False), memory)
 
 
 def _with_margins(rows: np.ndarray) -> np.ndarray:
@@ -139,6 +184,7 @@ def check_rows(game: CompiledGame, states: np.ndarray | None = None) -> None:
     else:
         worlds.state[:] = states
         worlds.observe()
+    worlds.close()
     if game.row_mistake(*read_fault(worlds.fault.item())[1:]):
         worlds.raise_fault()
 
@@ -146,8 +192,10 @@ def check_rows(game: CompiledGame, states: np.ndarray | None = None) -> None:
 def takes_turns(game: CompiledGame) -> bool:
     """Whether, in random play, several agents' choices matter, but never two in the same step.
 
-    A game cannot declare it, so each step is played again with one agent's choice changed.
+    Unless the game declares it, each step is played again with one agent's choice changed.
     """
+    if game.takes_turns or game.interface.host_only or game.agents > _MOST_TRIED_AGENTS:
+        return game.takes_turns
     worlds = Worlds(game, game.worlds_within(_TRIAL_BYTES, _TRIAL_WORLDS))
     random, shape = np.random.default_rng(0), (worlds.count, game.agents)
     has_moved = np.zeros(game.agents, bool)

@@ -41,6 +41,9 @@ class ImageEncoder(nn.Module):
             self.convolutions.append(convolution)
             height, width = height // stride, width // stride
             channels, wanted = wanted, min(2 * wanted, MOST_CHANNELS)
+        if not self.convolutions:  # a game's small grid
+            self.convolutions.append(nn.Conv2d(channels, wanted, 3, padding=1))
+            channels = wanted
         size = channels * height * width
         self.weight = _weight(hidden_size, size, fan_in=size)
 

@@ -74,7 +74,7 @@ def test_an_edit_to_an_included_file_is_noticed_and_a_damaged_cache_is_mended(
     [
         ("ball_y += 1", "ball_z += 1", None),
         ('#include "game/contract.h"', '#include "absent.h"', None),
-        ("version = 1", "version = 2", "knows version 1"),
+        ("version = 1", "version = 3", "knows versions 1 and 2"),
     ],
 )
 def test_a_compile_error_shows_the_users_line(new_game, old, new, message):

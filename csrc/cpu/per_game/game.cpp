@@ -1,4 +1,6 @@
 // A bundled game, built into the extension so that it needs no compiler.
+#include <vector>  // which a game may include, and then not within the namespace below
+
 #include "cpu/kernel.h"
 #include "game/host.h"
 

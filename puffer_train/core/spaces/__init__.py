@@ -61,15 +61,23 @@ class Spaces:
         *,
         observation_bounds: tuple[Any, Any] = (-np.inf, np.inf),
         action_bounds: tuple[Any, Any] = (-1.0, 1.0),
+        grid: Leaf | None = None,
     ) -> "Spaces":
-        """A native game's: its actions are a Discrete, MultiDiscrete or Box, or a Tuple of two."""
+        """A native game's: its actions are a Discrete, MultiDiscrete or Box, or a Tuple of two.
+
+        A `grid` of bytes gets convolutions, however small it is.
+        """
         parts: list[Node] = []
         if layout.heads:
             parts.append(description.choices(layout.heads if layout.heads[1:] else layout.heads[0]))
         if layout.continuous:
             parts.append(description.box(*action_bounds, (layout.continuous,)))
         action = parts[0] if len(parts) == 1 else Branch("tuple", dict(enumerate(parts)))
-        observation = description.box(*observation_bounds, (layout.features,))
+        observation: Node = description.box(*observation_bounds, (layout.features,))
+        if grid:
+            grid = replace(grid, use="image")
+            both = Branch("dict", {"features": observation, "grid": grid})
+            observation = both if layout.features else grid
         return cls._choose_uses(observation, action, layout.masked)
 
     @classmethod

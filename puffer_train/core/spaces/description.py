@@ -274,7 +274,7 @@ def image_shape(leaf: Leaf) -> tuple[int, int, int, int] | None:
         return 1, shape[0], shape[1], shape[2] * shape[3]
     colours_last = len(shape) > 2 and shape[-1] < max(SMALLEST_IMAGE_SIDE, shape[-3])
     *planes, height, width, colours = shape if colours_last else (*shape, 1)
-    if min(height, width) < SMALLEST_IMAGE_SIDE:
+    if min(height, width) < SMALLEST_IMAGE_SIDE and leaf.use != "image":
         return None
     return int(np.prod(planes)), height, width, colours
 
@@ -308,7 +308,7 @@ def choose_observation_uses(node: Node, *, has_choices: bool) -> Node:
     """`has_choices`: the actions have a discrete part, for a mask to apply to."""
 
     def choose(path: Path, leaf: Leaf) -> Leaf:
-        if not leaf.known or leaf.size == 0:
+        if not leaf.known or leaf.size == 0 or leaf.use == "image":
             return leaf
         if path[:1] == (MASK_KEY,) and has_choices:
             return replace(leaf, use="mask")

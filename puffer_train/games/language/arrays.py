@@ -69,6 +69,9 @@ class Features(Cells[float]):
         super().__init__([self.UNWRITTEN] * length if isinstance(length, int) else length)
 
 
+Bytes = Cells[Any]  # zeros, for `observe_bytes` to set: in a grid, as cells[row][column][channel]
+
+
 class Mask(Cells[bool]):
     """A flag for each choice, head after head. `mask` clears the illegal ones."""
 

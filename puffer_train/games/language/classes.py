@@ -58,6 +58,9 @@ class Game(Fielded):
         def mask(self, agent: int, legal: games.Mask) -> None
         def report(self, agent: int, report: games.Report) -> None
         def draw(self, canvas: games.Canvas) -> None
+        def observe_bytes(self, agent: int, cells: games.Bytes) -> None
+        def init(self, random: games.Random) -> None
+        def spawn(self, agent: int, random: games.Random) -> None
 
     `Catch(width=5)` is a world before its `reset`, for a test to play by hand.
     """
@@ -76,7 +79,7 @@ class Game(Fielded):
         raise NotImplementedError
 
     def reset(self, random: Random) -> None:
-        """Start an episode. Every field is at its default, or 0."""
+        """Start an episode. Every field but `kept` is at its default, or 0."""
 
     def step(self, step: Step) -> None:
         """Play the agents' actions, pay them, and perhaps end the episode."""

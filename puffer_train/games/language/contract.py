@@ -2,6 +2,7 @@
 
 import math
 import operator
+import os
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
@@ -11,7 +12,7 @@ from puffer_train.games.keys import single
 from puffer_train.games.language.maths import count_bits, lowest_bit
 
 LARGEST = single(3.402823466e38)
-_MOST_TEXT_BYTES = 56
+_MOST_TEXT_BYTES, _MOST_NAME_BYTES = 56, 67
 _WORLD_STREAM = 0x776F726C64 << 24  # as in Runner::start
 _WORD = 2**32
 
@@ -31,10 +32,18 @@ class Spec:
     agents: int = 1  # in a world
     time_limit: int = 0  # steps after which an episode is truncated; 0: never
     steps_per_second: float = 30  # of a video
+    bytes: int = 0  # that `observe_bytes` writes
+    byte_high: int = 255  # their bound
+    grid: Sequence[int] = ()  # rows, columns and channels: in place of `bytes`, for convolutions
+    turns: bool = False  # only the agent in the field `mover` observes and acts
+    teams: Sequence[int] = ()  # the number of agents in each: in place of `agents`
     error: str | None = field(default=None, init=False)
 
     def add_head(self, choices: int) -> None:
         self.heads = [*self.heads, choices]
+
+    def add_team(self, size: int) -> None:
+        self.teams = [*self.teams, size]
 
     def require(self, condition: object, message: str) -> None:
         """Refuse parameters that do not go together. The message should say what to change."""
@@ -109,7 +118,11 @@ class Step:
     """
 
     def __init__(
-        self, choices: Sequence[Any] = (), values: Sequence[Any] = (), random: Random | None = None
+        self,
+        choices: Sequence[Any] = (),
+        values: Sequence[Any] = (),
+        random: Random | None = None,
+        teams: Sequence[int] = (),
     ) -> None:
         self._choices, self._values = (
             rows if rows and isinstance(rows[0], Sequence) else [rows] for rows in (choices, values)
@@ -117,7 +130,8 @@ class Step:
         agents = max(len(self._choices), len(self._values))
         self.random = random or Random()
         self.rewards = [0.0] * agents
-        self._alive = [True] * agents
+        self._alive, self.respawned = [True] * agents, [False] * agents
+        self._teams = [team for team, size in enumerate(teams) for _ in range(size)]
 
     def choice(self, head: int = 0, agent: int = 0) -> int:
         """The discrete action: always in range, but not always legal under `mask`."""
@@ -135,11 +149,25 @@ class Step:
 
     def end(self) -> None:
         """End the episode of every agent. The method that calls this goes on."""
-        self._alive = [False] * len(self._alive)
+        self._alive, self.respawned = ([False] * len(self._alive) for _ in range(2))
 
     def remove(self, agent: int) -> None:
         """End one agent's episode. The world resets once none is left."""
-        self._alive[_within(agent, len(self._alive), "agent")] = False
+        self._alive[_within(agent, len(self._alive), "agent")] = self.respawned[agent] = False
+
+    def respawn(self, agent: int) -> None:
+        """End the agent's episode, if it has one, and begin another after this step."""
+        self.remove(agent)
+        self.respawned[agent] = True
+
+    def team(self, agent: int) -> int:
+        _within(agent, len(self._alive), "agent")
+        return self._teams[agent] if self._teams else 0
+
+    def reward_team(self, amount: float, team: int) -> None:
+        _within(team, len({*self._teams}), "team")
+        for agent in (agent for agent, own in enumerate(self._teams) if own == team):
+            self.reward(amount, agent)
 
     def alive(self, agent: int = 0) -> bool:
         return self._alive[_within(agent, len(self._alive), "agent")]
@@ -181,6 +209,25 @@ class Canvas:
         """From its top left corner: the words, then the number."""
         text = words.encode()[:_MOST_TEXT_BYTES] + (b"" if number is None else b"%d" % number)
         self.shapes.append(Shape(Shape.TEXT, color, x, y, 0, 0, height, text))
+
+    def image(
+        self,
+        x: float,
+        y: float,
+        width: float,
+        height: float,
+        file: str,
+        left: float = 0,
+        top: float = 0,
+        part_width: float = 0,
+        part_height: float = 0,
+    ) -> None:
+        """A picture from a file beside the game's, or a part of it, stretched over a rectangle."""
+        if len(name := os.fsencode(file)) > _MOST_NAME_BYTES:
+            raise ValueError(f"an image's name has at most {_MOST_NAME_BYTES} bytes: {file}")
+        corners = (x, y, x + width, y, x + width, y + height, x, y + height)
+        part = (left, top, part_width, part_height)
+        self.shapes.append(Shape(Shape.IMAGE, 0xFFFFFF, *part, 0, name, 0, corners))
 
     def number(self, x: float, y: float, height: float, color: int, number: int) -> None:
         """Around its centre."""

@@ -1,6 +1,8 @@
 """A game's class under chosen values of its keys: what compiling and interpreting start from."""
 
 import inspect
+import itertools
+import math
 import numbers
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +16,7 @@ from puffer_train.games.keys import checked_values
 from puffer_train.games.language.classes import Game, held_values, keys_of
 from puffer_train.games.language.contract import Canvas, Spec
 from puffer_train.games.language.fields import (
+    INT,
     ArrayKind,
     EnumKind,
     Kind,
@@ -24,7 +27,6 @@ from puffer_train.games.language.fields import (
 )
 from puffer_train.games.spec import check_spec
 
-_MOST_AGENTS = 64
 _METHODS = {
     "spec": (),
     "reset": ("random",),
@@ -33,12 +35,17 @@ _METHODS = {
     "mask": ("agent", "legal"),
     "report": ("agent", "report"),
     "draw": ("canvas",),
+    "observe_bytes": ("agent", "cells"),
+    "init": ("random",),
+    "spawn": ("agent", "random"),
 }
-_WHOLE = ("features", "continuous", "agents", "time_limit")
+_WHOLE = ("features", "continuous", "agents", "time_limit", "bytes", "byte_high")
 _REAL = ("low", "high", "action_low", "action_high", "steps_per_second")
 
 
 class GameDefinition:
+    version, max_agents = 2, c.MAX_AGENTS
+
     def __init__(self, cls: type[Game], name: str, given: Mapping[str, Any]) -> None:
         _check_methods(cls)
         self.cls, self.name, self.keys = cls, name, keys_of(cls)
@@ -48,6 +55,11 @@ class GameDefinition:
         held = held_values(cls, self.values)
         self._tables = {name: held[name] for name, key in self.keys.items() if key.kind == c.ARRAY}
         self.state = record_kind(cls, self.values)
+        self.has_observe, self.has_bytes = (
+            cls.observe is not Game.observe,
+            hasattr(cls, "observe_bytes"),
+        )
+        self.has_mover = ("mover", INT) in zip(self.state.names, self.state.items, strict=True)
         self.spec = self.specify(self.values)
 
     def new_world(self, values: Mapping[str, Any] | None = None) -> Game:
@@ -73,7 +85,10 @@ class GameDefinition:
                 f"{place}: `spec` must return a games.Spec, such as games.Spec(features=3, "
                 f"heads=[2]), not {given!r:.40}."
             )
-        heads = list(given.heads) if isinstance(given.heads, list | tuple | np.ndarray) else [None]
+        heads, teams, grid = (
+            list(x) if isinstance(x, list | tuple | np.ndarray) else [None]
+            for x in (given.heads, given.teams, given.grid)
+        )
         rules = {
             f"heads must be a list of up to {c.MAX_HEADS} whole numbers, such as [3]": (
                 len(heads) <= c.MAX_HEADS and all(map(_is_int, heads))
@@ -82,7 +97,12 @@ class GameDefinition:
                 f"{x} must be a whole number of 32 bits": _is_int(getattr(given, x)) for x in _WHOLE
             },
             **{f"{x} must be a number": isinstance(getattr(given, x), numbers.Real) for x in _REAL},
-            f"agents must be 1 to {_MOST_AGENTS}": given.agents in range(1, _MOST_AGENTS + 1),
+            f"agents must be 1 to {c.MAX_AGENTS}": given.agents in range(1, c.MAX_AGENTS + 1),
+            f"teams must be a list of up to {c.MAX_TEAMS} sizes, such as [2, 2]": (
+                len(teams) <= c.MAX_TEAMS and all(x in range(1, c.MAX_AGENTS) for x in teams)
+            ),
+            "grid must be (rows, columns, channels)": len(grid) in (0, 3)
+            and all(x in range(1, 1024) for x in grid),
             "it needs an action, such as heads=[3] or continuous=1": heads or given.continuous,
         }
         for rule, holds in rules.items():
@@ -93,7 +113,12 @@ class GameDefinition:
             for name in (*_WHOLE, *_REAL):
                 setattr(spec, name, getattr(given, name))
             spec.head_count, spec.heads[: len(heads)] = len(heads), heads
-        check_spec(spec, self.name, place, self.masked, _MOST_AGENTS)
+            spec.team_count, spec.turns = len(teams), bool(given.turns)
+            spec.team_ends[: len(teams)] = list(itertools.accumulate(teams))
+            spec.grid_sides[: len(grid)] = grid
+            spec.agents = sum(teams) if teams and given.agents == 1 else given.agents
+            spec.bytes = given.bytes or (math.prod(grid) if grid else 0)
+        check_spec(spec, self.name, place, self)
         return spec
 
     def picture(self, world: Any) -> np.ndarray:
@@ -102,7 +127,7 @@ class GameDefinition:
         if not self.drawn:
             raise UsageError(f"{self.name} cannot be shown: it has no `draw`.")
         world.draw(canvas := Canvas())
-        return paint(canvas.shapes, self.name)
+        return paint(canvas.shapes, self.name, self.file.parent)
 
 
 def _is_int(value: Any) -> bool:
@@ -117,7 +142,8 @@ def _check_methods(cls: type[Game]) -> None:
         if name in fields or name in keys_of(cls):
             raise UsageError(f"{place}: `{name}` is the name of a game's method. Choose another.")
         if method is getattr(Game, name, None):
-            if method and name != "reset":
+            sees_bytes = name == "observe" and hasattr(cls, "observe_bytes")
+            if method and name != "reset" and not sees_bytes:
                 raise UsageError(f"{place_of(cls)}: {cls.__name__} needs a method `{wanted}`.")
             continue
         try:

@@ -63,7 +63,8 @@ class OceanEnvironment(HostGameEnvironment):
         worlds, rows = self._open_worlds(library, layout)
         self.truncates, self.all_rows_valid = bool(options.max_episode_steps), False
         self.sends_bytes = bool(library.interface.sees_bytes)
-        self._allocate(options, worlds, rows, library.interface.log_numbers)
+        totals = len(schema.TOTALS) + library.interface.log_numbers
+        self._allocate(options, worlds, rows, world_bytes=0, totals=totals)
         self.batch.worlds, self.step_function = self._worlds, cpu.kernel("ocean_step_function")()
         self.metric_names = tuple(self._report([0.0] * library.interface.log_numbers))
         self.reset()

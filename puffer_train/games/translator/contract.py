@@ -66,6 +66,10 @@ class Contract(Functions):
         def reward(amount: Value, agent: Value = ZERO) -> None:
             self.emit(f"step.reward({self.as_float(amount, 'step.reward')}, {row(agent)});")
 
+        def reward_team(amount: Value, team: Value) -> None:
+            which = self._within(team, self.spec.team_count, "team")
+            self.emit(f"step.reward_team({self.as_float(amount, 'step.reward_team')}, {which});")
+
         step = _members(
             "games.Step",
             choice=choice,
@@ -73,6 +77,9 @@ class Contract(Functions):
             reward=reward,
             end=lambda: self.emit("step.end();"),
             remove=lambda agent: self.emit(f"step.remove({row(agent)});"),
+            respawn=lambda agent: self.emit(f"step.respawn({row(agent)});"),
+            team=lambda agent: self.compute(INT, f"step.team({row(agent)})"),
+            reward_team=reward_team,
             alive=lambda agent=ZERO: self.compute(BOOL, f"step.alive({row(agent)})"),
         )
         step.members["random"] = self.random_object()

@@ -9,6 +9,8 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from puffer_train.core.errors import UsageError
 from puffer_train.games import interface as c
 from puffer_train.games.keys import GameKey
@@ -36,6 +38,7 @@ from puffer_train.games.translator.values import (
     Value,
 )
 
+_BYTE = NumberKind("games.u8", np.dtype("uint8"))
 _MOST_PASSES = 24
 _MOST_INLINED_OPERATIONS = 200  # of a method, on a CPU: a larger one takes too long to compile
 _FRAMES_A_LEVEL = 16  # of Python's stack, for a level of the user's nesting
@@ -46,6 +49,9 @@ _SIGNATURES = {
     "observe": "(const Parameters& p, int agent, float* __restrict__ row) const",
     "mask": "(const Parameters& p, int agent, bool* __restrict__ row) const",
     "report": "(const Parameters& p, int agent, puffer::Report& report) const",
+    "observe_bytes": "(const Parameters& p, int agent, puffer::u8* __restrict__ row) const",
+    "init": "(const Parameters& p, puffer::Random& random)",
+    "spawn": "(const Parameters& p, int agent, puffer::Random& random)",
 }
 
 
@@ -115,7 +121,14 @@ class Translator(Statements):
 
     def header(self) -> str:
         state = self.c_type(self.game.state)
-        methods = [self._method(name) for name in _SIGNATURES if hasattr(self.game.cls, name)]
+        fields = {name: f"state.m{place}" for place, name in enumerate(self.game.state.names)}
+        wanted = {name: hasattr(self.game.cls, name) for name in _SIGNATURES}
+        wanted |= {"observe": self.game.has_observe, "init": wanted["init"] or "kept" in fields}
+        methods = [self._method(name) for name in _SIGNATURES if wanted[name]]
+        if "kept" in fields:
+            methods += [f"PT_INLINE auto& kept() {{ return {fields['kept']}; }}"]
+        if self.spec.turns:
+            methods += [f"PT_INLINE int mover() const {{ return {fields['mover']}; }}"]
         if self.game.drawn:
             methods += [
                 "void draw(const Parameters&, puffer::Canvas&) const {}  // Python draws it"
@@ -127,7 +140,7 @@ class Translator(Statements):
             *self.definitions,
             *self._letters(),
             "struct Game {",
-            f"static constexpr int version = 1, max_agents = {self.spec.agents};",
+            f"static constexpr int version = 2, max_agents = {self.spec.agents};",
             "static constexpr bool pt_raises = true;",
             *self._parameters(),
             f"{state} state;",
@@ -157,8 +170,12 @@ class Translator(Statements):
         spec = self.spec
         yield "PT_INLINE static puffer::Spec spec(const Parameters& p) {"
         yield "puffer::Spec spec;"
-        for name in ("features", "continuous", "agents"):
+        for name in ("features", "continuous", "bytes", "turns"):
             yield f"spec.{name} = {getattr(spec, name)};"
+        yield f"spec.grid_sides[0] = {spec.grid_sides[0]};"
+        for first, end in itertools.pairwise([0, *spec.team_ends[: spec.team_count]]):
+            yield f"spec.add_team({end - first});"
+        yield f"spec.agents = {spec.agents};"
         for name in ("action_low", "action_high"):
             yield f"spec.{name} = {self.literal(getattr(spec, name), FLOAT)};"
         yield from (f"spec.add_head({choices});" for choices in spec.heads[: spec.head_count])
@@ -179,12 +196,15 @@ class Translator(Statements):
     def _method(self, name: str) -> str:
         self.begin_function()
         self.method, self.unrolls, before = name, name == "report", self.operations
-        self.read_only = "" if name in ("reset", "step") else name
-        if name == "reset":
-            self.initialise(self.whole(self.state), zeroed=True)
-        method = self.attribute(self.state, name)
-        assert isinstance(method, Known)
-        self.call(method.value, self._arguments(name), {})
+        self.read_only = "" if name in ("reset", "step", "init", "spawn") else name
+        fields = self.game.state
+        for field, default in zip(fields.names, fields.defaults, strict=True):
+            if name == ("init" if field == "kept" else "reset"):
+                self.initialise(self.member(self.state, field), default, zeroed=True)
+        if hasattr(self.game.cls, name):
+            method = self.attribute(self.state, name)
+            assert isinstance(method, Known)
+            self.call(method.value, self._arguments(name), {})
         large = self.operations - before > _MOST_INLINED_OPERATIONS
         state = self.c_type(self.game.state)
         lines = [
@@ -200,11 +220,21 @@ class Translator(Statements):
         return "\n".join(lines)
 
     def _arguments(self, name: str) -> list[Value]:
-        if name in ("reset", "step"):
-            return [Known(self.random_object() if name == "reset" else self.step_object())]
+        if name in ("reset", "init", "step"):
+            return [Known(self.step_object() if name == "step" else self.random_object())]
         agent = Known(0) if self.spec.agents == 1 else Held(INT, "agent")
-        if name == "report":
-            return [agent, Known(self.report_object())]
+        if name in ("report", "spawn"):
+            return [
+                agent,
+                Known(self.report_object() if name == "report" else self.random_object()),
+            ]
+        if name == "observe_bytes":
+            first, *inner = self.spec.grid_sides if self.spec.grid_sides[0] else [self.spec.bytes]
+            element: Any = _BYTE
+            for length in reversed(inner):
+                element = ArrayKind(element, length)
+            code = f"reinterpret_cast<{self.c_type(element)}*>(row)"
+            return [agent, Reference(ArrayKind(element, first), code, frozenset({(ROW,)}), 0)]
         features = ArrayKind(FLOAT, self.spec.features)
         kind = features if name == "observe" else ArrayKind(BOOL, sum(self.spec.heads))
         return [agent, Reference(kind, "row", frozenset({(ROW,)}), 0)]
@@ -212,4 +242,4 @@ class Translator(Statements):
 
 def _kind_of(key: GameKey) -> NumberKind:
     kinds = (kind for kind in (BOOL, INT, FLOAT) if kind.dtype == key.dtype)
-    return next(kinds, NumberKind("games.u8", key.dtype))
+    return next(kinds, _BYTE)
