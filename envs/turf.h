@@ -46,10 +46,10 @@ struct Game {
   }
 
   void reset(const Parameters& p, puffer::Random& random) {
-    for (int agent = 0; agent < 2 * p.team_size; ++agent) spawn(p, agent, random);
+    for (int agent = 0; agent < 2 * p.team_size; ++agent) on_respawn(p, agent, random);
   }
 
-  void spawn(const Parameters& p, int agent, puffer::Random& random) {
+  void on_respawn(const Parameters& p, int agent, puffer::Random& random) {
     int cell;
     do {
       cell = random.below(p.side * p.side);

@@ -15,7 +15,7 @@
 //     // Optional, under version 2:
 //     void observe_bytes(const Parameters&, int agent, puffer::u8* bytes) const;
 //     void init(const Parameters&, puffer::Random&);                           // once a world
-//     void spawn(const Parameters&, int agent, puffer::Random&);               // after `respawn`
+//     void on_respawn(const Parameters&, int agent, puffer::Random&);
 //     int mover;                                                               // with spec.turns
 //     struct { ... } kept;                                                     // outlives episodes
 //     static constexpr bool host_only = true;

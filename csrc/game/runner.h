@@ -360,8 +360,8 @@ class Runner {
       for (int agent = 0; agent < agents(); ++agent) {
         if (!reborn[agent]) continue;
         world.returns[agent] = 0, world.born[agent] = world.steps;
-        if constexpr (HasSpawn<Game>::value) {
-          PT_PLAY(world.age, world.game.spawn(p_, agent, world.random));
+        if constexpr (HasOnRespawn<Game>::value) {
+          PT_PLAY(world.age, world.game.on_respawn(p_, agent, world.random));
         }
       }
     }

@@ -24,7 +24,7 @@ PT_DETECT(HasObserve, 1, observe);
 PT_DETECT(HasBytes, 2, observe_bytes);
 PT_DETECT(HasInit, 2, init);
 PT_DETECT(HasClose, 2, close);
-PT_DETECT(HasSpawn, 2, spawn);
+PT_DETECT(HasOnRespawn, 2, on_respawn);
 PT_DETECT(HasKept, 2, kept);
 PT_DETECT(HasMover, 2, mover);
 PT_DETECT(HasHostOnly, 2, host_only);

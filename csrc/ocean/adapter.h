@@ -1,6 +1,6 @@
 // Is compiled as an Ocean game: as C for the form of 4.0, and as C++ for that of 5.0.
 //   PT_GAME_HEADER  its source, in quotes
-//   PT_HAS_RNG      whether its Env has the member `rng`
+//   PT_NO_RNG       defined if its Env has no member `rng`
 #include PT_GAME_HEADER
 
 #include <stddef.h>
@@ -68,7 +68,7 @@ static void pt_close_all(void* pt_env) {
 }
 
 static void pt_seed(void* pt_env, unsigned pt_number) {
-#if PT_HAS_RNG
+#ifndef PT_NO_RNG
   const unsigned long long pt_wide[2] = {pt_number};
   const int pt_is_integer = __builtin_classify_type(PT_ENV->rng) == __builtin_classify_type(0);
   if (pt_is_integer) __builtin_memcpy((void*)&PT_ENV->rng, pt_wide, sizeof PT_ENV->rng);

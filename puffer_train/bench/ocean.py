@@ -49,7 +49,11 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         raise UsageError(f"{args.checkout} has no games in ocean/.")
     measure = _speed if args.speed else _row if args.here else _row_apart
     games = flags.chosen(args.games, known, "game")
-    return {game: measure(args.checkout / "ocean" / game, args) for game in games}
+    results = {}
+    for game in games:
+        results[game] = measure(args.checkout / "ocean" / game, args)
+        notes.note(f"{game}: {results[game].get('stage', 'measured')}")
+    return results
 
 
 def show(result: dict[str, Any]) -> None:
@@ -143,7 +147,7 @@ def _speed(folder: Path, args: argparse.Namespace) -> dict[str, list[Any]]:
             "training, steps/s": summary.sps,
             "bare stepping, steps/s": bare,
             "our Breakout's training, steps/s": ours,
-            "training over the lesser of those": summary.sps / min(bare, ours),
+            "training over the lesser of those": summary.steps / summary.seconds / min(bare, ours),
             "seconds": summary.seconds,
             "score": score,
         }

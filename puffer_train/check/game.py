@@ -274,8 +274,14 @@ def play_sanitized(game: CompiledGame, seed: int, steps: int, seconds: int) -> V
     header = game.library.header
     with tempfile.TemporaryDirectory(prefix="puffer-check-") as folder:
         program = str(Path(folder, "play"))
-        build = ("-O0", "-g1", str(paths.SOURCES / "game" / "sanitized_play.cpp"), "-o", program)
-        build += tuple(link_flags(header))
+        build = (
+            "-O0",
+            "-g1",
+            str(paths.SOURCES / "game" / "sanitized_play.cpp"),
+            "-o",
+            program,
+            *link_flags(header),
+        )
         sanitized = any(run_compiler(header, *build, *x).returncode == 0 for x in _ATTEMPTS)
         if not sanitized:
             compiler_output(header, *build)

@@ -52,7 +52,7 @@ def env_keys(folder: OceanFolder) -> dict[str, Any]:
 
 def translated(folder: OceanFolder, later: Iterable[Entry]) -> list[Entry]:
     """In our keys. `later` are keys of PufferLib's that the user has given."""
-    entries, later = entries_for(folder), _by_name(later)
+    entries = entries_for(folder)
     version = pufferlib.VERSIONS[preset_of(folder)]
     unknown = [
         name
@@ -61,7 +61,9 @@ def translated(folder: OceanFolder, later: Iterable[Entry]) -> list[Entry]:
         if not (entry.section.startswith("sweep.") and entry.key in pufferlib.RANGE_HINTS)
     ]
     known = {name: entry for name, entry in entries.items() if name not in unknown}
-    return pufferlib.translate(preset_of(folder), [*(known | later).values()], False, unknown)
+    return pufferlib.translate(
+        preset_of(folder), [*(known | _by_name(later)).values()], False, unknown
+    )
 
 
 def _is_ours(entry: Entry) -> bool:

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -33,7 +33,7 @@ class GameState(Buffers, table=schema.GAME_STATE):
 class GameEnvironment(Environment):
     """World w has agents w * agents_per_world onward. Every array keeps its address for good."""
 
-    steps_by = "tensors"
+    steps_by: Literal["tensors", "threads", "moves"] = "tensors"
     unseen = None  # a truncated episode always shows its final observation
     truncates: bool
     device: Device  # of its arrays

@@ -134,8 +134,8 @@ class InterpretedWorlds(WorldRows):
                 self.metrics[row] = report.metrics
         for agent, _ in self._agents(rows, step.respawned) if spec.agents > 1 else ():
             world.alive[agent] = not timed_out
-            if hasattr(world.game, "spawn") and not timed_out:
-                world.game.spawn(agent, world.random)
+            if hasattr(world.game, "on_respawn") and not timed_out:
+                world.game.on_respawn(agent, world.random)
 
     def _mover(self, world: World) -> int:
         mover = min(max(int(world.game.mover), 0), self.game.agents - 1)

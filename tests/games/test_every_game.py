@@ -50,13 +50,19 @@ def test_parameters_at_their_limits_play_or_are_refused(name):
         for _ in range(30):
             environment.step(random_player(environment, source))
             features = environment.observed.features
-            assert spec.low <= features.min() and features.max() <= spec.high, values
+            assert ((spec.low <= features) & (features <= spec.high)).all(), values
         environment.raise_fault()
         played += 1
     assert played >= 5
 
 
+def skip_if_host_only(name):
+    if load_game(name, {}).interface.host_only:
+        pytest.skip("its worlds stay where they are, on the host")
+
+
 def test_copying_the_state_makes_another_environment_go_on_alike(name):
+    skip_if_host_only(name)
     first, second, source = open_game(name, 8), open_game(name, 8, seed=1), generator()
     for step in range(60):
         if step == 20:
@@ -92,15 +98,18 @@ def assert_builds_agree(name, other, steps):
 
 @pytest.mark.gpu
 def test_the_gpu_plays_as_the_cpu_does(name):
+    skip_if_host_only(name)
     assert_builds_agree(name, open_game(name, 100, device=Device("cuda:0")), steps=320)
 
 
 @pytest.mark.slow
 def test_the_emulated_kernel_plays_as_the_cpu_does(name, emulated_cuda):
+    skip_if_host_only(name)
     assert_builds_agree(name, open_game(name, 40, use_cuda=True), steps=320)
 
 
 def test_it_compiles_for_a_gpu(name):
+    skip_if_host_only(name)
     source = nvrtc.Source.of("game.cu", load_game(name, {}).kernel_constants | {"PT_STAGED": 0})
     code, messages = nvrtc.compile_source(source, 80, "--Ofast-compile=max")
     assert code and not messages
@@ -114,6 +123,10 @@ def test_it_passes_its_librarys_own_checker(name):
             check_env(environment.unwrapped, skip_render_check=True)
         advice = ("infinity", "symmetric and normalized")  # as for Gymnasium's own Pendulum
         assert [w.message for w in caught if not any(x in str(w.message) for x in advice)] == []
+    elif load_game(name, {}).takes_turns:
+        from pettingzoo.test import api_test
+
+        api_test(environment, num_cycles=100)
     else:
         from pettingzoo.test import parallel_api_test, parallel_seed_test
 

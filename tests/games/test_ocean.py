@@ -259,6 +259,20 @@ def test_a_mistake_is_refused_with_its_cause(tmp_path, edit, keys, message):
         opened(game, **keys)
 
 
+def test_a_game_of_5_0_may_name_its_type_after_the_header(tmp_path):
+    file = Path(copied(tmp_path, "doors"), "doors.h")
+    late = (
+        file.read_text()
+        .replace("typedef float obs_t;", "")
+        .replace("static int", "typedef float obs_t; int")
+    )
+    file.write_text(
+        late.replace("env->agents[i].observations", "((obs_t*)env->agents[i].observations)")
+    )
+    with opened(str(file.parent)) as game, opened(DOORS) as usual:
+        assert (game.observed.features == usual.observed.features).all()
+
+
 def test_what_cannot_be_shown_still_trains():
     with trainer(BEACON, env__mischief=SOLID, train__total_timesteps=1) as training:
         training.run()

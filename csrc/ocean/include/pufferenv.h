@@ -22,7 +22,11 @@ typedef struct Env Env;
 typedef struct Log Log;
 
 typedef struct Agent {
+#ifdef PT_LATE_OBS_T  // the game defines obs_t only after it has included this
+  void* observations;
+#else
   obs_t* observations;
+#endif
   float *actions, *rewards, *terminals;
   unsigned char* action_mask;
   int policy;

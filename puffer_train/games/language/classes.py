@@ -60,7 +60,7 @@ class Game(Fielded):
         def draw(self, canvas: games.Canvas) -> None
         def observe_bytes(self, agent: int, cells: games.Bytes) -> None
         def init(self, random: games.Random) -> None
-        def spawn(self, agent: int, random: games.Random) -> None
+        def on_respawn(self, agent: int, random: games.Random) -> None
 
     `Catch(width=5)` is a world before its `reset`, for a test to play by hand.
     """

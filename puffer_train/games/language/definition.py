@@ -37,7 +37,7 @@ _METHODS = {
     "draw": ("canvas",),
     "observe_bytes": ("agent", "cells"),
     "init": ("random",),
-    "spawn": ("agent", "random"),
+    "on_respawn": ("agent", "random"),
 }
 _WHOLE = ("features", "continuous", "agents", "time_limit", "bytes", "byte_high")
 _REAL = ("low", "high", "action_low", "action_high", "steps_per_second")
@@ -117,7 +117,7 @@ class GameDefinition:
             spec.team_ends[: len(teams)] = list(itertools.accumulate(teams))
             spec.grid_sides[: len(grid)] = grid
             spec.agents = sum(teams) if teams and given.agents == 1 else given.agents
-            spec.bytes = given.bytes or (math.prod(grid) if grid else 0)
+            spec.bytes = given.bytes or math.prod(spec.grid_sides)
         check_spec(spec, self.name, place, self)
         return spec
 

@@ -41,7 +41,8 @@ class OceanEnvironment(HostGameEnvironment):
         self._shown_name = ctypes.create_string_buffer(bytes(folder.path))
         self._own_keys = env_keys(folder)
         self.keys = self._own_keys | dict(env_options.parameters)
-        self._worlds, self._library = 0, None
+        self._worlds = 0
+        self._library: OceanLibrary | None = None
         WATCHDOG.watch(folder.path, cpu.kernel("ocean_stalled_polls"))
         try:
             self.rewind()

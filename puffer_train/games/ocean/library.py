@@ -30,6 +30,11 @@ _LANGUAGES = {
     # These games are written for C too, which lets a number narrow.
     "5.0": ("-xc++", "-std=gnu++17", "-fpermissive", "-Wno-narrowing"),
 }
+# What games differ in, and a header cannot ask. Each is tried once its error has been seen.
+_ALLOWANCES = {
+    "-DPT_NO_RNG": r"adapter\.h.*no member named .rng",
+    "-DPT_LATE_OBS_T": r"pufferenv\.h.*obs_t",
+}
 _ERRORS_SHOWN = 5
 _USES_MASKS = re.compile(rb"\baction_mask\b(?!\s*=\s*(?:NULL|nullptr|0)\s*;)")
 
@@ -112,13 +117,18 @@ class OceanBuild:
     def _compile_game(self, flags: Sequence[str]) -> str:
         built = str(self.scratch / "game.o")
         command = (*_CODE, *flags, *self._game, "-c", "-o", built)
-        try:
-            self._run(*command, "-DPT_HAS_RNG=1")
-        except CompilerError as error:  # one that makes all worlds itself needs none
-            if not re.search(r"adapter\.h.*no member named .rng", str(error)):
-                raise
-            self._run(*command, "-DPT_HAS_RNG=0")
-        return built
+        allowances: set[str] = set()
+        while True:
+            try:
+                self._run(*command, *allowances)
+                return built
+            except CompilerError as error:
+                fitting = {
+                    flag for flag, sign in _ALLOWANCES.items() if re.search(sign, str(error))
+                }
+                if fitting <= allowances:
+                    raise
+                allowances |= fitting
 
     def _run(self, *arguments: str) -> str:
         command = [*cxx_command(), *arguments]

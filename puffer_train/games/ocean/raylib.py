@@ -5,6 +5,7 @@ import os
 import string
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_void_p
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -177,8 +178,8 @@ def _paint_texture(shapes: "ctypes._Pointer[Shape]", count: int, pixels: int, *s
 
     from puffer_train.games.drawing import paint_on
 
-    memory = (ctypes.c_uint8 * (4 * size[0] * size[1])).from_address(pixels)
+    memory: Any = (ctypes.c_uint8 * (4 * size[0] * size[1])).from_address(pixels)
     rows = np.frombuffer(memory, np.uint8).reshape(size[1], size[0], 4)[::-1]
     image = Image.fromarray(rows.copy())
     paint_on(image, shapes[:count])
-    rows[:] = image
+    rows[:] = np.asarray(image)

@@ -51,7 +51,7 @@ _SIGNATURES = {
     "report": "(const Parameters& p, int agent, puffer::Report& report) const",
     "observe_bytes": "(const Parameters& p, int agent, puffer::u8* __restrict__ row) const",
     "init": "(const Parameters& p, puffer::Random& random)",
-    "spawn": "(const Parameters& p, int agent, puffer::Random& random)",
+    "on_respawn": "(const Parameters& p, int agent, puffer::Random& random)",
 }
 
 
@@ -196,7 +196,7 @@ class Translator(Statements):
     def _method(self, name: str) -> str:
         self.begin_function()
         self.method, self.unrolls, before = name, name == "report", self.operations
-        self.read_only = "" if name in ("reset", "step", "init", "spawn") else name
+        self.read_only = "" if name in ("reset", "step", "init", "on_respawn") else name
         fields = self.game.state
         for field, default in zip(fields.names, fields.defaults, strict=True):
             if name == ("init" if field == "kept" else "reset"):
@@ -223,7 +223,7 @@ class Translator(Statements):
         if name in ("reset", "init", "step"):
             return [Known(self.step_object() if name == "step" else self.random_object())]
         agent = Known(0) if self.spec.agents == 1 else Held(INT, "agent")
-        if name in ("report", "spawn"):
+        if name in ("report", "on_respawn"):
             return [
                 agent,
                 Known(self.report_object() if name == "report" else self.random_object()),

@@ -33,7 +33,7 @@ class Relay(games.Game):
         self.mover = random.below(self.runners + 1)
         self.energy.fill(3)
 
-    def spawn(self, agent: int, random: games.Random) -> None:
+    def on_respawn(self, agent: int, random: games.Random) -> None:
         self.energy[agent] = 2 + random.below(3)
         self.kept.spawns[agent % 4] = (self.kept.spawns[agent % 4] + 1) % 200
 
