@@ -38,6 +38,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("games", nargs="*", metavar="GAME", help="default: all")
     parser.add_argument("--speed", action="store_true", help="measure speed in place of the table")
     parser.add_argument("--device", metavar="auto|cpu|cuda[:N]", help="short for --base.device")
+    parser.add_argument(
+        "--most-steps",
+        type=flags.count,
+        default=16_000_000,
+        metavar="N",
+        help="of a game in the table",
+    )
     parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
     measuring.add_seed_arguments(parser, first=1)
     flags.accept_keys(parser)
@@ -78,7 +85,14 @@ def _config(folder: Path, args: argparse.Namespace, seed: int) -> Config:
 def _row_apart(folder: Path, args: argparse.Namespace) -> dict[str, Any]:
     """So that a crash costs only its own row."""
     keys = [f"--{entry.name}={entry.value}" for entry in flags.flag_entries(args)]
-    own = (str(args.checkout), folder.name, "--here", "--json", f"--first-seed={args.first_seed}")
+    own = (
+        str(args.checkout),
+        folder.name,
+        "--here",
+        "--json",
+        f"--first-seed={args.first_seed}",
+        f"--most-steps={args.most_steps}",
+    )
     command = [sys.executable, "-m", "puffer_train", "bench", "ocean", *own, *keys]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if done.returncode:
@@ -91,7 +105,8 @@ def _row(folder: Path, args: argparse.Namespace) -> dict[str, Any]:
     stage = "refused"
     try:
         config = _config(folder, args, args.first_seed)
-        random = _random_play(config)
+        steps = min(config.train.total_timesteps, args.most_steps)
+        config, random = config.replace({"train.total_timesteps": steps}), _random_play(config)
         stage = "steps"
         with measuring.bare_trainer(config) as trainer:
             reports = list(trainer)
