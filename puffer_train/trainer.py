@@ -122,9 +122,8 @@ class Trainer:
 
     def _add_hooks(self, reporters: Sequence[Reporter], saves: bool) -> None:
         parts, ranks, clock = self._parts, self._ranks, self._clock
-        self._timer = PhaseTimer(
-            self._device, parts.learner.graph.enabled and parts.environment.native
-        )
+        queues = parts.environment.native or parts.environment.steps_by == "threads"
+        self._timer = PhaseTimer(self._device, parts.learner.graph.enabled and queues)
         self._interruptions = Interruptions(parts, ranks, clock)
         self._metrics = MetricsReader(parts.learner, clock, self._timer)
         reporting = Reporting(reporters if ranks.rank == 0 else [], self._info, self.summary)

@@ -109,7 +109,9 @@ class KernelShape:
         tiles, layout = tiles_for(agents), self.layout
         one_choice = agents == layout.action_size == len(layout.heads) == 1
         scouted = one_choice and layout.logits <= MOST_TRIALS and world_bytes <= MOST_TRIAL_BYTES
-        trials = layout.logits * scouted
+        trials = layout.logits * (
+            scouted and self.hidden > 32
+        )  # whose step is too short to hide one
         threads = self.team + 32 + 32 * -(-tiles * SIDE * trials // 32)
         crowded = -(-worlds // (tiles * SIDE // agents)) > card.multiprocessors
         registers = 4 * self._strip_tiles + 6 * -(-self.input_tiles // self.warps)

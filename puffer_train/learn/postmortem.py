@@ -69,6 +69,8 @@ class Postmortem(Hook):
         if has_learned or len(self._reports) < _FEWEST_REPORTS:
             return
         if len(returns[0]) > 1 and not np.ptp(returns[1]):
+            if self._learner.environment.agents_per_world > 1 and not returns[1].any():
+                return  # zero-sum, with some rewards paid off the record
             yield (
                 f"Every episode earned {returns[1][0]:.6g}, so nothing told one action from "
                 "another. Reward progress too, or begin easier."

@@ -213,7 +213,7 @@ class Trapped(games.Game):
 
 def test_only_the_action_that_is_drawn_can_raise_though_all_are_tried(where, tmp_path):
     (tmp_path / "trapped.py").write_text(TRAPPED)
-    case = Case(f"{tmp_path}/trapped.py:Trapped", 32, 1, agents=1, horizon=1)
+    case = Case(f"{tmp_path}/trapped.py:Trapped", 64, 1, agents=1, horizon=1)
     engine = where.engine(policy_of(case))
     for trap in range(3):  # the draw is the same each time, so it meets one of them
         collector = where.collector(case, engine)

@@ -151,7 +151,7 @@ def test_training_replays_what_acting_did(keys, device):
     assert summary.team_1_return > summary.team_0_return > 0
 
 
-def test_two_agents_learn_connect_four_from_each_other(device):
+def test_two_agents_learn_connect_four_from_each_other(device, caplog):
     keys = {
         "train__total_timesteps": 1_500_000,
         "policy__hidden_size": 64,
@@ -159,6 +159,7 @@ def test_two_agents_learn_connect_four_from_each_other(device):
     }
     _, agent = trained("connect4_selfplay", device, train__minibatch_size=4096, **keys)
     assert pt.evaluate(agent, "connect4", parameters={"depth": 0}, device=device).won > 0.8
+    assert "no sign of learning" not in caplog.text
 
 
 def test_connect_four_has_two_players_by_a_key_and_passes_pettingzoos_own_test():
