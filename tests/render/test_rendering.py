@@ -60,7 +60,7 @@ def test_impossible_shapes_are_left_out_and_a_missing_background_is_named():
 
 
 def test_a_games_text_and_numbers_reach_the_painter(monkeypatch):
-    monkeypatch.setattr(drawing, "paint", lambda shapes, _: [s.text for s in shapes if s.text])
+    monkeypatch.setattr(drawing, "paint", lambda shapes, *_: [s.text for s in shapes if s.text])
     game = pt.make("cartpole", render_mode="rgb_array", gravity=0, force_mag=0)
     game.reset(seed=0)
     for _ in range(10):
