@@ -19,6 +19,8 @@ if TYPE_CHECKING:  # for editors and type checkers
     from puffer_train.evaluation.scoring import evaluate as evaluate
     from puffer_train.games.gym import make as make
     from puffer_train.games.gym import make_vec as make_vec
+    from puffer_train.many.training import resume_many as resume_many
+    from puffer_train.many.training import train_many as train_many
     from puffer_train.report import progress_display as progress_display
     from puffer_train.report.loggers import TensorBoardLogger as TensorBoardLogger
     from puffer_train.report.loggers import WandbLogger as WandbLogger
@@ -32,6 +34,8 @@ _HOMES = {
     "load_config": "config",
     "Trainer": "trainer",
     "Summary": "trainer",
+    "train_many": "many.training",
+    "resume_many": "many.training",
     "Agent": "agent",
     "load_agent": "agent",
     "evaluate": "evaluation.scoring",

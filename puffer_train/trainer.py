@@ -4,21 +4,23 @@ import contextlib
 import math
 import time
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from puffer_train.agent import Agent
 from puffer_train.backend import cpu, memory
 from puffer_train.backend.clock import Clock, PhaseTimer, startup_origin
 from puffer_train.backend.devices import choose_device, selected
+from puffer_train.backend.lockstep import Lockstep
 from puffer_train.config import Config
 from puffer_train.core.device import CPU
 from puffer_train.core.errors import PufferError, RunError, UsageError
 from puffer_train.core.hooks import Hook, Report, RunState
 from puffer_train.core.notes import note
 from puffer_train.core.results import Summary
+from puffer_train.core.stopping import Abandoned, StopRequest, pass_on
 from puffer_train.environments import is_native
 from puffer_train.evaluation import during_training
 from puffer_train.learn.automatic import AutoSettings
@@ -36,12 +38,26 @@ from puffer_train.runs.ranks import Ranks
 from puffer_train.runs.recorder import Recorder
 from puffer_train.runs.resume import Resumption, plan_resume, restore
 from puffer_train.runs.saved import RunPath, SavedRun, open_run
-from puffer_train.runs.signals import Abandoned, Interruptions, pass_on
+from puffer_train.runs.signals import Interruptions
 
 if TYPE_CHECKING:
     import torch
 
     from puffer_train.policy.module import Policy
+
+
+class Company(NamedTuple):
+    """What the runs of one process share, when they train together."""
+
+    lockstep: Lockstep | None
+    stop: StopRequest
+    local_rank: int | None = None  # of the torchrun process that has them as its share
+
+    def shares_launches(self, trainer: "Trainer") -> bool:
+        return trainer._parts.in_lockstep
+
+    def phases(self, trainer: "Trainer") -> Generator[None, None, None]:
+        return trainer._phases([])
 
 
 class Trainer:
@@ -66,6 +82,7 @@ class Trainer:
         reporters: Sequence[Reporter] | None = None,
         run_folder: bool = True,
         _plan: Resumption | None = None,
+        _company: Company | None = None,
     ) -> None:
         self._origin, home = startup_origin(), Path.cwd()  # an environment may change the folder
         if not isinstance(config, Config):
@@ -82,7 +99,8 @@ class Trainer:
                 "No environment is named. Give one (puffer train breakout), set env_name in "
                 "[base], or in Python pass env=."
             )
-        device = choose_device(config.base.device, ranks.local_rank, native_game=is_native(source))
+        lockstep, stop, local_rank = _company or (None, None, ranks.local_rank)
+        device = choose_device(config.base.device, local_rank, native_game=is_native(source))
         self._device, config = device, config.for_device(device)
         during_training.check_settings(config, source, eval_env, run_folder)
         initial = SavedRun.of(init) if isinstance(init, Agent) else None
@@ -94,7 +112,7 @@ class Trainer:
         cpu.set_threads(config.vec.num_threads)
         with self._working(UsageError), contextlib.ExitStack() as on_failure:
             code = OwnCode(encoder, policy, loss)
-            parts = assemble(in_force, source, code, device, ranks, initial, plan.saved)
+            parts = assemble(in_force, source, code, device, ranks, initial, plan.saved, lockstep)
             self._parts = parts
             self._close_parts = weakref.finalize(self, parts.close)
             on_failure.callback(self._close_parts)
@@ -102,7 +120,8 @@ class Trainer:
             self._clock = Clock(device, plan.saved.checkpoint.seconds if plan.saved else 0.0)
             self._recorder = Recorder(parts, self._run, self._clock, ranks, config, plan.changes)
             on_failure.callback(self._recorder.close)
-            self._add_hooks(default_reporters() if reporters is None else reporters, run_folder)
+            reporters = default_reporters() if reporters is None else reporters
+            self._add_hooks(reporters, run_folder, stop)
             if plan.saved:
                 restore(parts, self._run, plan, ranks)
                 self._timer.go_on_from(self._run.latest)
@@ -120,11 +139,13 @@ class Trainer:
         self._startup_seconds: float | None = None
         self._under_way = self._failed = False
 
-    def _add_hooks(self, reporters: Sequence[Reporter], saves: bool) -> None:
+    def _add_hooks(
+        self, reporters: Sequence[Reporter], saves: bool, stop: StopRequest | None
+    ) -> None:
         parts, ranks, clock = self._parts, self._ranks, self._clock
         queues = parts.environment.native or parts.environment.steps_by == "threads"
         self._timer = PhaseTimer(self._device, parts.learner.graph.enabled and queues)
-        self._interruptions = Interruptions(parts, ranks, clock)
+        self._interruptions = Interruptions(parts, ranks, clock, stop)
         self._metrics = MetricsReader(parts.learner, clock, self._timer)
         reporting = Reporting(reporters if ranks.rank == 0 else [], self._info, self.summary)
         self._evaluator = None
@@ -144,7 +165,7 @@ class Trainer:
             self._postmortem,
         ]
 
-    def _loop(self, reports: list[Report]) -> None:
+    def _loop(self, reports: list[Report]) -> Iterator[None]:
         """On a GPU this only queues work, until a hook wants a sync."""
         run, hooks, timer = self._run, self._hooks, self._timer
         collector, learner = self._parts.collector, self._parts.learner
@@ -153,15 +174,20 @@ class Trainer:
                 hook.before_rollout(run)
             with timer.phase("rollout"):
                 rollout = collector.collect()
+                yield from self._let_others_catch_up()
             for hook in hooks:
                 hook.after_rollout(run)
             with timer.phase("update"):
                 learner.update(rollout)
+                yield from self._let_others_catch_up()
             run.iteration += 1
             for hook in hooks:
                 hook.after_update(run)
             if run.wants_sync or run.finished:
                 reports[:] = self._sync()
+
+    def _let_others_catch_up(self) -> list[None]:
+        return [None] if self._parts.in_lockstep else []
 
     def _sync(self) -> list[Report]:
         """Wait for the device, and give the reports that have fallen due."""
@@ -202,25 +228,37 @@ class Trainer:
             yield from reports
 
     def _train(self, *, until_report: bool, after_pause: bool) -> list[Report]:
-        """The loop, between its beginning and whichever end it comes to."""
         self._check_usable()
         run, reports = self._run, list[Report]()
         run.pauses_at_reports = until_report
-        with self._interruptions.listening(run), self._working(RunError):
+        with self._interruptions.listening(run), selected(self._device):
+            for _ in self._phases(reports, after_pause):
+                raise AssertionError("only a run in lockstep waits for others")
+        return reports
+
+    def _phases(
+        self, reports: list[Report], after_pause: bool = True
+    ) -> Generator[None, None, None]:
+        """The loop, between its beginning and whichever end it comes to.
+
+        A run in lockstep yields whenever it has asked for launches, which must be made first.
+        """
+        run = self._run
+        with self._ranks.together(), memory.explained(self._device, RunError):
             try:
                 self._begin(after_pause)
                 try:
-                    self._loop(reports)
+                    yield from self._loop(reports)
                 except Abandoned:
                     self._interruptions.undo(run)
                     self._sync()
                 if run.finished or run.stopped_by:
+                    yield from self._let_others_catch_up()  # or their clocks would count the saving
                     self._finish()
                 self._parts.lend_policy()
             except BaseException as error:
                 self._fail(error)
                 raise
-        return reports
 
     def _begin(self, after_pause: bool) -> None:
         self._failed = False
@@ -270,21 +308,30 @@ class Trainer:
         loss: Loss | None = None,
         eval_env: Any = None,
         reporters: Sequence[Reporter] | None = None,
+        _company: Company | None = None,
     ) -> Self:
         """Go on in a run folder, or from one checkpoint file in a new folder."""
         plan = plan_resume(run, overrides, Ranks.join())
         try:
             plan.check_code(with_code(plan.config, env, encoder, policy), env)
             given = {"encoder": encoder, "policy": policy, "loss": loss, "eval_env": eval_env}
-            trainer = cls(plan.config, env, **given, reporters=reporters, _plan=plan)
+            trainer = cls(
+                plan.config, env, **given, reporters=reporters, _plan=plan, _company=_company
+            )
         except BaseException:
             if plan.folder:
                 plan.folder.unlock()
             raise
         if trainer._run.reached_target:
-            note("The run has reached its eval.target. Raise that, or set it to none, for more.")
+            note(
+                "The run has reached its eval.target. Raise that, or set it to none, for more.",
+                "done",
+            )
         elif trainer._run.finished:
-            note(f"The run is done. Raise train.total_timesteps above {trainer.step:,} for more.")
+            note(
+                f"The run is done. Raise train.total_timesteps above {trainer.step:,} for more.",
+                "done",
+            )
         return trainer
 
     @property

@@ -4,6 +4,7 @@
 // Example constants: PT_HIDDEN=32 PT_LAYERS=1 PT_FEATURES=5 PT_MINGRU=0
 //   PT_ACTIONS=2,3,17 PT_MASKED=1
 #include "cuda/fused/actor.h"
+#include "cuda/kernel.h"
 #include "game/contract.h"
 #include "sampling.h"
 
@@ -23,7 +24,7 @@ struct ActArguments {
   i64 first_agent, greedy;
 };
 
-extern "C" __global__ void __launch_bounds__(kTeam) fused_act(PolicyView policy, ActArguments a) {
+PT_KERNEL_WITH(__launch_bounds__(kTeam), fused_act, PolicyView policy, ActArguments a) {
   __shared__ ActorShared<1> shared;
   __shared__ HeadBoard board;
   const i64 first = i64(blockIdx.x) * kSide;

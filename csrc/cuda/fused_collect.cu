@@ -14,6 +14,7 @@
 //   PT_SCOUTS=1 PT_TILES=1 PT_HELD=1 PT_BLOCKS=1 PT_SHARED_BYTES=57344
 #include "advantages.h"
 #include "cuda/fused/actor.h"
+#include "cuda/kernel.h"
 #include "game/device_game.h"
 #include "game/interface.h"
 #include "sampling.h"
@@ -285,9 +286,8 @@ PT_INLINE void run_games(const Block& block, Trials& trials) {
 
 }  // namespace pt
 
-extern "C" __global__ void __launch_bounds__(pt::kThreads, PT_BLOCKS)
-    fused_collect(pt::PolicyView policy, pt::GameBatch game, pt::RolloutView rollout,
-                  pt::CollectArguments a) {
+PT_KERNEL_WITH(__launch_bounds__(pt::kThreads, PT_BLOCKS), fused_collect, pt::PolicyView policy,
+               pt::GameBatch game, pt::RolloutView rollout, pt::CollectArguments a) {
   using namespace pt;
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
   // The slots that no agent fills are computed like the others, so they must hold numbers.

@@ -6,6 +6,7 @@
 //   PT_ACTIONS=2,3,17 PT_MASKED=1 PT_METHOD=kAdam PT_SHARED_BYTES=8192
 #include "cuda/fused/muon.h"
 #include "cuda/fused/shape.h"
+#include "cuda/kernel.h"
 #include "schema.h"
 
 namespace pt {
@@ -223,7 +224,7 @@ PT_INLINE void step_log_std(const StepArguments& a) {
 }  // namespace pt
 
 // The blocks are the layers, the encoder, the decoder, and log_std if there is one.
-extern "C" __global__ void __launch_bounds__(pt::kStepThreads, 1) fused_step(pt::StepArguments a) {
+PT_KERNEL_WITH(__launch_bounds__(pt::kStepThreads, 1), fused_step, pt::StepArguments a) {
   using namespace pt;
   const int block = blockIdx.x;
   if (block < kLayers) {

@@ -6,6 +6,7 @@
 // order. With PT_STAGED=0, for rows that do not fit, they are written directly. Where a world may
 // have more than 64 agents, `game_show` observes afterwards, with a thread for each agent.
 #include "cuda/device.h"
+#include "cuda/kernel.h"
 #include "game/device_game.h"
 #include "game/interface.h"
 
@@ -64,19 +65,18 @@ PT_INLINE void update_worlds(const GameBatch& batch, i64 count, const Change& ch
 
 }  // namespace pt
 
-extern "C" __global__ void __launch_bounds__(pt::kMaxThreads)
-    game_start(pt::GameBatch batch, pt::i64 count) {
+PT_KERNEL_WITH(__launch_bounds__(pt::kMaxThreads), game_start, pt::GameBatch batch, pt::i64 count) {
   pt::update_worlds(batch, count, [&](const auto& runner, pt::GameWorld& world, pt::i64 index) {
     runner.start(world, batch.seed, pt::u64(batch.first_world + index));
   });
 }
 
-extern "C" __global__ void __launch_bounds__(pt::kMaxThreads)
-    game_observe(pt::GameBatch batch, pt::i64 count) {
+PT_KERNEL_WITH(__launch_bounds__(pt::kMaxThreads), game_observe, pt::GameBatch batch,
+               pt::i64 count) {
   pt::update_worlds(batch, count, [](const auto&, pt::GameWorld&, pt::i64) {});
 }
 
-extern "C" __global__ void game_show(pt::GameBatch batch, pt::i64 count) {
+PT_KERNEL(game_show, pt::GameBatch batch, pt::i64 count) {
   using namespace pt;
   if constexpr (GameWorld::kAgents > 64) {
     const auto runner = device_runner(static_cast<const GameSetup*>(batch.setup), batch.fault);
@@ -88,8 +88,7 @@ extern "C" __global__ void game_show(pt::GameBatch batch, pt::i64 count) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(pt::kMaxThreads)
-    game_step(pt::GameBatch batch, pt::i64 count) {
+PT_KERNEL_WITH(__launch_bounds__(pt::kMaxThreads), game_step, pt::GameBatch batch, pt::i64 count) {
   pt::update_worlds(batch, count, [&](const auto& runner, pt::GameWorld& world, pt::i64 index) {
     const pt::i64 first = index * runner.agents();
     const pt::Rows<float> finals = batch.final_features.from(first);

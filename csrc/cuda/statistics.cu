@@ -1,5 +1,6 @@
 // The running statistics of observations, returns and advantages, in float64 and a fixed order.
 // puffer_train/learn/ defines them, in observation_scaling.py, reward_scaling.py and targets.py.
+#include "cuda/kernel.h"
 #include "cuda/operators.h"
 
 using namespace pt;
@@ -51,9 +52,9 @@ struct Bounds {
 
 // Block (i, j) takes `lanes` columns from i * lanes on, and leaves part j of `partials`, which is
 // (parts, zones, 3, columns). Without `running` there is one zone; with it, three.
-extern "C" __global__ void __launch_bounds__(kThreads)
-    partial_moments(const float* x, const bool* valid, i64 rows, i64 columns, i64 lanes,
-                    const double* running, const double* own, double wild, double* partials) {
+PT_KERNEL_WITH(__launch_bounds__(kThreads), partial_moments, const float* x, const bool* valid,
+               i64 rows, i64 columns, i64 lanes, const double* running, const double* own,
+               double wild, double* partials) {
   constexpr int kLoads = 8;
   const int lane = threadIdx.x % int(lanes), teams = kThreads / int(lanes);
   const i64 wanted = blockIdx.x * lanes + lane, column = smaller(wanted, columns - 1);
@@ -107,7 +108,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 }
 
 // A warp takes each of the `size` sums.
-extern "C" __global__ void add_partials(const double* partials, i64 parts, i64 size, double* out) {
+PT_KERNEL(add_partials, const double* partials, i64 parts, i64 size, double* out) {
   const i64 index = thread_in_grid() / kWarp;
   if (index >= size) return;
   const double sum =
@@ -115,9 +116,8 @@ extern "C" __global__ void add_partials(const double* partials, i64 parts, i64 s
   if (threadIdx.x % kWarp == 0) out[index] = sum;
 }
 
-extern "C" __global__ void update_features(const double* own, const double* zones, i64 columns,
-                                           double wild, double most_wild, const bool* adapts,
-                                           double* running, float* center, float* scale) {
+PT_KERNEL(update_features, const double* own, const double* zones, i64 columns, double wild,
+          double most_wild, const bool* adapts, double* running, float* center, float* scale) {
   const i64 column = thread_in_grid();
   if (column >= columns) return;
   const auto zone = [&](int i) { return Moments::at(zones + 3 * i * columns + column, columns); };
@@ -140,8 +140,8 @@ extern "C" __global__ void update_features(const double* own, const double* zone
 }
 
 // A block takes some rows. Magnitudes are compared as integers, which keeps a NaN.
-extern "C" __global__ void __launch_bounds__(kThreads)
-    largest_magnitudes(const float* x, i64 rows, i64 columns, i64 lanes, u32* largest) {
+PT_KERNEL_WITH(__launch_bounds__(kThreads), largest_magnitudes, const float* x, i64 rows,
+               i64 columns, i64 lanes, u32* largest) {
   const int teams = kThreads / int(lanes);
   const i64 column = smaller(blockIdx.x * lanes + threadIdx.x % int(lanes), columns - 1);
   u32 found = 0;
@@ -155,8 +155,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 }
 
 // Leaves `magnitudes` zero.
-extern "C" __global__ void update_range(float* magnitudes, i64 columns, const bool* adapts,
-                                        float* largest, float* scale) {
+PT_KERNEL(update_range, float* magnitudes, i64 columns, const bool* adapts, float* largest,
+          float* scale) {
   const i64 column = thread_in_grid();
   if (column >= columns) return;
   const float seen = adapts[column] ? magnitudes[column] : 0.0f;
@@ -167,11 +167,9 @@ extern "C" __global__ void update_range(float* magnitudes, i64 columns, const bo
 }
 
 // A thread takes an agent.
-extern "C" __global__ void discount_past(const float* __restrict__ rewards,
-                                         const bool* __restrict__ resets, i64 agents, i64 steps,
-                                         const float* gamma, const double* moments,
-                                         const double* first_limit, float* running,
-                                         float* __restrict__ returns) {
+PT_KERNEL(discount_past, const float* __restrict__ rewards, const bool* __restrict__ resets,
+          i64 agents, i64 steps, const float* gamma, const double* moments,
+          const double* first_limit, float* running, float* __restrict__ returns) {
   const i64 agent = thread_in_grid();
   if (agent >= agents) return;
   const double squares = Moments::at(moments, 1).squares;
@@ -184,7 +182,7 @@ extern "C" __global__ void discount_past(const float* __restrict__ rewards,
   running[agent] = sum;
 }
 
-extern "C" __global__ void update_reward_scale(const double* own, double* running, float* scale) {
+PT_KERNEL(update_reward_scale, const double* own, double* running, float* scale) {
   if (thread_in_grid() > 0) return;
   Moments moments = Moments::at(running, 1);
   moments.add(Moments::at(own, 1));
@@ -193,7 +191,7 @@ extern "C" __global__ void update_reward_scale(const double* own, double* runnin
   *scale = deviation > 1e-30 ? float(1.0 / deviation) : 1.0f;
 }
 
-extern "C" __global__ void mean_and_deviation(const double* own, float* out) {
+PT_KERNEL(mean_and_deviation, const double* own, float* out) {
   if (thread_in_grid() > 0) return;
   out[0] = float(Moments::at(own, 1).mean());
   out[1] = float(Moments::at(own, 1).deviation());

@@ -84,7 +84,7 @@ def full(shape: tuple[int, ...], dtype: str, device: Device, value: float = 0) -
         return np.full(shape, value, dtype) if value else np.zeros(shape, dtype)
     if cuda.serves(device):
         array = GpuArray.empty(shape, np.dtype(dtype), device)
-        fill(array, value)
+        _set_memory(array, value)
         return array
     import torch
 
@@ -119,14 +119,23 @@ def staging_for(array: Array) -> np.ndarray:
 
 
 def fill(array: Array, value: float) -> None:
-    if not isinstance(array, GpuArray):
+    if cuda.is_recording():
+        assert is_contiguous(array) and array.itemsize == 4
+        word, device = int(np.array(value, array.dtype).view(np.uint32)), device_of(array)
+        count = size(array)
+        cuda.module("rollout.cu").launch_over(count, "fill_words", device, array, word, count)
+    elif isinstance(array, GpuArray):
+        _set_memory(array, value)
+    else:
         array[...] = value
-        return
+
+
+def _set_memory(array: GpuArray, value: float) -> None:
     assert array.is_contiguous()
     pattern = np.array(value, array.dtype).tobytes()
     width = 1 if len(set(pattern)) == 1 else array.itemsize
     if width == 8:
-        copy(array, np.full(array.shape, value, array.dtype))
+        _copy_on_gpu(array, np.full(array.shape, value, array.dtype), wait=True)
     elif array.nbytes:
         word, count = int.from_bytes(pattern[:width], "little"), array.nbytes // width
         with driver.entered(array.device.index) as stream:
@@ -135,7 +144,10 @@ def fill(array: Array, value: float) -> None:
 
 def copy(target: Array, source: Array, *, wait: bool = True) -> None:
     """Of one shape. Between a GPU and the host it is done on return, unless `wait` is false."""
-    if isinstance(target, np.ndarray) and isinstance(source, np.ndarray):
+    if cuda.is_recording():
+        if size(target):
+            copy_rows(target, source, device_of(target))
+    elif isinstance(target, np.ndarray) and isinstance(source, np.ndarray):
         target[...] = source
     elif is_tensor(target) or is_tensor(source):
         tensor(target).detach().copy_(tensor(source).detach())
@@ -172,7 +184,7 @@ def copy_rows(target: Array, source: Array, device: Device, only: Array | None =
 
 def advance(counter: Array, steps: int) -> None:
     """Add to a (1,) int64, without waiting for the device."""
-    if isinstance(counter, GpuArray):
-        cuda.module("rollout.cu").launch("advance", counter.device, 1, 1, counter, steps)
+    if isinstance(counter, GpuArray) or cuda.is_recording():
+        cuda.module("rollout.cu").launch("advance", device_of(counter), 1, 1, counter, steps)
     else:
         counter += steps

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from puffer_train.backend.quotas import usable_cores
+from puffer_train.backend.quotas import default_threads as default_threads
 from puffer_train.core import lazy_torch
 from puffer_train.core.errors import UsageError
 
@@ -185,11 +185,3 @@ def apart_from_torch() -> Iterator[None]:
 
 def thread_count() -> int:
     return int(kernel("thread_count")())
-
-
-def default_threads() -> int:
-    """`OMP_NUM_THREADS`, else as many as this process's affinity and its container allow."""
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    if asked.isdecimal() and int(asked) > 0:
-        return int(asked)
-    return max(1, usable_cores())

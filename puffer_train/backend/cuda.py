@@ -6,7 +6,7 @@ import functools
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -56,21 +56,44 @@ def serves(device: Device) -> bool:
     return unavailable(device) is None
 
 
-class _Rehearsal(threading.local):
-    under_way = False
+class Launch(NamedTuple):
+    module: "Module"
+    name: str
+    sizes: tuple[int, ...]  # of the grid, then of a block
+    shared_bytes: int
+    arguments: bytes  # each padded to whole words
 
 
-_rehearsal = _Rehearsal()
+class _Mode(threading.local):
+    rehearsing = False
+    recorded: list[Launch] | None = None
+
+
+_mode = _Mode()
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Launch]]:
+    """Within it a launch is only listed."""
+    _mode.recorded = launches = list[Launch]()
+    try:
+        yield launches
+    finally:
+        _mode.recorded = None
+
+
+def is_recording() -> bool:
+    return _mode.recorded is not None
 
 
 @contextlib.contextmanager
 def rehearsal() -> Iterator[None]:
     """Within it a launch only sets its kernel compiling, so that several compile at once."""
-    before, _rehearsal.under_way = _rehearsal.under_way, True
+    before, _mode.rehearsing = _mode.rehearsing, True
     try:
         yield
     finally:
-        _rehearsal.under_way = before
+        _mode.rehearsing = before
 
 
 @functools.cache
@@ -104,6 +127,10 @@ class Module:
         if 0 in sizes:
             return
         values = [_by_value(argument) for argument in arguments]
+        if _mode.recorded is not None:
+            words = b"".join(bytes(x) + bytes(-ctypes.sizeof(x) % 8) for x in values)
+            _mode.recorded.append(Launch(self, name, sizes, shared_bytes, words))
+            return
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         self._launch(name, device, sizes, shared_bytes, ctypes.addressof(pointers))
 
@@ -112,17 +139,28 @@ class Module:
         block = min(-(-count // WARP), 4) * WARP
         self.launch(name, device, count and -(-count // block), block, *arguments)
 
-    def _launch(
-        self, name: str, device: AnyDevice, sizes: Sequence[int], shared: int, arguments: int
-    ) -> None:
+    @functools.cached_property
+    def in_lockstep(self) -> "Module":
+        """The same kernels, for several runs at once."""
+        return module(self.source.file, **dict(self.source.constants), PT_LOCKSTEP=True)
+
+    def compile(self, device: AnyDevice, *, wait: bool) -> None:
         if not self._loaded and (reason := unavailable(device)):
             raise UsageError(f"{self.source.file} cannot run, as {reason}. Use --device cpu.")
         index = _index(device)
         if index not in self._loaded and index not in self._compiling:
             architecture = card(device).architecture
             self._compiling[index] = _compilers().submit(nvrtc.compiled, self.source, architecture)
-        if _rehearsal.under_way:
+        if wait and index in self._compiling:
+            self._compiling[index].result()
+
+    def _launch(
+        self, name: str, device: AnyDevice, sizes: Sequence[int], shared: int, arguments: int
+    ) -> None:
+        self.compile(device, wait=False)
+        if _mode.rehearsing:
             return
+        index = _index(device)
         with driver.entered(index) as stream:
             function = self._function(name, index)
             if shared > _PLAIN_SHARED_BYTES // 2:  # its static shared memory counts too

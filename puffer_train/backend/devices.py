@@ -45,8 +45,6 @@ def choose_device(name: Any, local_rank: int | None = None, *, native_game: bool
 
     PyTorch can stand in for every kernel but a `native_game`'s.
     """
-    from puffer_train.backend import cuda  # which loads NumPy, as `open_meanwhile` must not
-
     name = str(name)
     if not _NAMES.fullmatch(name):
         raise UsageError(f"Unknown device {name!r}. Choose auto, cpu, cuda or cuda:N.")
@@ -60,6 +58,8 @@ def choose_device(name: Any, local_rank: int | None = None, *, native_game: bool
         if error.surprising:
             note(f"Running on the CPU, which is slower, as {error}.")
         return CPU
+    from puffer_train.backend import cuda  # which loads NumPy, as `open_meanwhile` must not
+
     if native_game and (reason := cuda.unavailable(device)):
         if name != "auto":
             raise UsageError(

@@ -9,6 +9,14 @@ from pathlib import Path
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
+def default_threads() -> int:
+    """`OMP_NUM_THREADS`, else as many as this process's affinity and its container allow."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    if asked.isdecimal() and int(asked) > 0:
+        return int(asked)
+    return max(1, usable_cores())
+
+
 def usable_cores() -> int:
     """Whole cores, by this process's affinity and its quota. It may be 0."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

@@ -3,6 +3,8 @@
 import argparse
 import os
 import re
+import shlex
+import sys
 import textwrap
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -145,3 +147,11 @@ def wandb_options_from(args: argparse.Namespace) -> dict[str, Any] | None:
     tags = [tag.strip() for tag in args.wandb_tags.split(",") if tag.strip()]
     options = {"project": args.wandb_project, "group": args.wandb_group, "tags": tags}
     return options if args.wandb or any(options.values()) else None
+
+
+def program() -> str:
+    """The command as the user started it."""
+    if script := os.environ.get("PUFFER_COMMAND"):
+        return shlex.quote(script)
+    name = Path(sys.argv[0]).name
+    return "python -m puffer_train" if name == "__main__.py" else name

@@ -8,7 +8,7 @@ from typing import Any
 
 from puffer_train.backend import devices
 from puffer_train.cli import flags
-from puffer_train.cli.train import program
+from puffer_train.cli.flags import program
 from puffer_train.core import extras
 from puffer_train.core.errors import UsageError
 from puffer_train.report.text import count, duration, printable, rounded, shell_path

@@ -3,16 +3,15 @@
 import argparse
 import contextlib
 import os
-import shlex
 import signal
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import puffer_train
 from puffer_train.backend import devices
-from puffer_train.cli import flags
+from puffer_train.cli import flags, train_group
+from puffer_train.cli.flags import program
 from puffer_train.core.errors import UsageError
 from puffer_train.core.notes import note
 from puffer_train.report import Reporter, progress_display
@@ -33,9 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plain", action="store_true", help="print lines, not the dashboard")
     parser.add_argument("--tensorboard", action="store_true", help="log to RUN/tensorboard")
     flags.add_wandb_arguments(parser)
+    train_group.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
+    if train_group.is_asked_for(args):
+        return train_group.run(args, _config(args))
     devices.open_meanwhile(args.device)
     config = _config(args)
     if config and not args.device:
@@ -60,6 +62,9 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 
 def show(result: Mapping[str, Any]) -> None:
     if os.environ.get("RANK", "0") != "0":
+        return
+    if isinstance(result.get("runs"), list):
+        train_group.show(result)
         return
     outcome = "Stopped after" if result["stopped_by"] else "Trained"
     line = f"{outcome} {count(result['steps'])} steps in {duration(result['seconds'])}"
@@ -126,11 +131,3 @@ def _add_video(logger: WandbLogger, trainer: "Trainer") -> None:
         note(f"wandb gets no video: {error}")
     else:
         logger.add_video(video)
-
-
-def program() -> str:
-    """The command as the user started it."""
-    if script := os.environ.get("PUFFER_COMMAND"):
-        return shlex.quote(script)
-    name = Path(sys.argv[0]).name
-    return "python -m puffer_train" if name == "__main__.py" else name

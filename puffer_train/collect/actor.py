@@ -57,18 +57,18 @@ class Actor:
         self._values = arrays.full((agents,), "float32", device)
         self._host_values = arrays.staging_for(self._values)
         self._act = engine.prepared_act(self._observed, self._hidden, self.rng, self._decision)
-        self._graph = Replayed(device, engine.capturable, uses_torch=engine.uses_torch)
+        self.graph = Replayed(device, engine.capturable, uses_torch=engine.uses_torch)
 
     def warm_up(self) -> None:
-        if self._graph.enabled:
+        if self.graph.enabled:
             with preserving([self._hidden.state, self.rng.step]):
-                self._graph.capture(self.step)
+                self.graph.capture(self.step)
 
     def act(self) -> None:
         """Fill `actions`, `logprobs` and `values`, and hand the actions to the environments."""
         if self._staged:
             _stage(self._inputs[: self._step_inputs])
-            self._graph.run(self.step)
+            self.graph.run(self.step)
             devices.synchronize(self.device, stream_only=True)
         else:
             self.step()

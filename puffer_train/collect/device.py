@@ -39,7 +39,7 @@ class DeviceCollector(Collector):
     def __init__(self, *arguments: Any, capturable: bool = False) -> None:
         super().__init__(*arguments)
         capturable = (capturable or self.environment.native) and self.engine.capturable
-        self._graph = Replayed(self.device, capturable, uses_torch=self.engine.uses_torch)
+        self.graph = Replayed(self.device, capturable, uses_torch=self.engine.uses_torch)
         self._kernels = cuda.module("rollout.cu") if cuda.serves(self.device) else None
         shape = tuple(self.rollout.values.shape)
         self._following = arrays.clone(self.rollout.values)
@@ -54,12 +54,12 @@ class DeviceCollector(Collector):
             self._columns[0].act()
 
     def warm_up(self) -> None:
-        self._graph.capture(self._take_steps)
+        self.graph.capture(self._take_steps)
 
     def _play(self, restarted: bool) -> None:
         if restarted:
             arrays.fill(self.hidden.resets, True)
-        self._graph.run(self._take_steps)
+        self.graph.run(self._take_steps)
 
     def _take_steps(self) -> None:
         environment, engine = self.environment, self.engine

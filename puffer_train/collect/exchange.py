@@ -74,7 +74,7 @@ class ExchangeCollector(DeviceCollector):
             super().warm_up()
 
     def _play(self, restarted: bool) -> None:
-        if self._graph.enabled and not self._graph.captured:
+        if self.graph.enabled and not self.graph.captured:
             with preserving([*self.hidden.arrays().values(), self.rng.step]):
                 self.warm_up()
         served = self._server.submit(self._serve, cpu.thread_count())

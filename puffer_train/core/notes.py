@@ -6,6 +6,7 @@ dashboard or the user's program takes them over.
 
 import contextlib
 import logging
+import re
 from collections.abc import Callable, Iterator
 
 logger = logging.getLogger("puffer_train")
@@ -27,3 +28,15 @@ def only(wanted: Callable[[str, str], bool]) -> Iterator[None]:
         yield
     finally:
         logger.removeFilter(passes)
+
+
+def first_of_its_kind(*unwanted_topics: str) -> Callable[[str, str], bool]:
+    """For `only`, among many runs. Notes that differ only in their numbers count as one."""
+    seen: set[str] = set()
+
+    def is_wanted(message: str, topic: str) -> bool:
+        before = len(seen)
+        seen.add(re.sub(r"\d[\d,.]*", "", message))
+        return len(seen) > before and topic not in unwanted_topics
+
+    return is_wanted

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from statistics import NormalDist
 from typing import TYPE_CHECKING, Any
 
 from puffer_train.backend import memory
@@ -20,6 +19,7 @@ from puffer_train.core.notes import note
 from puffer_train.core.results import Evaluation
 from puffer_train.core.schema import TOTALS
 from puffer_train.environments import is_native
+from puffer_train.evaluation.intervals import mean_interval
 from puffer_train.evaluation.player import Player
 from puffer_train.evaluation.watching import check_outputs, watch
 from puffer_train.learn.metrics import metric_key
@@ -173,29 +173,3 @@ def _results(
     }
     own = environment.metric_sums(totals)
     return fields | {metric_key(name, own): total / n for name, (total, n) in own.items() if n}
-
-
-# Student's t at 97.5% for 1 to 4 degrees of freedom. From 5 on, the series is within 0.02%.
-_FEW = (12.7062, 4.30265, 3.18245, 2.77645)
-
-
-def mean_interval(mean: float, deviation: float, count: int) -> list[float] | None:
-    """`deviation` is that of the `count` values themselves, without Bessel's correction."""
-    if count < 2:
-        return None
-    half = _t_quantile(count - 1) * deviation / math.sqrt(count - 1)
-    return [mean - half, mean + half]
-
-
-def _t_quantile(freedom: int) -> float:
-    if freedom <= len(_FEW):
-        return _FEW[freedom - 1]
-    z = NormalDist().inv_cdf(0.975)
-    terms = (  # Cornish-Fisher, in powers of 1 / freedom
-        z,
-        (z**3 + z) / 4,
-        (5 * z**5 + 16 * z**3 + 3 * z) / 96,
-        (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
-        (79 * z**9 + 776 * z**7 + 1482 * z**5 - 1920 * z**3 - 945 * z) / 92160,
-    )
-    return sum(term / freedom**power for power, term in enumerate(terms))

@@ -8,7 +8,9 @@ from puffer_train.backend import arrays, cuda, graphs, memory
 from puffer_train.backend.arrays import Array
 from puffer_train.backend.devices import own_defaults
 from puffer_train.backend.group import Group
+from puffer_train.backend.lockstep import Lockstep
 from puffer_train.collect.choice import make_collector, make_engine
+from puffer_train.collect.device import DeviceCollector
 from puffer_train.config import Config
 from puffer_train.core import schema
 from puffer_train.core.device import Device
@@ -46,7 +48,7 @@ class Parts:
     ) -> None:
         self.environment, self.weights = environment, weights
         self._tensors: PolicyTensors | None = None
-        self._lent = False
+        self._lent = self.in_lockstep = False
         train, agents = config.train, environment.num_agents
         optimizer = Optimizer(train.optimizer, weights)
         self.engine = make_engine(
@@ -78,6 +80,23 @@ class Parts:
                 self.collector.warm_up()
                 self.learner.warm_up(self.collector.rollout)
             self.engine.refresh()
+
+    @property
+    def can_share_launches(self) -> bool:
+        only_kernels = self.engine.capturable and not self.engine.uses_torch
+        return self.environment.native and only_kernels and cuda.serves(self.weights.device)
+
+    def join(self, lockstep: Lockstep) -> None:
+        """In place of `warm_up`."""
+        assert isinstance(self.collector, DeviceCollector)
+        self.in_lockstep = True
+        self.collector.graph.join(lockstep)
+        self.learner.graph.join(lockstep)
+        self.collector.warm_up()
+        self.learner.warm_up(self.collector.rollout)
+        self.environment.start()
+        self.engine.refresh()
+        lockstep.wait_for_kernels()
 
     def saved(self) -> dict[str, Array]:
         """The live arrays that decide what comes next, by their names in a checkpoint."""
@@ -136,6 +155,7 @@ def assemble(
     ranks: Ranks,
     init: SavedRun | None,
     resumed: SavedRun | None,
+    lockstep: Lockstep | None = None,
 ) -> Parts:
     encoder, factory, loss = code
     if resumed and loss is None and "loss" in resumed.checkpoint.own_code:
@@ -158,7 +178,10 @@ def assemble(
         with own_defaults():
             with cuda.rehearsal():
                 parts = Parts(config, environment, weights, ranks.gradient_group(device), loss)
-            parts.warm_up()
+            if lockstep and parts.can_share_launches:
+                parts.join(lockstep)
+            else:
+                parts.warm_up()
         on_failure.pop_all()
     return parts
 

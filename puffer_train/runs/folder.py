@@ -25,6 +25,7 @@ from puffer_train.runs.checkpoint import (
     read_checkpoint,
     write_checkpoint,
 )
+from puffer_train.runs.group import MANIFEST
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -34,7 +35,7 @@ METRICS = "metrics.jsonl"
 DROPPED_METRICS = "metrics.dropped.jsonl"
 CHECKPOINTS = "checkpoints"
 BEST = f"{CHECKPOINTS}/best.safetensors"
-_LOCK = ".lock"
+LOCK = ".lock"
 _CHECKPOINT_NAME = re.compile(r"step-(\d+)\.safetensors")
 
 
@@ -81,14 +82,15 @@ class RunFolder:
 
     @classmethod
     def create(cls, home: Path, chosen: str | None, environment: str) -> "RunFolder":
-        """Claim `chosen`, or a new runs/ENV-DATE-TIME, starting from `home`."""
-        path = home / Path(chosen or "runs").expanduser()
-        with _writing(path, UsageError):
-            path.mkdir(parents=True, exist_ok=True)
-            if chosen is None:
-                stem = f"{folder_stem(environment)}-{time.strftime('%Y%m%d-%H%M%S')}"
-                path = _new_subfolder(path, stem)
+        """Claim a `new_folder`."""
+        path = new_folder(home, chosen, environment)
         folder = cls(path)
+        if (path / MANIFEST).exists():
+            folder.unlock()
+            raise UsageError(
+                f"{path} holds a group of runs. Continue it with --resume, or choose another "
+                "--run-dir."
+            )
         if any((path / name).exists() for name in (CONFIG, METRICS)) or list_checkpoints(path):
             folder.unlock()
             raise UsageError(
@@ -121,7 +123,7 @@ class RunFolder:
     def begin(self, config: Config, step: int) -> None:
         """Get ready to record from `step` on, and set aside what was recorded after it."""
         self._config, self._remarks = config, ""
-        with _writing(self.path, UsageError):
+        with writing(self.path, UsageError):
             self._write_config()
             (self.path / CHECKPOINTS).mkdir(exist_ok=True)
             for pattern in (f".*{PARTIAL_SUFFIX}", f"{CHECKPOINTS}/.*{PARTIAL_SUFFIX}"):
@@ -138,13 +140,13 @@ class RunFolder:
     def record(self, config: Config) -> None:
         self._keep_hold()
         self._config = config
-        with _writing(self.path, RunError):
+        with writing(self.path, RunError):
             self._write_config()
 
     def remark(self, reason: str) -> None:
         """Say in config.ini why it does not repeat the run."""
         line = recorded.remark_line(reason)
-        with _writing(self.path, RunError):
+        with writing(self.path, RunError):
             self._keep_hold()
             self._remarks += line
             with (self.path / CONFIG).open("a", encoding="utf-8", errors="replace") as file:
@@ -153,7 +155,7 @@ class RunFolder:
     def append_metrics(self, reports: Sequence[Mapping[str, Any]]) -> None:
         text = "".join(json.dumps(report, allow_nan=False) + "\n" for report in reports)
         self._keep_hold()
-        with _writing(self.path / METRICS, RunError):
+        with writing(self.path / METRICS, RunError):
             size = os.fstat(self._metrics).st_size
             try:
                 with self._metrics_file() as file:
@@ -174,7 +176,7 @@ class RunFolder:
         """
         self._keep_hold()
         path = self.path / CHECKPOINTS / f"step-{checkpoint.step}.safetensors"
-        with _writing(self.path, RunError):
+        with writing(self.path, RunError):
             if not (self.path / CONFIG).exists():
                 self._write_config()
             if not path.parent.exists():
@@ -189,7 +191,7 @@ class RunFolder:
         write_checkpoint(path, checkpoint)
         if keep:
             automatic = [old for old in list_checkpoints(self.path).values() if not is_kept(old)]
-            with _writing(path.parent, RunError):
+            with writing(path.parent, RunError):
                 for old in automatic[:-keep]:
                     old.unlink(missing_ok=True)
         return path
@@ -200,7 +202,7 @@ class RunFolder:
 
         self.wait_for_best()
         self._keep_hold()
-        with _writing(self.path, RunError):
+        with writing(self.path, RunError):
             (self.path / CHECKPOINTS).mkdir(exist_ok=True)
         writer = ThreadPoolExecutor(1)
         self._writing_best = writer.submit(write_checkpoint, self.path / BEST, checkpoint.copy())
@@ -225,10 +227,10 @@ class RunFolder:
             return [json.loads(line) for line in file if _is_report_until(line, math.inf)]
 
     def _lock_at(self, path: Path) -> None:
-        lock = filelock.FileLock(path / _LOCK, thread_local=False)
+        lock = filelock.FileLock(path / LOCK, thread_local=False)
         if hasattr(self, "_lock"):
             self.unlock()
-        with _writing(path, UsageError):
+        with writing(path, UsageError):
             try:
                 lock.acquire(blocking=False)
             except filelock.Timeout:
@@ -278,7 +280,7 @@ class RunFolder:
             self._lock_at(renamed)
             note(f"{old} has been renamed, so the run goes on in {renamed}.")
             return
-        with _writing(old, RunError):
+        with writing(old, RunError):
             if (old / CONFIG).exists() and not (old / METRICS).exists():
                 self._lock_at(old)
             else:  # the name is left free, as another run may be about to take it
@@ -290,6 +292,16 @@ class RunFolder:
                 write_atomically(self.path / METRICS, file.read())
             self._open_metrics()
         note(f"{old / METRICS} has been deleted or replaced, so the run goes on in {self.path}.")
+
+
+def new_folder(home: Path, chosen: str | None, environment: str) -> Path:
+    """`chosen`, which may be there already, or a new runs/ENV-DATE-TIME."""
+    path = home / Path(chosen or "runs").expanduser()
+    with writing(path, UsageError):
+        path.mkdir(parents=True, exist_ok=True)
+        if chosen is not None:
+            return path
+        return _new_subfolder(path, f"{folder_stem(environment)}-{time.strftime('%Y%m%d-%H%M%S')}")
 
 
 def folder_stem(environment: str) -> str:
@@ -316,7 +328,7 @@ def _is_report_until(line: bytes, step: float) -> bool:
 
 
 @contextlib.contextmanager
-def _writing(path: Path, failure: type[PufferError]) -> Iterator[None]:
+def writing(path: Path, failure: type[PufferError]) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -75,6 +75,12 @@ class Ranks:
             raise outcome[1]
         return outcome[0]
 
+    def from_all(self, own: T) -> list[T]:
+        found = [own] * self.size
+        if self.size > 1:
+            _dist().all_gather_object(found, own, group=_group("gloo"))
+        return found
+
     def gather(self, tensors: Mapping[str, Array]) -> dict[str, Array]:
         """In rank 0, the state that one process with all the agents would have."""
         whole = dict(tensors)

@@ -28,6 +28,7 @@ from puffer_train.runs.checkpoint import (
     untagged,
 )
 from puffer_train.runs.folder import BEST, CONFIG, newest_checkpoint
+from puffer_train.runs.group import is_group, runs_in
 
 if TYPE_CHECKING:
     from puffer_train.policy.module import Policy
@@ -230,6 +231,8 @@ def find_saved(path: Path) -> SavedRun | None:
         if not os.path.isfile(path):  # noqa: PTH113
             raise UsageError(f"There is no run folder or checkpoint file {path}.")
         return _decode(path.absolute(), read_checkpoint(path), None)
+    if is_group(path):
+        raise UsageError(f"{path} holds a group of runs. Name one: {next(iter(runs_in(path)))}")
     found = newest_checkpoint(path.absolute())
     if found is None and not (path / CONFIG).is_file():
         inside = sorted(child.parent for child in path.glob(f"*/{CONFIG}"))

@@ -2,42 +2,24 @@
 
 import contextlib
 import signal
-import threading
-import time
 from collections.abc import Iterator
-from types import FrameType
-from typing import Any, NoReturn
 
 from puffer_train.backend import arrays
 from puffer_train.backend.arrays import Array
 from puffer_train.backend.clock import Clock
 from puffer_train.core.hooks import Hook, RunState
+from puffer_train.core.stopping import PATIENCE_SECONDS, Abandoned, StopRequest
 from puffer_train.runs.assembly import Parts
 from puffer_train.runs.ranks import Ranks
-
-# How long an iteration that can be undone is given to finish.
-PATIENCE_SECONDS = 0.5
-# A launcher may pass on a signal that the terminal has already sent to the whole group.
-_ECHO_SECONDS = 0.1
-
-
-class Abandoned(KeyboardInterrupt):
-    """Raised inside an iteration that took too long to finish after a request to stop."""
-
-
-def pass_on(received: signal.Signals) -> NoReturn:
-    """End the caller's program as the signal would have, now that the run is saved."""
-    if received == signal.SIGINT:
-        raise KeyboardInterrupt
-    raise SystemExit(128 + received)
 
 
 class Interruptions(Hook):
     """It comes first among the hooks, so that the others see only whole iterations."""
 
-    def __init__(self, parts: Parts, ranks: Ranks, clock: Clock) -> None:
+    def __init__(self, parts: Parts, ranks: Ranks, clock: Clock, stop: StopRequest | None) -> None:
+        """`stop` is one that several runs share."""
         self._parts, self._ranks, self._clock = parts, ranks, clock
-        self._stop = StopRequest()
+        self._stop = stop or StopRequest()
         self._before: dict[str, Array] = {}
         self._undoable: int | None = None  # the iteration that `_before` is the start of
 
@@ -90,59 +72,3 @@ class Interruptions(Hook):
 
     def fail(self, run: RunState, error: BaseException) -> None:
         self._stop.may_abandon, self._undoable = False, None
-
-
-class StopRequest:
-    def __init__(self) -> None:
-        self.received: signal.Signals | None = None
-        self.may_abandon = False  # true while what is running can be undone
-        self._received_at = 0.0
-        self._reminded = False
-        self._timer: threading.Timer | None = None
-
-    @property
-    def is_overdue(self) -> bool:
-        return self.received is not None and time.monotonic() - self._received_at > PATIENCE_SECONDS
-
-    @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
-        """Only the main thread can have handlers."""
-        previous: dict[signal.Signals, Any] = {}
-        self._reminded = False
-        if threading.current_thread() is threading.main_thread():
-            numbers = [signal.SIGINT, signal.SIGTERM]
-            if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
-                numbers.append(signal.SIGHUP)  # a lost terminal, unless under nohup
-            for number in numbers:
-                if signal.getsignal(number) is not None:
-                    previous[number] = signal.signal(number, self._handle)
-        try:
-            yield
-        finally:
-            if self._timer is not None:
-                self._timer.cancel()
-                self._timer.join()
-                self._timer = None
-            for number, handler in previous.items():
-                signal.signal(number, handler)
-
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        if self.received is None:
-            self.received, self._received_at = signal.Signals(number), time.monotonic()
-            self._timer = threading.Timer(PATIENCE_SECONDS, self._remind, [number])
-            self._timer.start()
-        elif self._reminded:
-            self._reminded = False
-            if self.may_abandon:
-                self.may_abandon = False
-                raise Abandoned
-        elif number == signal.SIGINT and time.monotonic() - self._received_at > _ECHO_SECONDS:
-            raise KeyboardInterrupt
-
-    def _remind(self, number: int) -> None:
-        self._reminded = True
-        main = threading.main_thread().ident
-        if hasattr(signal, "pthread_kill") and main is not None:
-            signal.pthread_kill(main, number)  # aimed at the thread, so that a sleep there ends
-        else:
-            signal.raise_signal(number)

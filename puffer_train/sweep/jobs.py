@@ -18,8 +18,8 @@ from puffer_train.backend import cpu
 from puffer_train.core.device import Device
 from puffer_train.core.errors import PufferError, RunError, UsageError
 from puffer_train.core.notes import note
+from puffer_train.core.stopping import pass_on
 from puffer_train.core.streams import protect_standard_streams
-from puffer_train.runs.signals import pass_on
 from puffer_train.sweep.records import Options, Question, Show, SweepFolder
 from puffer_train.sweep.study import Study
 from puffer_train.sweep.trial import POLL_SECONDS, DeviceLostError, work

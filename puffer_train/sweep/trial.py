@@ -4,10 +4,9 @@ import contextlib
 import dataclasses
 import gc
 import math
-import re
 import time
 import traceback
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -158,7 +157,7 @@ class DeviceLostError(RunError):
 
 
 def work(study: Study, options: Options, device: Device, show: Show) -> None:
-    with study.folder.as_worker() as name, notes.only(_first_of_its_kind()):
+    with study.folder.as_worker() as name, notes.only(notes.first_of_its_kind("lag", "postmortem")):
         gc.freeze()  # a collection that walks all that is imported takes as long as a short trial
         try:
             while True:
@@ -245,15 +244,3 @@ def _free_memory(device: Device) -> None:
     total = torch.cuda.get_device_properties(device).total_memory
     if torch.cuda.memory_reserved(device) > total / 8:
         torch.cuda.empty_cache()
-
-
-def _first_of_its_kind() -> Callable[[str, str], bool]:
-    """Notes that differ only in their numbers count as one."""
-    seen: set[str] = set()
-
-    def is_wanted(message: str, topic: str) -> bool:
-        before = len(seen)
-        seen.add(re.sub(r"\d[\d,.]*", "", message))
-        return len(seen) > before and topic not in ("lag", "postmortem")  # a trial's score says it
-
-    return is_wanted

@@ -77,6 +77,7 @@ def launch(module, name, device, sizes, shared_bytes, arguments):
 
 def install(monkeypatch, card=CARD):
     monkeypatch.setattr(cuda.Module, "_launch", launch)
+    monkeypatch.setattr(cuda.Module, "compile", lambda module, device, wait: None)
     monkeypatch.setattr(cuda, "card", lambda device: card)
     monkeypatch.setattr(cuda, "serves", lambda device: True)
 

@@ -16,7 +16,7 @@ import puffer_train as pt
 from puffer_train.cli.main import main
 from puffer_train.environments import open_environment
 from puffer_train.evaluation import player
-from puffer_train.evaluation.scoring import mean_interval
+from puffer_train.evaluation.intervals import mean_interval
 
 
 @pytest.fixture(scope="module")

@@ -172,8 +172,8 @@ def test_a_gpus_rollout_is_what_the_game_makes_of_its_actions(game, engine, on, 
         assert arrays.on_host(rng.step) == 21 and played.totals.tolist() == twin.totals.tolist()
 
         calls = iter(range(5))  # a failure half-way leaves neither side waiting for the other
-        collector._graph.forget()
-        collector._graph.enabled = False
+        collector.graph.forget()
+        collector.graph.enabled = False
         with monkeypatch.context() as patch:
             launch = collector._launch
             patch.setattr(collector, "_launch", lambda *x: (next(calls), launch(*x)))

@@ -118,7 +118,7 @@ def test_in_turns_an_agents_rows_are_its_own_moves(grid, on, monkeypatch):
     engine = make_engine("reference", weights, precision="float32")
     rng = RngKey(1, arrays.full((1,), "int64", game.device))
     collector = make_collector(game, engine, rng, weights.initial_state(21), horizon)
-    collector._graph.enabled, played, step = False, [], game.step
+    collector.graph.enabled, played, step = False, [], game.step
     game.step = lambda actions: (played.append(arrays.on_host(actions).copy()), step(actions))
     for _ in range(3):
         played.clear()
