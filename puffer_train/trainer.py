@@ -56,6 +56,10 @@ class Company(NamedTuple):
     def shares_launches(self, trainer: "Trainer") -> bool:
         return trainer._parts.in_lockstep
 
+    @staticmethod
+    def could_share_launches(trainer: "Trainer") -> bool:
+        return trainer._parts.can_share_launches
+
     def phases(self, trainer: "Trainer") -> Generator[None, None, None]:
         return trainer._phases([])
 

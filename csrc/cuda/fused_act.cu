@@ -24,7 +24,7 @@ struct ActArguments {
   i64 first_agent, greedy;
 };
 
-PT_KERNEL_WITH(__launch_bounds__(kTeam), fused_act, PolicyView policy, ActArguments a) {
+PT_RUN_KERNEL_WITH(__launch_bounds__(kTeam), fused_act, PolicyView policy, ActArguments a) {
   __shared__ ActorShared<1> shared;
   __shared__ HeadBoard board;
   const i64 first = i64(blockIdx.x) * kSide;

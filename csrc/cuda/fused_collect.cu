@@ -286,8 +286,8 @@ PT_INLINE void run_games(const Block& block, Trials& trials) {
 
 }  // namespace pt
 
-PT_KERNEL_WITH(__launch_bounds__(pt::kThreads, PT_BLOCKS), fused_collect, pt::PolicyView policy,
-               pt::GameBatch game, pt::RolloutView rollout, pt::CollectArguments a) {
+PT_RUN_KERNEL_WITH(__launch_bounds__(pt::kThreads, PT_BLOCKS), fused_collect, pt::PolicyView policy,
+                   pt::GameBatch game, pt::RolloutView rollout, pt::CollectArguments a) {
   using namespace pt;
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
   // The slots that no agent fills are computed like the others, so they must hold numbers.

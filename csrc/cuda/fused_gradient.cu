@@ -26,8 +26,8 @@ union Shared {
 static_assert(sizeof(Shared) <= PT_SHARED_BYTES);
 
 // No more blocks than bundles.
-PT_KERNEL_WITH(__launch_bounds__(kTeam, 1), fused_gradient, PolicyView policy, RolloutView rollout,
-               Minibatch batch) {
+PT_RUN_KERNEL_WITH(__launch_bounds__(kTeam, 1), fused_gradient, PolicyView policy,
+                   RolloutView rollout, Minibatch batch) {
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
   const i64 bundles = (batch.sequences + kBundle - 1) / kBundle;
   const auto boundary = [&](i64 block) { return int(block * bundles / gridDim.x) * kBundleChunks; };
@@ -48,8 +48,8 @@ PT_KERNEL_WITH(__launch_bounds__(kTeam, 1), fused_gradient, PolicyView policy, R
 constexpr int kSummers = 16;  // warps
 
 // A block for each tile of the weights, and one more for the other numbers.
-PT_KERNEL_WITH(__launch_bounds__(kSummers* kWarp), sum_shares, const Share* shares, i64 count,
-               float* gradient, float* statistics) {
+PT_RUN_KERNEL_WITH(__launch_bounds__(kSummers* kWarp), sum_shares, const Share* shares, i64 count,
+                   float* gradient, float* statistics) {
   const int tile = blockIdx.x;
   if (tile == kWeightTiles) {
     for (int i = warp(); i < kNumbers; i += kSummers) {

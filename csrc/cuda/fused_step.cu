@@ -224,7 +224,7 @@ PT_INLINE void step_log_std(const StepArguments& a) {
 }  // namespace pt
 
 // The blocks are the layers, the encoder, the decoder, and log_std if there is one.
-PT_KERNEL_WITH(__launch_bounds__(pt::kStepThreads, 1), fused_step, pt::StepArguments a) {
+PT_RUN_KERNEL_WITH(__launch_bounds__(pt::kStepThreads, 1), fused_step, pt::StepArguments a) {
   using namespace pt;
   const int block = blockIdx.x;
   if (block < kLayers) {

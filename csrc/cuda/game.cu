@@ -65,18 +65,19 @@ PT_INLINE void update_worlds(const GameBatch& batch, i64 count, const Change& ch
 
 }  // namespace pt
 
-PT_KERNEL_WITH(__launch_bounds__(pt::kMaxThreads), game_start, pt::GameBatch batch, pt::i64 count) {
+PT_RUN_KERNEL_WITH(__launch_bounds__(pt::kMaxThreads), game_start, pt::GameBatch batch,
+                   pt::i64 count) {
   pt::update_worlds(batch, count, [&](const auto& runner, pt::GameWorld& world, pt::i64 index) {
     runner.start(world, batch.seed, pt::u64(batch.first_world + index));
   });
 }
 
-PT_KERNEL_WITH(__launch_bounds__(pt::kMaxThreads), game_observe, pt::GameBatch batch,
-               pt::i64 count) {
+PT_RUN_KERNEL_WITH(__launch_bounds__(pt::kMaxThreads), game_observe, pt::GameBatch batch,
+                   pt::i64 count) {
   pt::update_worlds(batch, count, [](const auto&, pt::GameWorld&, pt::i64) {});
 }
 
-PT_KERNEL(game_show, pt::GameBatch batch, pt::i64 count) {
+PT_RUN_KERNEL(game_show, pt::GameBatch batch, pt::i64 count) {
   using namespace pt;
   if constexpr (GameWorld::kAgents > 64) {
     const auto runner = device_runner(static_cast<const GameSetup*>(batch.setup), batch.fault);
@@ -88,7 +89,8 @@ PT_KERNEL(game_show, pt::GameBatch batch, pt::i64 count) {
   }
 }
 
-PT_KERNEL_WITH(__launch_bounds__(pt::kMaxThreads), game_step, pt::GameBatch batch, pt::i64 count) {
+PT_RUN_KERNEL_WITH(__launch_bounds__(pt::kMaxThreads), game_step, pt::GameBatch batch,
+                   pt::i64 count) {
   pt::update_worlds(batch, count, [&](const auto& runner, pt::GameWorld& world, pt::i64 index) {
     const pt::i64 first = index * runner.agents();
     const pt::Rows<float> finals = batch.final_features.from(first);

@@ -45,7 +45,7 @@ struct RunTable<void(Parameters...)> {
 
 }  // namespace pt
 
-#define PT_KERNEL_WITH(attributes, name, ...)                                \
+#define PT_RUN_KERNEL_WITH(attributes, name, ...)                            \
   PT_INLINE void name##_of_run(__VA_ARGS__);                                 \
   extern "C" __global__ void attributes name(                                \
       const __grid_constant__ pt::RunTable<decltype(name##_of_run)> table) { \
@@ -55,9 +55,9 @@ struct RunTable<void(Parameters...)> {
 
 #else
 
-#define PT_KERNEL_WITH(attributes, name, ...) \
+#define PT_RUN_KERNEL_WITH(attributes, name, ...) \
   extern "C" __global__ void attributes name(__VA_ARGS__)
 
 #endif
 
-#define PT_KERNEL(name, ...) PT_KERNEL_WITH(, name, __VA_ARGS__)
+#define PT_RUN_KERNEL(name, ...) PT_RUN_KERNEL_WITH(, name, __VA_ARGS__)

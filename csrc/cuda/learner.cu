@@ -43,7 +43,8 @@ PT_INLINE float with_rank(u32 rank) { return bits_float(rank ^ (rank >> 31 ? 1u 
 }  // namespace
 
 // `terms` is (3, count), and then the share of the run that an iteration is.
-PT_KERNEL(apply_schedule, const float* terms, i64 count, const i64* iteration, float* settings) {
+PT_RUN_KERNEL(apply_schedule, const float* terms, i64 count, const i64* iteration,
+              float* settings) {
   const i64 i = thread_in_grid();
   if (i >= count) return;
   const float progress = float(*iteration) * terms[3 * count];
@@ -51,8 +52,8 @@ PT_KERNEL(apply_schedule, const float* terms, i64 count, const i64* iteration, f
 }
 
 // A warp takes an agent.
-PT_KERNEL(mean_rewards, RolloutView rollout, i64 agents, i64 steps, const Settings* settings,
-          float* means) {
+PT_RUN_KERNEL(mean_rewards, RolloutView rollout, i64 agents, i64 steps, const Settings* settings,
+              float* means) {
   const i64 agent = thread_in_grid() / kWarp;
   if (agent >= agents) return;
   float sum = 0.0f, count = 0.0f;
@@ -64,7 +65,7 @@ PT_KERNEL(mean_rewards, RolloutView rollout, i64 agents, i64 steps, const Settin
 }
 
 // Found a bit at a time: the largest number with at most half of them below it.
-PT_KERNEL_WITH(__launch_bounds__(kBlock), median, const float* x, i64 count, float* out) {
+PT_RUN_KERNEL_WITH(__launch_bounds__(kBlock), median, const float* x, i64 count, float* out) {
   u32 found = 0;
   for (u32 bit = 1u << 31; bit; bit >>= 1) {
     i64 below = 0;
@@ -82,8 +83,8 @@ struct TargetArguments {
 };
 
 // A warp takes an agent.
-PT_KERNEL(find_targets, RolloutView rollout, MinibatchView batch, TargetArguments a,
-          float final_value_weight) {
+PT_RUN_KERNEL(find_targets, RolloutView rollout, MinibatchView batch, TargetArguments a,
+              float final_value_weight) {
   const i64 agent = thread_in_grid() / kWarp, first = agent * a.steps;
   if (agent >= a.agents) return;
   const Settings s = *a.settings;
@@ -108,13 +109,13 @@ PT_KERNEL(find_targets, RolloutView rollout, MinibatchView batch, TargetArgument
   });
 }
 
-PT_KERNEL(rows_in_turn, const i64* iteration, i64 count, i64 agents, i64* rows) {
+PT_RUN_KERNEL(rows_in_turn, const i64* iteration, i64 count, i64 agents, i64* rows) {
   const i64 i = thread_in_grid();
   if (i < count) rows[i] = (*iteration * count + i) % agents;
 }
 
 // A warp takes an agent.
-PT_KERNEL(sum_magnitudes, const float* x, i64 agents, i64 steps, float* sums) {
+PT_RUN_KERNEL(sum_magnitudes, const float* x, i64 agents, i64 steps, float* sums) {
   const i64 agent = thread_in_grid() / kWarp;
   if (agent >= agents) return;
   float sum = 0.0f;
@@ -133,8 +134,8 @@ struct PriorityArguments {
   i64 agents, sequences, updates, update, most_tickets, golden;
 };
 
-PT_KERNEL_WITH(__launch_bounds__(kBlock), draw_by_priority, PriorityArguments a,
-               MinibatchView batch) {
+PT_RUN_KERNEL_WITH(__launch_bounds__(kBlock), draw_by_priority, PriorityArguments a,
+                   MinibatchView batch) {
   const i64 share = parts_of(a.agents, kBlock), first = threadIdx.x * share;
   const i64 last = smaller(first + share, a.agents);
   float largest = 0.0f;
@@ -179,8 +180,8 @@ PT_KERNEL_WITH(__launch_bounds__(kBlock), draw_by_priority, PriorityArguments a,
 }
 
 // A warp takes a sequence at a time.
-PT_KERNEL_WITH(__launch_bounds__(kBlock), count_valid, const bool* valid, i64 steps,
-               MinibatchView batch, i64 sequences, i64 least) {
+PT_RUN_KERNEL_WITH(__launch_bounds__(kBlock), count_valid, const bool* valid, i64 steps,
+                   MinibatchView batch, i64 sequences, i64 least) {
   i64 count = 0;
 #pragma unroll 8
   for (i64 i = threadIdx.x / kWarp; i < sequences; i += kBlock / kWarp) {

@@ -35,10 +35,10 @@ PT_INLINE double sum_of_share(i64 count, Read read) {
 }  // namespace
 
 // The columns are rewards, values, valid rows, then those of `totals`, which is left zero.
-PT_KERNEL(record_metrics, double* ring, i64 ring_size, const i64* iteration,
-          const float* statistics, i64 statistics_count, const float* rate,
-          const float* reward_scale, const float* value_offset, const float* rewards,
-          const float* values, const bool* valid, i64 rows, double* totals, i64 agents) {
+PT_RUN_KERNEL(record_metrics, double* ring, i64 ring_size, const i64* iteration,
+              const float* statistics, i64 statistics_count, const float* rate,
+              const float* reward_scale, const float* value_offset, const float* rewards,
+              const float* values, const bool* valid, i64 rows, double* totals, i64 agents) {
   const i64 column = blockIdx.y, columns = gridDim.y, copied = statistics_count + 3;
   double* row = ring + *iteration % ring_size * (copied + gridDim.x * columns);
   double sum;

@@ -25,32 +25,32 @@ struct Flags {
 
 }  // namespace
 
-PT_KERNEL(copy_rows_of_1, u8* to, i64 to_stride, const u8* from, i64 from_stride, const bool* only,
-          i64 rows, i64 width) {
+PT_RUN_KERNEL(copy_rows_of_1, u8* to, i64 to_stride, const u8* from, i64 from_stride,
+              const bool* only, i64 rows, i64 width) {
   copy_rows(to, to_stride, from, from_stride, only, rows, width);
 }
 
-PT_KERNEL(copy_rows_of_4, u32* to, i64 to_stride, const u32* from, i64 from_stride,
-          const bool* only, i64 rows, i64 width) {
+PT_RUN_KERNEL(copy_rows_of_4, u32* to, i64 to_stride, const u32* from, i64 from_stride,
+              const bool* only, i64 rows, i64 width) {
   copy_rows(to, to_stride, from, from_stride, only, rows, width);
 }
 
-PT_KERNEL(fill_words, u32* to, i64 word, i64 count) {
+PT_RUN_KERNEL(fill_words, u32* to, i64 word, i64 count) {
   if (thread_in_grid() < count) to[thread_in_grid()] = u32(word);
 }
 
-PT_KERNEL(advance, i64* counter, i64 steps) { *counter += steps; }
+PT_RUN_KERNEL(advance, i64* counter, i64 steps) { *counter += steps; }
 
-PT_KERNEL(end_step, Flags ended, Flags was_truncated, Flags terminated, Flags truncated,
-          Flags valid, i64 agents) {
+PT_RUN_KERNEL(end_step, Flags ended, Flags was_truncated, Flags terminated, Flags truncated,
+              Flags valid, i64 agents) {
   const i64 agent = thread_in_grid();
   if (agent >= agents) return;
   was_truncated[agent] = truncated[agent];
   ended[agent] = terminated[agent] || truncated[agent] || !valid[agent];
 }
 
-PT_KERNEL(bootstrap_rollout, RolloutView rollout, const float* following, const bool* truncated,
-          const bool* unseen, i64 rows) {
+PT_RUN_KERNEL(bootstrap_rollout, RolloutView rollout, const float* following, const bool* truncated,
+              const bool* unseen, i64 rows) {
   const i64 i = thread_in_grid();
   if (i >= rows) return;
   if (!rollout.valid[i]) {

@@ -52,9 +52,9 @@ struct Bounds {
 
 // Block (i, j) takes `lanes` columns from i * lanes on, and leaves part j of `partials`, which is
 // (parts, zones, 3, columns). Without `running` there is one zone; with it, three.
-PT_KERNEL_WITH(__launch_bounds__(kThreads), partial_moments, const float* x, const bool* valid,
-               i64 rows, i64 columns, i64 lanes, const double* running, const double* own,
-               double wild, double* partials) {
+PT_RUN_KERNEL_WITH(__launch_bounds__(kThreads), partial_moments, const float* x, const bool* valid,
+                   i64 rows, i64 columns, i64 lanes, const double* running, const double* own,
+                   double wild, double* partials) {
   constexpr int kLoads = 8;
   const int lane = threadIdx.x % int(lanes), teams = kThreads / int(lanes);
   const i64 wanted = blockIdx.x * lanes + lane, column = smaller(wanted, columns - 1);
@@ -108,7 +108,7 @@ PT_KERNEL_WITH(__launch_bounds__(kThreads), partial_moments, const float* x, con
 }
 
 // A warp takes each of the `size` sums.
-PT_KERNEL(add_partials, const double* partials, i64 parts, i64 size, double* out) {
+PT_RUN_KERNEL(add_partials, const double* partials, i64 parts, i64 size, double* out) {
   const i64 index = thread_in_grid() / kWarp;
   if (index >= size) return;
   const double sum =
@@ -116,8 +116,8 @@ PT_KERNEL(add_partials, const double* partials, i64 parts, i64 size, double* out
   if (threadIdx.x % kWarp == 0) out[index] = sum;
 }
 
-PT_KERNEL(update_features, const double* own, const double* zones, i64 columns, double wild,
-          double most_wild, const bool* adapts, double* running, float* center, float* scale) {
+PT_RUN_KERNEL(update_features, const double* own, const double* zones, i64 columns, double wild,
+              double most_wild, const bool* adapts, double* running, float* center, float* scale) {
   const i64 column = thread_in_grid();
   if (column >= columns) return;
   const auto zone = [&](int i) { return Moments::at(zones + 3 * i * columns + column, columns); };
@@ -140,8 +140,8 @@ PT_KERNEL(update_features, const double* own, const double* zones, i64 columns, 
 }
 
 // A block takes some rows. Magnitudes are compared as integers, which keeps a NaN.
-PT_KERNEL_WITH(__launch_bounds__(kThreads), largest_magnitudes, const float* x, i64 rows,
-               i64 columns, i64 lanes, u32* largest) {
+PT_RUN_KERNEL_WITH(__launch_bounds__(kThreads), largest_magnitudes, const float* x, i64 rows,
+                   i64 columns, i64 lanes, u32* largest) {
   const int teams = kThreads / int(lanes);
   const i64 column = smaller(blockIdx.x * lanes + threadIdx.x % int(lanes), columns - 1);
   u32 found = 0;
@@ -155,8 +155,8 @@ PT_KERNEL_WITH(__launch_bounds__(kThreads), largest_magnitudes, const float* x, 
 }
 
 // Leaves `magnitudes` zero.
-PT_KERNEL(update_range, float* magnitudes, i64 columns, const bool* adapts, float* largest,
-          float* scale) {
+PT_RUN_KERNEL(update_range, float* magnitudes, i64 columns, const bool* adapts, float* largest,
+              float* scale) {
   const i64 column = thread_in_grid();
   if (column >= columns) return;
   const float seen = adapts[column] ? magnitudes[column] : 0.0f;
@@ -167,9 +167,9 @@ PT_KERNEL(update_range, float* magnitudes, i64 columns, const bool* adapts, floa
 }
 
 // A thread takes an agent.
-PT_KERNEL(discount_past, const float* __restrict__ rewards, const bool* __restrict__ resets,
-          i64 agents, i64 steps, const float* gamma, const double* moments,
-          const double* first_limit, float* running, float* __restrict__ returns) {
+PT_RUN_KERNEL(discount_past, const float* __restrict__ rewards, const bool* __restrict__ resets,
+              i64 agents, i64 steps, const float* gamma, const double* moments,
+              const double* first_limit, float* running, float* __restrict__ returns) {
   const i64 agent = thread_in_grid();
   if (agent >= agents) return;
   const double squares = Moments::at(moments, 1).squares;
@@ -182,7 +182,7 @@ PT_KERNEL(discount_past, const float* __restrict__ rewards, const bool* __restri
   running[agent] = sum;
 }
 
-PT_KERNEL(update_reward_scale, const double* own, double* running, float* scale) {
+PT_RUN_KERNEL(update_reward_scale, const double* own, double* running, float* scale) {
   if (thread_in_grid() > 0) return;
   Moments moments = Moments::at(running, 1);
   moments.add(Moments::at(own, 1));
@@ -191,7 +191,7 @@ PT_KERNEL(update_reward_scale, const double* own, double* running, float* scale)
   *scale = deviation > 1e-30 ? float(1.0 / deviation) : 1.0f;
 }
 
-PT_KERNEL(mean_and_deviation, const double* own, float* out) {
+PT_RUN_KERNEL(mean_and_deviation, const double* own, float* out) {
   if (thread_in_grid() > 0) return;
   out[0] = float(Moments::at(own, 1).mean());
   out[1] = float(Moments::at(own, 1).deviation());

@@ -5,7 +5,7 @@
 
 using namespace pt;
 
-PT_KERNEL(turn_stage, Turns turns, GameBatch game, i64 stage) {
+PT_RUN_KERNEL(turn_stage, Turns turns, GameBatch game, i64 stage) {
   const i64 world = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / kWarp;
   if (world >= turns.worlds) return;
   const auto sync = [] { __syncwarp(); };

@@ -16,6 +16,7 @@ BENCHMARKS = {
     "games": "The score of each bundled game, trained on its own config.",
     "group": "What the several-device path costs, in a process group of one.",
     "gym": "Scores on Python environments, with the defaults and the bundled configs.",
+    "many": "Many seeds as one command, beside the same runs one after another.",
     "ocean": "The games in a checkout of PufferLib: which train, and how fast.",
     "ops": "Each fused operator's time, beside its reference and a plain copy.",
     "python": "Games in Python: speed beside headers, the wait after an edit, and MinAtar.",

@@ -1,12 +1,20 @@
-"""Score a trained agent, and watch or record it."""
+"""Score a trained agent, and watch or record it.
+
+Of a group, each run is scored, and the interval is over the runs.
+"""
 
 import argparse
+import statistics
 from typing import Any
 
 from puffer_train.backend import devices
 from puffer_train.cli import flags
 from puffer_train.config import Config
+from puffer_train.core.errors import UsageError
 from puffer_train.report.text import listing, rounded
+from puffer_train.runs.group import is_group, recorded_environment, runs_in
+
+_HOW = ("best", "episodes", "max_steps", "greedy", "seed", "device", "engine")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,6 +63,8 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     from puffer_train.evaluation.scoring import evaluate
     from puffer_train.runs.saved import open_run
 
+    if is_group(args.run):
+        return _of_group(args)
     saved = open_run(args.run, best=args.best)
     checkpoint = saved.path.absolute()
     cpu.set_threads(None)
@@ -78,8 +88,29 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     return result.to_dict() | {"checkpoint": str(checkpoint)}
 
 
+def _of_group(args: argparse.Namespace) -> dict[str, Any]:
+    from puffer_train.backend import cpu
+    from puffer_train.evaluation.group import evaluate_group
+
+    if args.render or args.video:
+        raise UsageError(f"Only one run can be watched. Name it: {next(iter(runs_in(args.run)))}")
+    cpu.set_threads(None)
+    named = args.env or recorded_environment(args.run)
+    config = Config().replace({"base.env_name": named} | flags.overrides_from(args))
+    how = {key: getattr(args, key) for key in _HOW}
+    env = config.base.env_name if args.env else None
+    return evaluate_group(
+        args.run, env=env, parameters=config.env, code=policy_code_from(args), **how
+    )
+
+
 def show(result: dict[str, Any]) -> None:
     rest = dict(result)
+    if isinstance(runs := rest.get("runs"), list):
+        returns = sorted(run["episode_return"] for run in runs)
+        rest |= {"runs": len(runs), "episodes a run": runs[0]["episodes"]}
+        rest |= {"lowest": returns[0], "median": statistics.median(returns), "highest": returns[-1]}
+        rest |= {key: runs[0][key] for key in ("engine", "device")}
     if interval := rest.pop("episode_return_ci95"):
         mean, low, high = map(rounded, (rest["episode_return"], *interval))
         rest["episode_return"] = f"{mean}  (95% interval {low} to {high})"

@@ -33,6 +33,7 @@ COMMANDS = {
     "eval": "Score a trained agent, and watch or record it.",
     "bench": "Measure the figures in the docs on this machine.",
     "check": "Test an environment against the contract.",
+    "compare": "Say whether one group of runs scores higher than another.",
     "envs": "List the bundled environments, or the parameters of one.",
     "export": "Write a trained agent as one C header or ONNX file.",
     "new": "Write NAME.h and NAME.ini: a small game that already trains.",
@@ -155,7 +156,7 @@ def _check_keys(keys: list[Entry], sections: Sequence[str] | None, title: str) -
 
 
 def _overview() -> str:
-    listing = "\n".join(f"  {name:8}{summary}" for name, summary in COMMANDS.items())
+    listing = "\n".join(f"  {name:9}{summary}" for name, summary in COMMANDS.items())
     return (
         "usage: puffer COMMAND [--json] ...     (`puffer COMMAND --help` describes one)\n\n"
         f"commands:\n{listing}\n\n{flags.keys_help()}\n\n"

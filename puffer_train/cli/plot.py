@@ -1,6 +1,7 @@
 """Draw runs' curves, in the terminal or to a file.
 
-Runs that differ only in their seed become one median, in a band from the lowest to the highest.
+Runs that differ only in their seed become one median, in the band of its 95% interval.
+Up to 8 runs, that is from the lowest to the highest.
 """
 
 import argparse
@@ -16,7 +17,7 @@ from puffer_train.report.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="run folders")
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="folders of runs or of groups")
     parser.add_argument(
         "--metric", metavar="KEY", default="episode_return", help="default: episode_return"
     )

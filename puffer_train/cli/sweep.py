@@ -11,7 +11,7 @@ from puffer_train.cli import flags
 from puffer_train.cli.flags import program
 from puffer_train.core import extras
 from puffer_train.core.errors import UsageError
-from puffer_train.report.text import count, duration, printable, rounded, shell_path
+from puffer_train.report.text import aligned, count, duration, printable, rounded, shell_path
 
 _COUNTS = {
     "trials": (50, "how many trials the study is to hold, earlier ones included"),
@@ -65,8 +65,6 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def show(result: Mapping[str, Any]) -> None:
-    from puffer_train.sweep.display import aligned
-
     metric, states = result["metric"], [trial["state"] for trial in result["trials"]]
     tally = ", ".join(f"{states.count(state)} {state}" for state in ("scored", "pruned", "failed"))
     spent = (duration(result[f"{part}_seconds"]) for part in ("training", "scoring"))

@@ -1,5 +1,6 @@
 """Plays an environment, without learning, until every agent has finished its episodes."""
 
+from collections.abc import Generator
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -9,7 +10,9 @@ import numpy as np
 from puffer_train.backend import arrays, cuda
 from puffer_train.backend.devices import own_defaults
 from puffer_train.backend.graphs import preserving
+from puffer_train.backend.lockstep import Lockstep
 from puffer_train.collect.choice import make_collector, make_engine
+from puffer_train.collect.device import DeviceCollector
 from puffer_train.core.environment import EnvOptions
 from puffer_train.engines.base import RngKey
 from puffer_train.environments import is_native, open_environment
@@ -24,7 +27,13 @@ _FEWEST_WORLDS = 16  # that are worth the trouble
 
 class Player:
     def __init__(
-        self, agent: TrainedPolicy, source: Any, options: EnvOptions, engine: str, greedy: bool
+        self,
+        agent: TrainedPolicy,
+        source: Any,
+        options: EnvOptions,
+        engine: str,
+        greedy: bool,
+        lockstep: Lockstep | None = None,
     ) -> None:
         options = replace(options, trained_for=agent.spaces)
         self._source, self.options = source, options
@@ -39,16 +48,22 @@ class Player:
             with own_defaults(), cuda.rehearsal():
                 self.engine = make_engine(engine, weights, precision=agent.config.train.precision)
             self._connect()
+            if lockstep:
+                assert isinstance(self.collector, DeviceCollector)
+                self.collector.graph.join(lockstep)
             if options.device.type == "cuda":
-                self._start_on_gpu()
+                self._start_on_gpu(rehearse=lockstep is None)
         except BaseException:
             self.close()
             raise
 
-    def play(self, steps: int) -> np.ndarray:
-        """The sums of `totals`, once each agent has had its episodes, or after `steps` for each."""
+    def play(self, steps: int) -> Generator[None, None, np.ndarray]:
+        """Yields after each rollout, until each agent has had its episodes or `steps` for each.
+
+        Returns the sums of `totals`.
+        """
         quota, native = self.environment.episode_quota or 1, self.environment.native
-        on_cpu = self.options.device.type == "cpu"
+        on_cpu = self.options.device.type == "cpu" and not cuda.serves(self.options.device)
         per_look = _GPU_ROLLOUTS_PER_LOOK if native and not on_cpu else 1
         dropped = 0.0
         for _ in range(0, quota * steps, per_look * self._horizon):
@@ -61,6 +76,7 @@ class Player:
                 dropped += self._drop_finished_worlds(quota)
             for _ in range(per_look):
                 self.collector.collect()
+                yield
             self.environment.raise_fault()
         return np.asarray(arrays.on_host(self.environment.totals).sum(0) + dropped)
 
@@ -78,9 +94,9 @@ class Player:
     def close(self) -> None:
         self.environment.close()
 
-    def _start_on_gpu(self) -> None:
+    def _start_on_gpu(self, rehearse: bool) -> None:
         """Make up for the rehearsal, once all of the kernels are compiling."""
-        if not self.engine.uses_torch:
+        if rehearse and not self.engine.uses_torch:
             with cuda.rehearsal(), preserving(self.collector.hidden.arrays().values()):
                 self.collector.rehearse()
         self.environment.start()

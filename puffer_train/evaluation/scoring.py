@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from puffer_train.backend import memory
 from puffer_train.backend.devices import choose_device, selected
+from puffer_train.backend.lockstep import Lockstep
 from puffer_train.config import Config
 from puffer_train.config.config import anchored
 from puffer_train.core.device import Device
@@ -109,9 +110,47 @@ def scoring_options(
 
 def score(player: Player, max_steps: int, config: Config) -> dict[str, Any]:
     """Play all of its episodes, and give the fields of an `Evaluation` that they decide."""
+    scoring = _scoring(player, max_steps, config)
+    while True:
+        try:
+            next(scoring)
+        except StopIteration as end:
+            return dict(end.value)
+
+
+def score_together(
+    agents: Sequence[tuple[TrainedPolicy, int]], episodes: int | None, greedy: bool, device: Device
+) -> list[dict[str, Any] | Exception]:
+    """As `evaluate` scores each agent from its seed. They are of runs that can share launches."""
+    lockstep, outcomes = Lockstep(), dict[int, Any]()
+    episodes = episodes or _DEFAULT_EPISODES["native"]
+
+    def scoring(agent: TrainedPolicy, seed: int) -> Generator[None, None, dict[str, Any]]:
+        config, source = agent.config, agent.config.base.env_name
+        keys = _inherited(agent, source)
+        options = scoring_options(config, source, keys, episodes, MAX_STEPS, seed, device, False)
+        with closing(Player(agent, source, options, "fused", greedy, lockstep)) as player:
+            return (yield from _scoring(player, MAX_STEPS, config))
+
+    playing = {number: scoring(*given) for number, given in enumerate(agents)}
+    with selected(device):
+        while playing:
+            for number in list(playing):
+                try:
+                    next(playing[number])
+                except Exception as end:
+                    outcomes[number] = end.value if isinstance(end, StopIteration) else end
+                    del playing[number]
+            lockstep.launch()
+    return [outcomes[number] for number in range(len(agents))]
+
+
+def _scoring(
+    player: Player, max_steps: int, config: Config
+) -> Generator[None, None, dict[str, Any]]:
     environment, time_limit = player.environment, config.vec.max_episode_steps or math.inf
     wanted = (environment.episode_quota or 1) * environment.num_agents
-    totals = player.play(_room_for(max_steps)).tolist()
+    totals = (yield from player.play(_room_for(max_steps))).tolist()
     fields = _results(environment, totals, count_unfinished=max_steps < time_limit)
     if missing := wanted - fields["episodes"]:
         note(f"{missing} episodes were not played, as some agents seldom or never take part.")

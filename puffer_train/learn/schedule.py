@@ -18,17 +18,17 @@ from puffer_train.core.notes import note
 from puffer_train.core.schema import SETTINGS
 
 _SCHEDULE = ("total_timesteps", "anneal_lr", "min_lr_ratio", "prio_beta0")
-_CHANGEABLE = sorted({f"train.{key}" for key in (*SETTINGS, *_SCHEDULE)} & KEYS.keys())
+CHANGEABLE = sorted({f"train.{key}" for key in (*SETTINGS, *_SCHEDULE)} & KEYS.keys())
 
 
 def checked_change(config: Config, key: str, value: Any) -> tuple[str, Config]:
     """For a change in mid-run: the key in our own spelling, and the config with its new value."""
     (entry,) = respelt(entries_of({key: value}), config.base.env_name)
     changed = config.layered([entry])
-    if entry.section != "env" and entry.name not in _CHANGEABLE:
+    if entry.section != "env" and entry.name not in CHANGEABLE:
         raise UsageError(
             f"{entry.name} cannot change while a run goes on. These can: env.KEY, "
-            f"{', '.join(_CHANGEABLE)}."
+            f"{', '.join(CHANGEABLE)}."
         )
     return entry.name, changed
 

@@ -1,8 +1,10 @@
 """Runs' curves: read from their folders, and joined over seeds."""
 
 import contextlib
+import functools
 import json
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from puffer_train.core.errors import UsageError, did_you_mean
 from puffer_train.core.notes import note
 from puffer_train.report.progress import numbers_in
 from puffer_train.report.text import short_name
+from puffer_train.runs.group import is_group, runs_in
 
 _NOT_A_DIFFERENCE = (
     "base.seed",
@@ -38,10 +41,17 @@ class RunReports:
     settings: dict[str, str]  # all else that is known to have decided the run
     rows: list[dict[str, float]]
 
+    @property
+    def is_finished(self) -> bool:
+        """One with an eval.target may have ended early."""
+        total = float(self.settings.get("train.total_timesteps", 0))
+        has_target = self.settings.get("eval.target", "none") != "none"
+        return has_target or any(row.get("step", 0) >= total for row in self.rows[-1:])
+
 
 @dataclass(frozen=True)
 class Curve:
-    """The median of one or more runs, and the band from their lowest to their highest."""
+    """The median of one or more runs, their lowest and highest, and the median's 95% interval."""
 
     label: str
     runs: list[str]
@@ -49,11 +59,13 @@ class Curve:
     median: np.ndarray
     low: np.ndarray
     high: np.ndarray
+    ci95_low: np.ndarray
+    ci95_high: np.ndarray
 
 
 def read_curves(paths: Sequence[str], metric: str, against: str) -> list[Curve]:
     """`metric` against another, such as "step"."""
-    runs = [_read_run(folder) for folder in dict.fromkeys(_folder(Path(path)) for path in paths)]
+    runs = [*map(read_run, dict.fromkeys(x for path in paths for x in run_folders(path)))]
     groups: dict[tuple[tuple[str, str], ...], list[RunReports]] = {}
     lacking = []
     for run in runs:
@@ -62,11 +74,7 @@ def read_curves(paths: Sequence[str], metric: str, against: str) -> list[Curve]:
         else:
             lacking.append(str(run.folder))
     if not groups:
-        known = sorted({key for run in runs for row in run.rows for key in row})
-        advice = (
-            did_you_mean(metric, known) or f" They have: {', '.join(known) or 'no reports yet'}."
-        )
-        raise UsageError(f"none of these runs has a value for {metric!r}.{advice}")
+        raise unknown_metric(metric, [row for run in runs for row in run.rows])
     if lacking:
         note(f"Left out, as they have no value for {metric}: {', '.join(lacking)}.")
     seeds = [part for group in groups.values() for part in _seeds_of_one_run(group)]
@@ -74,17 +82,26 @@ def read_curves(paths: Sequence[str], metric: str, against: str) -> list[Curve]:
     return [_join(name, group, metric, against) for name, group in labelled]
 
 
-def _folder(path: Path) -> Path:
-    path = path.expanduser().resolve()
+def unknown_metric(metric: str, reports: Sequence[Mapping[str, float]]) -> UsageError:
+    known = sorted({key for row in reports for key in row})
+    advice = did_you_mean(metric, known) or f" They have: {', '.join(known) or 'no reports yet'}."
+    return UsageError(f"none of these runs has a value for {metric!r}.{advice}")
+
+
+def run_folders(given: str) -> list[Path]:
+    """Of a run, or of those of a group that have begun."""
+    path = Path(given).expanduser().resolve()
+    if is_group(path):
+        return [folder for folder in runs_in(path) if (folder / "metrics.jsonl").is_file()]
     for folder in (path, *(path.parents[:2] if path.is_file() else ())):
         if (folder / "metrics.jsonl").is_file():
-            return folder
+            return [folder]
     inside = any(path.glob("*/metrics.jsonl"))
     advice = f" For the runs in it, write {path}/*" if inside else ""
     raise UsageError(f"{path} is not a run folder: it has no metrics.jsonl.{advice}")
 
 
-def _read_run(folder: Path) -> RunReports:
+def read_run(folder: Path) -> RunReports:
     try:
         lines = (folder / "metrics.jsonl").read_bytes().splitlines(keepends=True)
     except OSError as error:
@@ -170,5 +187,23 @@ def _join(label: str, group: list[RunReports], metric: str, against: str) -> Cur
         x = x[np.linspace(0, len(x) - 1, _MAX_POINTS).astype(int)]
     # A run counts only over the steps that it has reported, and each x is some run's own.
     values = np.array([np.interp(x, own_x, y, left=np.nan, right=np.nan) for own_x, y in lines])
-    band = (summary(values, axis=0) for summary in (np.nanmedian, np.nanmin, np.nanmax))
+    band = [summary(values, axis=0) for summary in (np.nanmedian, np.nanmin, np.nanmax)]
+    band += _median_interval(values)
     return Curve(label, [str(run.folder) for run in group], x, *band)
+
+
+def _median_interval(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of each column, by order statistics, which assume nothing of how seeds are distributed."""
+    ordered, counts = np.sort(values, axis=0), np.isfinite(values).sum(0)
+    outside, columns = np.array([*map(_runs_outside, counts.tolist())]), np.arange(len(counts))
+    return ordered[outside, columns], ordered[counts - 1 - outside, columns]
+
+
+@functools.cache
+def _runs_outside(count: int) -> int:
+    """At either end of the interval. Up to 8 runs, it is their whole range."""
+    outside, ways = 0, 1 + count
+    while 40 * ways <= 2**count:
+        outside += 1
+        ways += math.comb(count, outside + 1)
+    return outside

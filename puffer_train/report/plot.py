@@ -25,7 +25,7 @@ def print_chart(curves: Sequence[Curve], metric: str, against: str, console: Con
     columns = max(20, min(console.width, 160) - _GUTTER - 1)
     rows = max(6, min(24, console.height - len(curves) - 6))
     left, right = _limits([curve.x for curve in curves])
-    low, high = _limits([edge for curve in curves for edge in (curve.low, curve.high)])
+    low, high = _limits([edge for curve in curves for edge in (curve.ci95_low, curve.ci95_high)])
     dotted = console.color_system is not None and not console.no_color
     dotted = dotted and console.encoding.startswith("utf")
 
@@ -39,7 +39,7 @@ def print_chart(curves: Sequence[Curve], metric: str, against: str, console: Con
     cells = [[(" ", "")] * columns for _ in range(rows)]
     for curve, colour in zip(curves, itertools.cycle(_COLOURS)):
         if len(curve.runs) > 1:
-            (top, across), (bottom, _) = dots(curve, curve.high), dots(curve, curve.low)
+            (top, across), (bottom, _) = dots(curve, curve.ci95_high), dots(curve, curve.ci95_low)
             for first, last, column in set(zip(top // 4, bottom // 4, across // 2, strict=True)):
                 for row in range(first, last + 1):
                     cells[row][column] = ("░" if dotted else ".", f"dim {colour}")
@@ -86,7 +86,8 @@ def save_chart(curves: Sequence[Curve], metric: str, against: str, path: Path) -
     for curve, colour in zip(curves, itertools.cycle(_COLOURS)):
         lines += axes.plot(curve.x, curve.median, color=colour, marker="o" * (len(curve.x) == 1))
         if len(curve.runs) > 1:
-            axes.fill_between(curve.x, curve.low, curve.high, color=colour, alpha=0.2, linewidth=0)
+            band = curve.ci95_low, curve.ci95_high
+            axes.fill_between(curve.x, *band, color=colour, alpha=0.2, linewidth=0)
     axes.legend(lines, [_literal(curve.label) for curve in curves], frameon=False)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -5,7 +5,7 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -64,6 +64,11 @@ def shell_path(path: str) -> str:
 def short_name(env_name: str) -> str:
     """An environment's name without the folder of its file."""
     return Path(env_name).name if Path(env_name).is_absolute() else env_name
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [printable("  ".join(map(str.rjust, row, widths))) for row in rows]
 
 
 def listing(values: Mapping[str, object], indent: str = "") -> str:

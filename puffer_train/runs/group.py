@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from puffer_train.config import Config
+from puffer_train.config import Config, recorded
 from puffer_train.config.config import entries_of, respelt
 from puffer_train.core.errors import UsageError
 
@@ -125,6 +125,12 @@ def runs_in(path: str | Path) -> dict[Path, Member]:
     assert home is not None
     runs = {home / run.name: run for run in Manifest.read(home).runs}
     return {folder: run for folder, run in runs.items() if path in (home, folder.parent)}
+
+
+def recorded_environment(path: str | Path) -> str | None:
+    home = next(iter(runs_in(path))).parent
+    file = (_home(home) or home) / GROUP_CONFIG
+    return recorded.read(file, None)[0].base.env_name
 
 
 def failure_of(run: Path) -> str | None:

@@ -12,7 +12,7 @@ from puffer_train.config import Config
 from puffer_train.report.dashboard import FAINT, LABEL, TITLE, VALUE
 from puffer_train.report.plot import new_chart
 from puffer_train.report.terminal import LivePicture
-from puffer_train.report.text import count, duration, printable, rounded, short_name
+from puffer_train.report.text import aligned, count, duration, printable, rounded, short_name
 from puffer_train.sweep.ranking import Goal, Leader, Standings
 from puffer_train.sweep.records import History, Options, Run, Show
 
@@ -24,11 +24,6 @@ def labels(names: Sequence[str]) -> list[str]:
     """Keys without their sections, where that leaves them distinct."""
     short = [name.partition(".")[2] for name in names]
     return [key if short.count(key) == 1 else name for key, name in zip(short, names, strict=True)]
-
-
-def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [printable("  ".join(map(str.rjust, row, widths))) for row in rows]
 
 
 def plain_lines(goal: Goal, earlier: History) -> Show:

@@ -53,7 +53,9 @@ class Goal:
         """What the sampler maximises. It goes by rank, so the two scales need only be in order."""
         if self.target is None:
             return self.merit(run) + _TIE_BREAK * self.steadiness(run)
-        return 1 / run.seconds if self.reached(run) else self.merit(run) - self.sign * self.target
+        if self.reached(run):
+            return 1 / run.seconds + _TIE_BREAK * math.asinh(self.steadiness(run))
+        return self.merit(run) - self.sign * self.target
 
     def front(self, scored: Iterable[Run]) -> list[Run]:
         """The runs that no faster one matches, fastest first."""
@@ -151,7 +153,7 @@ class Standings:
         goal = self._goal
         seconds = statistics.median(run.seconds for run in runs)
         if all(map(goal.reached, runs)):
-            return (0, seconds)
+            return (0, seconds, -statistics.fmean(map(goal.steadiness, runs)))
         means = (statistics.fmean(map(of, runs)) for of in (goal.merit, goal.steadiness))
         return (1, *(-mean for mean in means), seconds)
 

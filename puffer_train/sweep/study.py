@@ -76,20 +76,27 @@ class Study:
         with self._transaction():
             return self._history()
 
-    def claim(self, worker: str, options: Options) -> tuple[Run | None, History]:
-        """The next run to do. There is none when all is done, or while others' results are due."""
+    def claim(self, worker: str, options: Options, most: int = 1) -> tuple[list[Run], History]:
+        """The next runs to do. There are none when all is done, or while others' are due."""
         with self._transaction():
-            history = self._history()
-            in_time = options.deadline is None or time.time() < options.deadline
-            wanted = len(history.trials) < options.trials and (in_time or not history.scored)
-            searching = wanted or history.count("running") > 0
-            for trial, number in Standings(history, self.goal, options).due(searching=searching):
-                return self._begin(worker, trial.trial, number, self._points(trial)), history
-            if not wanted:
-                return None, history
-            number = 1 + max((trial.trial for trial in history.trials), default=-1)
-            points = {} if history.trials else own_points(self.question.config, self._axes)
-            return self._begin(worker, number, None, points), history
+            history, runs = self._history(), list[Run]()
+            so_far = History([*history.trials], [*history.reruns])
+            while len(runs) < most and (run := self._next(worker, options, so_far)):
+                (so_far.trials if run.rerun is None else so_far.reruns).append(run)
+                runs.append(run)
+            return runs, history
+
+    def _next(self, worker: str, options: Options, history: History) -> Run | None:
+        in_time = options.deadline is None or time.time() < options.deadline
+        wanted = len(history.trials) < options.trials and (in_time or not history.scored)
+        searching = wanted or history.count("running") > 0
+        for trial, number in Standings(history, self.goal, options).due(searching=searching):
+            return self._begin(worker, trial.trial, number, self._points(trial))
+        if not wanted:
+            return None
+        number = 1 + max((trial.trial for trial in history.trials), default=-1)
+        points = {} if history.trials else own_points(self.question.config, self._axes)
+        return self._begin(worker, number, None, points)
 
     def finish(self, run: Run) -> None:
         with self._transaction():

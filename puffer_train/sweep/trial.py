@@ -10,28 +10,35 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from puffer_train.agent import Agent
 from puffer_train.backend import devices
+from puffer_train.backend.lockstep import MOST_RUNS
 from puffer_train.config import Config
 from puffer_train.core import lazy_torch, notes
 from puffer_train.core.device import Device
 from puffer_train.core.errors import PufferError, RunError, UsageError, did_you_mean
 from puffer_train.core.paths import returning_here
+from puffer_train.core.stopping import StopRequest, pass_on
 from puffer_train.environments import is_native
-from puffer_train.evaluation.scoring import evaluate
+from puffer_train.evaluation.scoring import evaluate, score_together
 from puffer_train.learn.metrics import metric_key
+from puffer_train.learn.schedule import CHANGEABLE
+from puffer_train.many.wave import train_wave
 from puffer_train.report import Reporter, RunInfo
 from puffer_train.report.loggers import WandbLogger
 from puffer_train.sweep.ranking import QUARTERS, PruningLimits
 from puffer_train.sweep.records import FAILURES, History, Options, Question, Run, Show
 from puffer_train.sweep.space import with_values
 from puffer_train.sweep.study import Study
-from puffer_train.trainer import Trainer
+from puffer_train.trainer import Company, Trainer
 
 _ALWAYS_THERE = ("episode_return", "episode_length")
 _EVALUATED = ("eval_", "best_eval_")  # how the metrics of [eval] begin
 _EPISODES_TO_SHOW_A_METRIC = 1000  # a Python environment does not declare its metrics
 POLL_SECONDS = 0.2
 _HOPELESS = 10  # failures with no success
+_FEWEST_WAVES = 8  # so that the sampler has results to go by
+_OF_ONE_SHAPE = set(CHANGEABLE) - {"train.prio_alpha"}  # whose 0 leaves kernels out
 
 
 class UnknownMetricError(UsageError):
@@ -52,45 +59,101 @@ class _Pruned(Exception):
     pass
 
 
-def perform(
-    run: Run, question: Question, limits: PruningLimits, logger: Reporter | None, logs: Path
-) -> None:
-    """Fill in `run`, as far as it gets before any exception."""
-    config = with_values(question.config, {**run.values, "base.seed": run.seed})
-    metric = config.sweep.metric
-    by_evaluations = metric.startswith(_EVALUATED)
-    if by_evaluations and config.eval.every_steps is None:
-        config = config.replace({"eval.every_steps": config.train.total_timesteps})
-    watch = _Watch(run, config, limits, logger, logs)
-    with Trainer(config, reporters=[watch], run_folder=False) as trainer:
-        watch.trainer = trainer
-        try:
-            trainer.run()
-        except _Pruned as reason:
-            run.state, run.reason = "pruned", str(reason)
+class _Attempt:
+    """A run, as an entrant of a wave. It fills in its record as far as it gets."""
+
+    def __init__(
+        self, run: Run, study: Study, options: Options, limits: PruningLimits, pace: float | None
+    ) -> None:
+        """`pace` is the seconds that a step takes alone, for a run that trains with others."""
+        self.run, self._study, self._options, self._pace = run, study, options, pace
+        self._limits = limits if run.rerun is None else PruningLimits()
+        self.logger = WandbLogger(**options.wandb) if options.wandb else None
+        self.error: Exception | None = None
+        self.agent: Agent | None = None  # once it is trained, if it is yet to be scored
+
+    def open(self, company: Company) -> Trainer:
+        run = self.run
+        config = with_values(self._study.question.config, {**run.values, "base.seed": run.seed})
+        if config.sweep.metric.startswith(_EVALUATED) and config.eval.every_steps is None:
+            config = config.replace({"eval.every_steps": config.train.total_timesteps})
+        logs = self._study.folder.path / "wandb" / run.name
+        watch = _Watch(run, config, self._limits, self.logger, logs, self._pace)
+        watch.trainer = Trainer(config, reporters=[watch], run_folder=False, _company=company)
+        return watch.trainer
+
+    def end(self, trainer: Trainer | None, error: Exception | None) -> None:
+        run = self.run
+        if isinstance(error, _Pruned):
+            run.state, run.reason = "pruned", str(error)
+        else:
+            self.error = error
+        if trainer is None:
             return
-        finally:
-            run.steps, run.seconds = trainer.step, trainer.summary().seconds
-            del watch.trainer
-        agent, summary = trainer.agent(), trainer.summary()
-    if by_evaluations:
-        scores, run.scoring_seconds = summary.to_dict(), summary.eval_seconds
-    else:
-        began = time.perf_counter()
-        scores = evaluate(
-            agent,
-            episodes=question.episodes,
-            greedy=question.greedy,
-            seed=run.seed,
-            device=summary.device,
-            engine=config.base.engine,
-        ).to_dict()
-        run.scoring_seconds = time.perf_counter() - began
-    if metric not in _metrics_among(scores):
-        raise UnknownMetricError(metric, scores)
-    if not math.isfinite(scores[metric]):
-        raise RunError(f"{metric} came out as {scores[metric]}.")
-    run.state, run.score = "scored", scores[metric]
+        summary = trainer.summary()
+        run.steps = summary.steps
+        run.seconds = summary.steps * self._pace if self._pace else summary.seconds
+        if error or summary.stopped_by:
+            return
+        if self._study.goal.metric.startswith(_EVALUATED):
+            self.take(summary.to_dict(), summary.eval_seconds)
+        else:
+            self.agent = trainer.agent()
+
+    def take(self, scores: Mapping[str, Any] | Exception, seconds: float) -> None:
+        metric, self.run.scoring_seconds = self._study.goal.metric, seconds
+        if isinstance(scores, Exception):
+            self.error = scores
+        elif metric not in _metrics_among(scores):
+            self.error = UnknownMetricError(metric, scores)
+        elif not math.isfinite(scores[metric]):
+            self.error = RunError(f"{metric} came out as {scores[metric]}.")
+        else:
+            self.run.state, self.run.score = "scored", scores[metric]
+
+    def record(self, history: History) -> None:
+        """A failure is the run's own, unless it shows that no run can succeed."""
+        run, study, error, untried = self.run, self._study, self.error, not history.scored
+        if error is None:
+            study.finish(run)
+            return
+        if untried and (isinstance(error, UnknownMetricError) or _is_the_configs(error, study)):
+            raise error
+        run.state, run.reason = "failed", str(error)
+        if not isinstance(error, PufferError):
+            run.reason = f"{type(error).__name__}: {error}"
+        trace = "".join(traceback.format_exception(error))
+        study.folder.write(f"{FAILURES}/{run.name}.txt", trace.encode())
+        study.finish(run)
+        if untried and _is_hopeless(study.history(), min(_HOPELESS, self._options.trials)):
+            notes.note("No trial has worked. The last one failed like this:")
+            raise error
+
+    def close(self) -> None:
+        run = self.run
+        if self.logger:
+            outcome = {"sweep_score": run.score, "trial": run.trial, "rerun": run.rerun}
+            if run.engine:
+                self.logger.finish(outcome | {"seconds": run.seconds, "steps": run.steps})
+            self.logger.close()
+
+
+def _score(attempts: list[_Attempt], question: Question, device: Device) -> None:
+    agents = {attempt: (attempt.agent, attempt.run.seed) for attempt in attempts if attempt.agent}
+    began, outcomes = time.perf_counter(), list[Any]()
+    if len(agents) > 1:
+        outcomes = score_together([*agents.values()], question.episodes, question.greedy, device)
+    for agent, seed in agents.values() if len(agents) == 1 else ():
+        how: Any = {"episodes": question.episodes, "greedy": question.greedy, "device": device}
+        try:
+            outcomes = [
+                evaluate(agent, seed=seed, engine=agent.config.base.engine, **how).to_dict()
+            ]
+        except Exception as error:
+            outcomes = [error]
+    seconds = time.perf_counter() - began
+    for attempt, outcome in zip(agents, outcomes, strict=True):
+        attempt.take(outcome, seconds / len(agents))
 
 
 class _Watch:
@@ -99,8 +162,15 @@ class _Watch:
     trainer: Trainer
 
     def __init__(
-        self, run: Run, config: Config, limits: PruningLimits, logger: Reporter | None, logs: Path
+        self,
+        run: Run,
+        config: Config,
+        limits: PruningLimits,
+        logger: Reporter | None,
+        logs: Path,
+        pace: float | None,
     ) -> None:
+        self._pace = pace
         self._run, self._limits, self._logger, self._logs = run, limits, logger, logs
         self._metric, self._native = config.sweep.metric, is_native(config.base.env_name)
         self._by_evaluations = self._metric.startswith(_EVALUATED)
@@ -140,10 +210,14 @@ class _Watch:
         while len(curve) < metrics["step"] * QUARTERS // self._total_steps:
             curve.append(self._sum / self._episodes if self._episodes else None)
             self._sum = self._episodes = 0.0
-        # Reports come in batches. Training that is over by now is paid for, and so is scored.
-        is_over = self.trainer.step >= self._total_steps or self.trainer.summary().reached_target
-        if not is_over and (reason := self._limits.broken_by(curve, metrics["seconds"])):
+        seconds = metrics["step"] * self._pace if self._pace else metrics["seconds"]
+        if (reason := self._limits.broken_by(curve, seconds)) and not self._is_over():
             raise _Pruned(reason)
+
+    def _is_over(self) -> bool:
+        """Reports come in batches. Training that is over by now is paid for, and so is scored."""
+        trainer = self.trainer
+        return trainer.step >= self._total_steps or bool(trainer.summary().reached_target)
 
     def finish(self, summary: Mapping[str, Any]) -> None:
         """The logger is finished by its owner, once the score is known."""
@@ -160,11 +234,13 @@ def work(study: Study, options: Options, device: Device, show: Show) -> None:
     with study.folder.as_worker() as name, notes.only(notes.first_of_its_kind("lag", "postmortem")):
         gc.freeze()  # a collection that walks all that is imported takes as long as a short trial
         try:
+            most = 1  # runs at once
             while True:
-                run, history = study.claim(name, options)
+                runs, history = study.claim(name, options, most)
                 show(history)
-                if run is not None:
-                    _attempt(run, study, options, history)
+                if runs:
+                    with returning_here():
+                        most = _train_and_score(runs, study, options, history, device) or most
                     _free_memory(device)
                 elif any(run.state == "running" for run in history.runs):
                     time.sleep(POLL_SECONDS)
@@ -179,35 +255,41 @@ def work(study: Study, options: Options, device: Device, show: Show) -> None:
             gc.unfreeze()
 
 
-def _attempt(run: Run, study: Study, options: Options, history: History) -> None:
-    """A failure is the run's own, unless it shows that no run can succeed."""
-    limits = PruningLimits()
-    if options.prune and run.rerun is None:
+def _train_and_score(
+    runs: list[Run], study: Study, options: Options, history: History, device: Device
+) -> int | None:
+    """Returns how many runs the next wave can have, if these have shown it."""
+    limits, stop, most = PruningLimits(), StopRequest(), None
+    if options.prune:
         limits = PruningLimits.learned_from(history, study.goal, options)
-    logger = WandbLogger(**options.wandb) if options.wandb else None
-    try:
-        with returning_here():
-            perform(run, study.question, limits, logger, study.folder.path / "wandb" / run.name)
-    except Exception as error:
-        untried = not history.scored
-        if untried and (isinstance(error, UnknownMetricError) or _is_the_configs(error, study)):
-            raise
-        run.state, run.reason = "failed", str(error)
-        if not isinstance(error, PufferError):
-            run.reason = f"{type(error).__name__}: {error}"
-        study.folder.write(f"{FAILURES}/{run.name}.txt", traceback.format_exc().encode())
-        study.finish(run)
-        if untried and _is_hopeless(study.history(), min(_HOPELESS, options.trials)):
-            notes.note("No trial has worked. The last one failed like this:")
-            raise
-    else:
-        study.finish(run)
-    finally:
-        if logger:
-            outcome = {"sweep_score": run.score, "trial": run.trial, "rerun": run.rerun}
-            if run.engine:
-                logger.finish(outcome | {"seconds": run.seconds, "steps": run.steps})
-            logger.close()
+    first = history.scored[0] if len(runs) > 1 else None
+    pace = first.seconds / first.steps if first else None
+
+    def look_at(trainer: Trainer, _: bool) -> None:
+        nonlocal most
+        keys = study.question.config.sweep.ranges.keys()
+        if keys <= _OF_ONE_SHAPE and Company.could_share_launches(trainer):
+            most = max(1, min(options.trials // _FEWEST_WAVES, MOST_RUNS))
+
+    with contextlib.ExitStack() as stack:
+        waiting = [_Attempt(run, study, options, limits, pace) for run in runs]
+        for attempt in waiting:
+            stack.callback(attempt.close)
+        while waiting:
+            taken = train_wave(waiting, stop, on_first=look_at)
+            if stop.received:
+                pass_on(stop.received)
+            wave, waiting = waiting[:taken], waiting[taken:]
+            _score(wave, study.question, device)
+            for attempt in wave:
+                attempt.record(history)
+    if most and most > 1 and (history.scored or runs[0].state == "scored"):
+        notes.note(
+            f"The trials have one shape, so up to {most} train together. Each one's seconds are "
+            "its steps at the speed of the first, which trained alone."
+        )
+        return most
+    return None
 
 
 def _is_hopeless(history: History, enough: int) -> bool:

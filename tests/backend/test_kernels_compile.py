@@ -30,6 +30,8 @@ def test_kernel_compiles_without_warnings_for_every_architecture(file):
     first, *others = examples(file)
     jobs = [(first, architecture) for architecture in ARCHITECTURES]
     jobs += [(source, ARCHITECTURES[i % len(ARCHITECTURES)]) for i, source in enumerate(others)]
+    if '"cuda/kernel.h"' in (paths.SOURCES / "cuda" / file).read_text():
+        jobs.append((nvrtc.Source.of(file, dict(first.constants, PT_LOCKSTEP=1)), 90))
     with ThreadPoolExecutor(2) as pool:
         for code, messages in pool.map(lambda job: nvrtc.compile_source(*job), jobs):
             assert code.startswith(b"\x7fELF")

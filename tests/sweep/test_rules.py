@@ -33,10 +33,14 @@ def study_of(folder, config=None):
     return Study(SweepFolder(folder), Question(config, "cpu", None, False))
 
 
+def claim(study, worker, options):
+    return next(iter(study.claim(worker, options)[0]), None)
+
+
 def play(study, options, outcome):
     """`outcome(run)` gives a score and seconds, or None for a failure."""
     with study.folder.as_worker() as worker:
-        while run := study.claim(worker, options)[0]:
+        while run := claim(study, worker, options):
             run.state = "failed"
             if result := outcome(run):
                 run.state, (run.score, run.seconds) = "scored", result
@@ -177,12 +181,12 @@ def test_reruns_are_rationed_where_the_scores_are_all_noise(tmp_path):
 def test_two_workers_never_take_the_same_run_and_wait_for_each_other(tmp_path):
     one, other, options = study_of(tmp_path), study_of(tmp_path), Options(2, 1, 2)
     with one.folder.as_worker() as first, other.folder.as_worker() as second:
-        runs = [one.claim(first, options)[0], other.claim(second, options)[0]]
+        runs = [claim(one, first, options), claim(other, second, options)]
         assert [run.trial for run in runs] == [0, 1]
         one.finish(dataclasses.replace(runs[0], state="scored", score=1.0))
-        assert one.claim(first, options)[0] is None
+        assert claim(one, first, options) is None
         other.finish(dataclasses.replace(runs[1], state="scored", score=2.0))
-        reruns = [one.claim(first, options)[0], other.claim(second, options)[0]]
+        reruns = [claim(one, first, options), claim(other, second, options)]
         assert [run.name for run in reruns] == ["trial-1-rerun-0", "trial-1-rerun-1"]
 
 
@@ -200,7 +204,7 @@ def test_a_leader_survives_the_death_of_one_process_but_not_of_two(tmp_path):
     play(study, Options(2, 0, 1), lambda run: (run.trial, 1.0))
     for _ in range(3):
         with study.folder.as_worker() as worker:
-            names.append(study.claim(worker, Options(2, 1, 1))[0].name)
+            names.append(claim(study, worker, Options(2, 1, 1)).name)
     assert names == ["trial-1-rerun-0", "trial-1-rerun-0", "trial-0-rerun-0"]
 
 
