@@ -4,13 +4,15 @@ import emulator
 import numpy as np
 import pytest
 
-from puffer_train import Trainer, load_config
+from puffer_train import Trainer, evaluate, load_config
 from puffer_train.backend import arrays, cuda, lockstep
 from puffer_train.core.errors import RunError, UsageError
 from puffer_train.core.stopping import StopRequest
 from puffer_train.engines import fused_cpu
 from puffer_train.engines.fused_cuda import FusedCudaEngine
 from puffer_train.many.wave import train_wave
+from puffer_train.sweep import search, trial
+from puffer_train.sweep.records import Options
 
 SMALL = {"vec.total_agents": 16, "train.horizon": 8, "train.minibatch_size": 64}
 SMALL |= {"train.total_timesteps": 384, "train.replay_ratio": 1}
@@ -131,3 +133,27 @@ def test_runs_that_cannot_share_launches_go_one_at_a_time():
     runs = entrants("cartpole", "cpu", [{}] * 2)
     assert train_wave(runs, StopRequest()) == 1
     assert_as_alone(runs[0])
+
+
+def test_a_sweeps_trials_of_one_shape_train_and_score_together_as_they_would_alone(
+    device, tmp_path, monkeypatch
+):
+    waves = []
+    monkeypatch.setattr(trial, "_FEWEST_WAVES", 2)
+    monkeypatch.setattr(search, "_write_plot", lambda *_: None)
+    monkeypatch.setattr(
+        trial, "train_wave", lambda *x, **k: waves.append(train_wave(*x, **k)) or waves[-1]
+    )
+    ranges = {"sweep.train.learning_rate.min": 0.001, "sweep.train.learning_rate.max": 0.1}
+    keys = {"base.device": device, "base.run_dir": str(tmp_path), "sweep.target": None}
+    config = load_config("cartpole", SMALL | ranges | keys)
+    result = search.search(config, Options(6, 1, 2, prune=False), episodes=16, plain=True)
+    assert waves[:2] == [1, 3]
+    first, *others = result["trials"]
+    assert [run["seconds"] for run in others] == pytest.approx([first["seconds"]] * 5)
+    for run in (others[1], result["reruns"][-1]):
+        own = config.replace(run["values"] | {"base.seed": run["seed"]})
+        with Trainer(own, run_folder=False) as trainer:
+            trainer.run()
+            alone = evaluate(trainer.agent(), episodes=16, seed=run["seed"], device=device)
+        assert alone.score == run["score"]
