@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from puffer_train.agent import Agent
 from puffer_train.backend import cpu, memory
-from puffer_train.backend.clock import Clock, PhaseTimer, startup_origin
+from puffer_train.backend.clock import Clock, Event, PhaseTimer, startup_origin
 from puffer_train.backend.devices import choose_device, selected
 from puffer_train.backend.lockstep import Lockstep
 from puffer_train.config import Config
@@ -121,7 +121,9 @@ class Trainer:
             self._close_parts = weakref.finalize(self, parts.close)
             on_failure.callback(self._close_parts)
             self._run = RunState(parts.learner.plan.steps, parts.learner.total_iterations)
-            self._clock = Clock(device, plan.saved.checkpoint.seconds if plan.saved else 0.0)
+            self._event = lockstep.event if lockstep and parts.in_lockstep else Event
+            seconds = plan.saved.checkpoint.seconds if plan.saved else 0.0
+            self._clock = Clock(device, seconds, self._event)
             self._recorder = Recorder(parts, self._run, self._clock, ranks, config, plan.changes)
             on_failure.callback(self._recorder.close)
             reporters = default_reporters() if reporters is None else reporters
@@ -148,7 +150,7 @@ class Trainer:
     ) -> None:
         parts, ranks, clock = self._parts, self._ranks, self._clock
         queues = parts.environment.native or parts.environment.steps_by == "threads"
-        self._timer = PhaseTimer(self._device, parts.learner.graph.enabled and queues)
+        self._timer = PhaseTimer(self._device, parts.learner.graph.enabled and queues, self._event)
         self._interruptions = Interruptions(parts, ranks, clock, stop)
         self._metrics = MetricsReader(parts.learner, clock, self._timer)
         reporting = Reporting(reporters if ranks.rank == 0 else [], self._info, self.summary)
@@ -162,7 +164,9 @@ class Trainer:
             AutoSettings(parts.learner, parts.collector.rollout, self._recorder.settle),
             *filter(None, [self._evaluator]),
             self._metrics,
-            Pacer(clock, ranks, self._recorder.save_every if saves else math.inf),
+            Pacer(
+                clock, ranks, self._recorder.save_every if saves else math.inf, parts.in_lockstep
+            ),
             Diagnosis(parts.learner, parts.collector.rollout),
             self._recorder,
             reporting,

@@ -38,6 +38,7 @@ struct CollectArguments {
   const i64* step;
   u64 seed;
   i64 first_agent, greedy;
+  i64 episode_quota;  // 0 is off
 };
 
 // What a game's step reads or changes. It is never larger than a world.
@@ -290,13 +291,18 @@ PT_RUN_KERNEL_WITH(__launch_bounds__(pt::kThreads, PT_BLOCKS), fused_collect, pt
                    pt::GameBatch game, pt::RolloutView rollout, pt::CollectArguments a) {
   using namespace pt;
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
+  const i64 first_world = i64(blockIdx.x) * kWorlds;
+  const int worlds = int(min(i64(kWorlds), a.worlds - first_world));
+  if (a.episode_quota) {  // a block whose agents have all had their episodes makes way for others
+    const bool plays = int(threadIdx.x) < worlds * kAgents &&
+                       *game.totals[first_world * kAgents + threadIdx.x] < a.episode_quota;
+    if (!__syncthreads_or(plays)) return;
+  }
   // The slots that no agent fills are computed like the others, so they must hold numbers.
   u32* const words = reinterpret_cast<u32*>(&shared);
   for (int i = threadIdx.x; i < int(sizeof(Shared) / 4); i += kThreads) words[i] = 0;
   __syncthreads();
 
-  const i64 first_world = i64(blockIdx.x) * kWorlds;
-  const int worlds = int(min(i64(kWorlds), a.worlds - first_world));
   const Block block{policy,
                     game,
                     rollout,

@@ -6,7 +6,7 @@ import itertools
 import os
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from puffer_train.core.device import Device
 _runs_begun = itertools.count()
 
 
-class _Event:
+class Event:
     """A place in a GPU's queue, which the GPU dates when it comes to it."""
 
     def __init__(self, device: Device) -> None:
@@ -31,7 +31,7 @@ class _Event:
             driver.release_with(self, "cuEventDestroy_v2", self._handle, device.index)
             driver.call("cuEventRecord", self._handle, stream)
 
-    def __sub__(self, earlier: "_Event") -> float:
+    def __sub__(self, earlier: "Event") -> float:
         """In seconds, once both have been passed."""
         if earlier._by_torch:
             return float(earlier._by_torch.elapsed_time(self._by_torch)) / 1000
@@ -40,6 +40,7 @@ class _Event:
         return between.value / 1000
 
 
+Events = Callable[[Device], Event]
 Mark = Any  # a time on the host, or an event: subtracting one from another gives seconds
 
 
@@ -62,7 +63,8 @@ def _process_age() -> float:
 class Clock:
     """Wall time spent training. A mark dates queued GPU work without waiting for it."""
 
-    def __init__(self, device: Device, seconds: float = 0.0) -> None:
+    def __init__(self, device: Device, seconds: float = 0.0, event: Events = Event) -> None:
+        self._event = event
         self.seconds = seconds  # at the latest `settle`
         self.queues = device.type == "cuda"
         self._device = device
@@ -87,11 +89,11 @@ class Clock:
             self.paused_seconds += away
 
     def mark(self) -> Mark:
-        return _Event(self._device) if self.queues else time.perf_counter()
+        return self._event(self._device) if self.queues else time.perf_counter()
 
     def settle(self, marks: list[Mark]) -> list[float]:
         """Wait for the device, and give the seconds at which it passed each mark."""
-        last = self.mark()
+        last: Mark = Event(self._device) if self.queues else time.perf_counter()
         self.wait()
         self.seconds = self.now()
         return [self.seconds - (last - mark) for mark in marks]
@@ -106,11 +108,11 @@ _SAMPLE_EVERY = 16  # iterations: an event between two graphs costs a GPU a few 
 class PhaseTimer:
     """Where the time goes."""
 
-    def __init__(self, device: Device, queued: bool) -> None:
+    def __init__(self, device: Device, queued: bool, event: Events = Event) -> None:
         """`queued` says that the phases only queue work on a GPU."""
         self.seconds: dict[str, float] = {}
-        self._device, self._queued = device, queued
-        self._samples: dict[str, list[tuple[_Event, _Event]]] = {}
+        self._device, self._queued, self._event = device, queued, event
+        self._samples: dict[str, list[tuple[Event, Event]]] = {}
         self._calls = Counter[str]()  # since the last `settle`
 
     def go_on_from(self, report: Mapping[str, Any]) -> None:
@@ -121,11 +123,11 @@ class PhaseTimer:
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
         if self._queued:
-            start = None if self._calls[name] % _SAMPLE_EVERY else _Event(self._device)
+            start = None if self._calls[name] % _SAMPLE_EVERY else self._event(self._device)
             yield
             self._calls[name] += 1
             if start is not None:
-                self._samples.setdefault(name, []).append((start, _Event(self._device)))
+                self._samples.setdefault(name, []).append((start, self._event(self._device)))
         else:
             began = time.perf_counter()
             yield

@@ -24,7 +24,7 @@ class _NoGpuError(Exception):
         self.surprising = surprising
 
 
-def open_meanwhile(name: str | None) -> None:
+def open_meanwhile(name: str | None, local_rank: int | None = None) -> None:
     """Start the driver on a thread, and open the GPU that `name` will come to, if it is known yet.
 
     Both take as long as the trainer's imports do. A failure is met again by `choose_device`.
@@ -33,11 +33,23 @@ def open_meanwhile(name: str | None) -> None:
     def open_it() -> None:
         with contextlib.suppress(_NoGpuError, PufferError):
             if lazy_torch.build().cuda and count_gpus() and name:
-                local_rank = os.environ.get("LOCAL_RANK")
-                driver.context(_gpu(name, int(local_rank) if local_rank else None).index)
+                own = os.environ.get("LOCAL_RANK")
+                driver.context(_gpu(name, int(own) if own else local_rank).index)
 
     if name is None or (name != "cpu" and _NAMES.fullmatch(name)):
         threading.Thread(target=open_it, name="puffer-driver").start()
+
+
+def seems_a_gpu(name: str) -> bool:
+    """Whether `choose_device` is likely to give one. It is told without starting the driver."""
+    if name != "auto":
+        return name != "cpu"
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not lazy_torch.build().cuda:
+        return False
+    try:
+        return bool(driver.version())
+    except (OSError, driver.CudaError):
+        return False
 
 
 def choose_device(name: Any, local_rank: int | None = None, *, native_game: bool = False) -> Device:

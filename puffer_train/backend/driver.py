@@ -99,11 +99,11 @@ def context(index: int) -> int:
     """The one that torch and every other library use too."""
     try:
         return result("cuDevicePrimaryCtxRetain", _handle(index), doing=f"opening cuda:{index}")
-    except MemoryError:
+    except MemoryError as error:
         raise RunError(
             f"cuda:{index} is out of memory before the run has begun, so other programs hold it "
             "all. See nvidia-smi, and stop one of them, or choose another --device."
-        ) from None
+        ) from error
 
 
 @contextlib.contextmanager

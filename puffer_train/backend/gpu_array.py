@@ -58,6 +58,7 @@ class GpuArray:
         self._allocation, self._offset = allocation, offset
         self.dtype, self.shape, self.device = dtype, shape, allocation.device
         self.strides = _dense_strides(shape, dtype.itemsize) if strides is None else strides
+        self._is_whole = strides is None
         self.ndim, self.itemsize = len(shape), dtype.itemsize
         self.nbytes = math.prod(shape) * dtype.itemsize
 
@@ -75,6 +76,8 @@ class GpuArray:
         return self._allocation.address + self._offset
 
     def is_contiguous(self) -> bool:
+        if self._is_whole:
+            return True
         dense = zip(
             self.shape, self.strides, _dense_strides(self.shape, self.itemsize), strict=True
         )

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from puffer_train.backend import cuda
+from puffer_train.backend.clock import Event
 from puffer_train.backend.cuda import Launch
 from puffer_train.backend.graphs import Replayed
 from puffer_train.core.device import Device
@@ -33,6 +34,7 @@ class Lockstep:
         self._graphs: dict[tuple[Recording, ...], Replayed] = {}
         self._modules: set[cuda.Module] = set()
         self._device = Device("cpu")
+        self._event: Event | None = None
 
     def record(self, function: Callable[[], object], device: Device) -> Recording:
         """Of a function that only launches kernels, copies and fills. Nothing is run."""
@@ -48,12 +50,18 @@ class Lockstep:
         for module in self._modules:
             module.compile(self._device, wait=True)
 
+    def event(self, device: Device) -> Event:
+        """One for all the runs, after the latest launches."""
+        self._event = self._event or Event(device)
+        return self._event
+
     def launch(self) -> None:
         """Queue all that the runs have asked for. None may have asked twice."""
         alike: dict[str, list[Recording]] = {}
         for recording in self._waiting:
             alike.setdefault(recording.shape, []).append(recording)
         self._waiting.clear()
+        self._event = None
         for runs in map(tuple, alike.values()):
             graph = self._graphs.pop(runs, None) or Replayed(self._device, True, uses_torch=False)
             self._graphs[runs] = graph

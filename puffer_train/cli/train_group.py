@@ -43,7 +43,8 @@ def run(args: argparse.Namespace, config: Config | None) -> dict[str, Any]:
         seeds = range(config.base.seed, config.base.seed + (args.seeds or 1))
         plan = GroupPlan.new(config, seeds, _varied(args.vary or []), args.init)
     display = group_dashboard if can_draw_live() and not args.plain else group_lines
-    result = plan.train(args.jobs, {}, display, args.tensorboard, flags.wandb_options_from(args))
+    logging = args.tensorboard, flags.wandb_options_from(args)
+    result = plan.train(args.jobs, {}, display, *logging, may_fork=True)
     if result["stopped_by"]:
         args.exit_status = 128 + signal.Signals[result["stopped_by"]]
     return result

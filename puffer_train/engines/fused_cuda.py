@@ -84,6 +84,7 @@ class FusedCudaEngine(Engine):
         if rollout.magnitudes is None:
             rollout.magnitudes = arrays.full((shape.layout.features,), "float32", self.device)
         own = pack(game.num_worlds, rollout.horizon) + view(hidden) + _key(rng)
+        own += pack(game.episode_quota)
         blocks = -(-game.num_worlds // (plan.tiles * SIDE // agents))
         arguments = (self._policy_view(), game.batch, view(rollout), own)
         module.launch(

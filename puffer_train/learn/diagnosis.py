@@ -29,7 +29,7 @@ class Diagnosis(Hook):
     def __init__(self, learner: Learner, rollout: Rollout) -> None:
         self._learner, self._rollout = learner, rollout
         self._looked_at = 0  # the iteration
-        self._samples: list[tuple[np.ndarray, ...]] = []
+        self._samples: list[tuple[np.ndarray | None, np.ndarray]] = []
         self._spreads = np.zeros(rollout.features.shape[-1])  # each feature's widest so far
         self._rewards = math.inf, -math.inf  # their usual range so far
         self._returns: dict[int, float] = {}  # by step
@@ -54,17 +54,19 @@ class Diagnosis(Hook):
             agents = slice(max(1, _SAMPLE_VALUES // max(1, arrays.size(rollout.features[0]))))
             valid = _on_host(rollout.valid[agents])
             if valid.any():
-                sample = (rollout.features[agents], rollout.rewards[agents])
-                self._samples.append((*map(_on_host, sample), valid))
+                is_scaled = self._learner.engine.weights.config.normalize_observations is not None
+                features = _on_host(rollout.features[agents])[valid] if is_scaled else None
+                self._samples.append((features, _on_host(rollout.rewards[agents])[valid]))
         if run.finished or run.iteration * run.iteration_seconds > _LOOK_AFTER_SECONDS:
             self._look()
         if run.finished and "eval_step" not in run.latest:
             self._check_lag(run)
 
     def _look(self) -> None:
-        for features, rewards, valid in self._samples:
-            self._check_features(features[valid])
-            self._check_rewards(rewards[valid])
+        for features, rewards in self._samples:
+            if features is not None:
+                self._check_features(features)
+            self._check_rewards(rewards)
         self._samples.clear()
 
     def _check_features(self, rows: np.ndarray) -> None:
@@ -74,7 +76,7 @@ class Diagnosis(Hook):
         self._spreads = np.maximum(self._spreads, high - low)
         seen = self._spreads * _on_host(weights.scaling.scale)
         faint = (seen > 0) & (seen < _FAINT) & spaces.scaled_features
-        for column in np.flatnonzero(faint)[:1].tolist() if kind else ():
+        for column in np.flatnonzero(faint)[:1].tolist():
             other_way = ", or set policy.normalize_observations = standard"
             self._tell(
                 "feature",
@@ -127,8 +129,8 @@ class Diagnosis(Hook):
 
 def _usual_range(values: np.ndarray) -> tuple[Any, Any]:
     """Along the first axis, without the extremes, which may be the very cause."""
-    ordered = np.sort(values, axis=0).astype(np.float64)
-    return ordered[len(values) // _TAIL], ordered[-1 - len(values) // _TAIL]
+    ordered, tail = np.sort(values, axis=0), len(values) // _TAIL
+    return ordered[tail].astype(np.float64), ordered[-1 - tail].astype(np.float64)
 
 
 def _on_host(array: Array) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import multiprocessing
 import os
 import signal
 import socket
@@ -15,69 +16,109 @@ from typing import Any
 import cloudpickle
 
 from puffer_train.backend.quotas import default_threads
-from puffer_train.core.device import Device
 from puffer_train.core.stopping import StopRequest
 from puffer_train.many.orders import Ended, Idle, Opened, Orders
 from puffer_train.runs.group import Member
 
 _LARGEST_WAVE = 128
-_RUNS_A_GPU_JOB, _MOST_GPU_JOBS = 32, 8  # more than one only share the host's work
+_RUNS_A_GPU_JOB, _MOST_GPU_JOBS = 16, 16  # more than one only share the host's work
 _POLL_SECONDS = 0.05
 _TORCHRUNS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR")
 # It needs neither fork nor the user's main module, and finds what its command finds.
 _BOOTSTRAP = """
 import json, sys
-sys.path[:], descriptor, device = json.loads(sys.argv.pop())
+sys.path[:], descriptor = json.loads(sys.argv.pop())
 from puffer_train.core.streams import protect_standard_streams
 protect_standard_streams()
-from puffer_train.backend.devices import open_meanwhile
-open_meanwhile(device)
 from puffer_train.many.worker import serve
 serve(descriptor)
 """
 
 
+class _Forked:
+    """As much of a `Popen` as a job needs. It saves loading Python and the trainer again."""
+
+    def __init__(
+        self, descriptor: int, variables: dict[str, str], others: list[Connection]
+    ) -> None:
+        from puffer_train.many.worker import serve
+
+        def run() -> None:
+            os.setsid()
+            for connection in others:  # or a job would not see its command's end
+                connection.close()
+            os.environ.clear()
+            os.environ.update(variables)
+            serve(descriptor)
+
+        self._process = multiprocessing.get_context("fork").Process(target=run)
+        self._process.start()
+        self.terminate, self.kill = self._process.terminate, self._process.kill
+
+    def poll(self) -> int | None:
+        return self._process.exitcode
+
+    def wait(self) -> int:
+        self._process.join()
+        return self._process.exitcode or 0
+
+
 class _Job:
-    def __init__(self, device: Device, threads: int) -> None:
-        """In a session of its own, so that a terminal's Ctrl-C comes once, from the command."""
+    """In a session of its own, so that a terminal's Ctrl-C comes once, from the command."""
+
+    def __init__(self, threads: int, forked_after: "list[_Job] | None" = None) -> None:
         ours, theirs = socket.socketpair()
-        variables = {name: x for name, x in os.environ.items() if name not in _TORCHRUNS}
-        given = json.dumps([[*map(str, sys.path)], theirs.fileno(), str(device)])
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _BOOTSTRAP, given],
-                stdin=subprocess.DEVNULL,
-                env=variables | {"OMP_NUM_THREADS": str(threads)},
-                start_new_session=True,
-                pass_fds=[theirs.fileno()],
-            )
         self.connection = Connection(ours.detach())
+        variables = {name: x for name, x in os.environ.items() if name not in _TORCHRUNS}
+        variables["OMP_NUM_THREADS"] = str(threads)
+        self.process: subprocess.Popen[bytes] | _Forked
+        with theirs:
+            if forked_after is None:
+                given = json.dumps([[*map(str, sys.path)], theirs.fileno()])
+                self.process = subprocess.Popen(
+                    [sys.executable, "-P", "-c", _BOOTSTRAP, given],
+                    stdin=subprocess.DEVNULL,
+                    env=variables,
+                    start_new_session=True,
+                    pass_fds=[theirs.fileno()],
+                )
+            else:
+                others = [job.connection for job in (*forked_after, self)]
+                self.process = _Forked(theirs.fileno(), variables, others)
         self.runs: dict[str, Member] = {}  # that it was given, and has not ended
         self.is_busy = self.is_dismissed = False
 
-    def give(self, orders: Orders, members: list[Member]) -> None:
-        self.runs, self.is_busy = {member.name: member for member in members}, True
+    def send(self, message: object) -> None:
         with contextlib.suppress(OSError):  # its death is seen when it is next read
-            self.connection.send_bytes(cloudpickle.dumps((orders, members)))
+            self.connection.send_bytes(b"" if message is None else cloudpickle.dumps(message))
+
+    def give(self, members: list[Member]) -> None:
+        self.runs, self.is_busy = {member.name: member for member in members}, True
+        self.send(members)
 
     def dismiss(self) -> None:
         self.is_dismissed = True
-        with contextlib.suppress(OSError):
-            self.connection.send_bytes(b"")
+        self.send(None)
 
 
 class Jobs:
     """They start at once, so that they load while the command prepares their work."""
 
-    def __init__(self, device: Device, runs: int, asked: int | None, native: bool) -> None:
+    def __init__(
+        self, on_gpu: bool, runs: int, asked: int | None, native: bool, may_fork: bool
+    ) -> None:
         cores = max(1, default_threads() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         count = cores
-        if device.type == "cuda":
-            count = min(runs // _RUNS_A_GPU_JOB, _MOST_GPU_JOBS, cores // 2) if native else 1
+        if on_gpu:
+            count = min(runs // _RUNS_A_GPU_JOB, _MOST_GPU_JOBS, cores) if native else 1
         count = min(asked or max(count, 1), runs)
-        self._device, self._was_asked = device, asked is not None
+        self._on_gpu, self._was_asked = on_gpu, asked is not None
         self._threads = max(1, cores // max(count, 1))
-        self._all = [_Job(device, self._threads) for _ in range(count)]
+        # What loads NumPy may have started threads, or opened a GPU, which a fork would lack.
+        forks = may_fork and native and sys.platform == "linux" and "numpy" not in sys.modules
+        self._all: list[_Job] = []
+        for _ in range(count):
+            self._all.append(_Job(self._threads, self._all if forks else None))
         self._live = list(self._all)
         self._waiting = deque[Member]()
         self._opened: Opened | None = None
@@ -96,6 +137,9 @@ class Jobs:
     ) -> None:
         """`tell` gets each message, and None whenever there has been none for a while."""
         self._waiting += members
+        self._orders = orders
+        for job in self._live:
+            job.send(orders)
         has_stopped = False
         while self._live:
             if stop.received and not has_stopped:
@@ -103,7 +147,7 @@ class Jobs:
                 self._waiting.clear()
                 for job in filter(lambda job: job.is_busy, self._live):
                     job.process.terminate()
-            self._hand_out(orders, has_stopped)
+            self._hand_out(has_stopped)
             ready = wait([job.connection for job in self._live], _POLL_SECONDS)
             for job in list(self._live):
                 # A process that it has started may keep the connection open after its death.
@@ -111,7 +155,7 @@ class Jobs:
                     self._read(job, has_stopped, tell)
             tell(None)
 
-    def _hand_out(self, orders: Orders, has_stopped: bool) -> None:
+    def _hand_out(self, has_stopped: bool) -> None:
         """Only one run is made at first: it compiles for all, and shows a config's mistakes."""
         idle = [job for job in self._live if not (job.is_busy or job.is_dismissed)]
         is_any_busy = any(job.is_busy for job in self._live)
@@ -121,10 +165,10 @@ class Jobs:
         elif self._has_heard or not is_any_busy:
             for number, job in enumerate(idle if self._has_heard else idle[:1]):
                 if size := self._wave_size(len(idle) - number):
-                    job.give(orders, [self._waiting.popleft() for _ in range(size)])
+                    job.give([self._waiting.popleft() for _ in range(size)])
 
     def _wave_size(self, idle: int) -> int:
-        may_share = self._opened.shares_launches if self._opened else self._device.type == "cuda"
+        may_share = self._opened.shares_launches if self._opened else self._on_gpu
         return min(-(-len(self._waiting) // idle), _LARGEST_WAVE if may_share else 1)
 
     def _read(self, job: _Job, has_stopped: bool, tell: Callable[..., None]) -> None:
@@ -151,7 +195,7 @@ class Jobs:
 
     def _take_note_of(self, opened: Opened) -> None:
         if not (self._opened or opened.shares_launches or self._was_asked):
-            for job in self._live if self._device.type == "cuda" else ():
+            for job in self._live if opened.device != "cpu" else ():
                 if not job.is_busy:  # they would only take turns
                     job.dismiss()
         self._opened, self._has_heard = opened, True
@@ -169,8 +213,9 @@ class Jobs:
         for member in lost:
             tell(Ended(member.name, None, f"Its process ended {how}."))
         if self._waiting and (not job.is_dismissed or not self.count):
-            self._all.append(_Job(self._device, self._threads))
+            self._all.append(_Job(self._threads))
             self._live.append(self._all[-1])
+            self._live[-1].send(self._orders)
 
     def close(self) -> None:
         """Those that are still at work have not stopped when asked, or have nothing to keep."""

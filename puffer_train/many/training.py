@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from puffer_train.backend.devices import choose_device
+from puffer_train.backend.devices import seems_a_gpu
 from puffer_train.config import Config, recorded
 from puffer_train.config.config import entries_of, respelt
 from puffer_train.core import extras, notes
@@ -95,21 +95,24 @@ class GroupPlan:
         display: Display = unseen,
         tensorboard: bool = False,
         wandb: dict[str, Any] | None = None,
+        may_fork: bool = False,
     ) -> dict[str, Any]:
-        """The fields of `train --seeds --json`."""
+        """The fields of `train --seeds --json`. A process that is ours alone `may_fork`."""
         began, config = time.perf_counter(), self.config
         _check_arguments(jobs, code, tensorboard, wandb)
         under_torchrun = {"LOCAL_RANK", "MASTER_ADDR"} <= os.environ.keys()
         local_rank = int(os.environ["LOCAL_RANK"]) if under_torchrun else None
         native = is_native(code.get("env") or config.base.env_name)
-        with notes.only(lambda *_: False):  # the runs say it
-            device = choose_device(config.base.device, local_rank, native_game=native)
         share = -(
             -len(self.manifest.runs) // int(os.environ["WORLD_SIZE"] if under_torchrun else 1)
         )
         stop = StopRequest()
         with contextlib.ExitStack() as stack:
-            pool = stack.enter_context(contextlib.closing(Jobs(device, share, jobs, native)))
+            pool = stack.enter_context(
+                contextlib.closing(
+                    Jobs(seems_a_gpu(config.base.device), share, jobs, native, may_fork)
+                )
+            )
             # These load NumPy, which the jobs must not wait for.
             from puffer_train.many import keeping
             from puffer_train.runs.ranks import Ranks

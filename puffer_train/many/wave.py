@@ -37,9 +37,8 @@ def train_wave(
     company = Company(lockstep if len(entrants) > 1 else None, stop, local_rank)
     running: list[tuple[Entrant, Trainer, Generator[None, None, None]]] = []
     taken = 0
+    gc.collect()  # a Trainer has cycles, and the last wave's hold memory
     with contextlib.ExitStack() as stack:
-        stack.callback(gc.collect)  # a Trainer has cycles, and the next wave needs its memory
-        stack.callback(running.clear)
         stack.enter_context(stop.listening())
         while taken < len(entrants) and not stop.received:
             entrant = entrants[taken]

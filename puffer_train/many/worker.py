@@ -97,7 +97,7 @@ class _GroupRun:
 def serve(descriptor: int) -> None:
     connection, stop = Connection(descriptor), StopRequest()
     uplink, inbox = _Uplink(connection), queue.SimpleQueue[bytes | None]()
-    notes.logger.addHandler(uplink)
+    notes.logger.handlers[:] = [uplink]
     threading.Thread(target=_listen, args=(connection, inbox), daemon=True).start()
     gc.freeze()  # a collection that walks all that is imported takes as long as a short run
     device = Device("cpu")
@@ -108,13 +108,18 @@ def serve(descriptor: int) -> None:
         device = Device(summary.device)
         uplink.send(Opened(summary.engine, summary.device, shares))
 
+    if not (message := inbox.get()):
+        return
+    orders = pickle.loads(message)
+    devices.open_meanwhile(orders.config.base.device, orders.local_rank)
     while not stop.received and (message := inbox.get()):
-        orders, members = pickle.loads(message)
+        members = pickle.loads(message)
         runs = [_GroupRun(member, orders, uplink) for member in members]
         with returning_here():
             taken = train_wave(runs, stop, orders.local_rank, opened)
         devices.synchronize(device)  # which ends the process if a run has left the GPU unusable
         uplink.send(Idle(members[taken:]))
+    gc.freeze()
     if any_is_stalled():
         os._exit(0)
 

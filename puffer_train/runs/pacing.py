@@ -8,14 +8,18 @@ from puffer_train.learn import ring
 from puffer_train.runs.ranks import Ranks
 
 SYNC_SECONDS = 0.25  # of work between two syncs
+_IN_LOCKSTEP = 4  # times as long, as every run's sync keeps all of them waiting
 
 
 class Pacer(Hook):
     """A GPU's work is only queued, so it goes by a count of iterations that fit in the time."""
 
-    def __init__(self, clock: Clock, ranks: Ranks, at_most_seconds: float) -> None:
+    def __init__(
+        self, clock: Clock, ranks: Ranks, at_most_seconds: float, in_lockstep: bool
+    ) -> None:
         self._clock, self._ranks = clock, ranks
-        self._seconds = min(at_most_seconds, SYNC_SECONDS)
+        self._period = SYNC_SECONDS * (_IN_LOCKSTEP if in_lockstep else 1)
+        self._seconds = min(at_most_seconds, self._period)
         self._planned, self._played, self._began = 1, 0, 0.0
 
     def start(self, run: RunState) -> None:
@@ -31,7 +35,7 @@ class Pacer(Hook):
         if alone and run.iteration_seconds == math.inf:
             self._clock.wait()  # the very first iteration shows how many more will fit
             self._planned = self._fitting(run)
-        overdue = alone and self._clock.now() - self._began > SYNC_SECONDS
+        overdue = alone and self._clock.now() - self._began > self._period
         run.wants_sync |= self._played >= self._planned or overdue
 
     def after_sync(self, run: RunState) -> None:
