@@ -286,7 +286,7 @@ def _train_and_score(
     if most and most > 1 and (history.scored or runs[0].state == "scored"):
         notes.note(
             f"The trials have one shape, so up to {most} train together. Each one's seconds are "
-            "its steps at the speed of the first, which trained alone."
+            "its steps at the speed of the first, which trained apart."
         )
         return most
     return None
