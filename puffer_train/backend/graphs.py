@@ -5,16 +5,14 @@ import ctypes
 import functools
 import gc
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from puffer_train.backend import arrays, driver
 from puffer_train.backend.arrays import Array
 from puffer_train.core.device import Device
 
-if TYPE_CHECKING:
-    from puffer_train.backend.lockstep import Lockstep
-
 _NON_BLOCKING = _THREAD_LOCAL = 1  # of CUstream_flags and CUstreamCaptureMode
+Record = Callable[[Callable[[], object], Device], Callable[[], None]]
 
 
 class Replayed:
@@ -24,18 +22,18 @@ class Replayed:
         self.enabled = capturable and device.type == "cuda"
         self._device, self._uses_torch = device, uses_torch
         self._replay: Callable[[], None] | None = None
-        self._lockstep: Lockstep | None = None
+        self._record: Record | None = None
 
     @property
     def captured(self) -> bool:
         return self._replay is not None
 
-    def join(self, lockstep: "Lockstep") -> None:
-        """From now on `run` only asks for the work, which `lockstep` launches with other runs'."""
-        self._lockstep, self._replay = lockstep, None
+    def join(self, record: Record) -> None:
+        """From now on `run` only asks for the work, as a `Lockstep` records it."""
+        self._record, self._replay = record, None
 
     def run(self, function: Callable[[], object]) -> None:
-        if self._lockstep and self._replay is None:
+        if self._record and self._replay is None:
             self.capture(function)
         (self._replay or function)()
         if self.enabled and self._replay is None:
@@ -43,8 +41,8 @@ class Replayed:
 
     def capture(self, function: Callable[[], object]) -> None:
         """Pay for the first run now. The caller puts back what two runs change."""
-        if self._lockstep:
-            self._replay = self._lockstep.record(function, self._device)
+        if self._record:
+            self._replay = self._record(function, self._device)
         elif self.enabled:
             self._replay = self._captured(function, warm=False)
             self._replay()  # the first replay uploads it

@@ -50,7 +50,7 @@ class Player:
             self._connect()
             if lockstep:
                 assert isinstance(self.collector, DeviceCollector)
-                self.collector.graph.join(lockstep)
+                self.collector.graph.join(lockstep.record)
             if options.device.type == "cuda":
                 self._start_on_gpu(rehearse=lockstep is None)
         except BaseException:

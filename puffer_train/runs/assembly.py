@@ -90,8 +90,8 @@ class Parts:
         """In place of `warm_up`."""
         assert isinstance(self.collector, DeviceCollector)
         self.in_lockstep = True
-        self.collector.graph.join(lockstep)
-        self.learner.graph.join(lockstep)
+        self.collector.graph.join(lockstep.record)
+        self.learner.graph.join(lockstep.record)
         self.collector.warm_up()
         self.learner.warm_up(self.collector.rollout)
         self.environment.start()
