@@ -21,6 +21,7 @@ if TYPE_CHECKING:  # for editors and type checkers
     from puffer_train.games.gym import make_vec as make_vec
     from puffer_train.many.training import resume_many as resume_many
     from puffer_train.many.training import train_many as train_many
+    from puffer_train.matches.match import match as match
     from puffer_train.report import progress_display as progress_display
     from puffer_train.report.loggers import TensorBoardLogger as TensorBoardLogger
     from puffer_train.report.loggers import WandbLogger as WandbLogger
@@ -39,6 +40,7 @@ _HOMES = {
     "Agent": "agent",
     "load_agent": "agent",
     "evaluate": "evaluation.scoring",
+    "match": "matches.match",
     "export": "evaluation.export",
     "make": "games.gym",
     "make_vec": "games.gym",

@@ -36,8 +36,10 @@ COMMANDS = {
     "compare": "Say whether one group of runs scores higher than another.",
     "envs": "List the bundled environments, or the parameters of one.",
     "export": "Write a trained agent as one C header or ONNX file.",
+    "match": "Play two players against each other, and say which is stronger.",
     "new": "Write NAME.h and NAME.ini: a small game that already trains.",
     "plot": "Draw runs' curves, in the terminal or to a file.",
+    "rate": "Rate players on the Elo scale, from a match between every two.",
     "sweep": "Search for better settings, and write the best as a config.",
 }
 

@@ -64,10 +64,10 @@ def evaluate(
     kind = "native" if is_native(source) else "python"
     if episodes is None:
         episodes = 1 if render else _DEFAULT_EPISODES[kind]
-    _check_numbers(episodes=(episodes, 1), max_steps=(max_steps, 1), seed=(seed, 0))
+    check_numbers(episodes=(episodes, 1), max_steps=(max_steps, 1), seed=(seed, 0))
     check_outputs(video, render)
     video = video and Path(video).expanduser().absolute()  # an environment may change the folder
-    on, keys = choose_device(device, native_game=kind == "native"), _inherited(agent, source)
+    on, keys = choose_device(device, native_game=kind == "native"), inherited_keys(agent, source)
     keys |= parameters or {}
     watched, steps = bool(video or render), _room_for(max_steps)
     options = scoring_options(config, source, keys, episodes, max_steps, seed, on, watched)
@@ -127,7 +127,7 @@ def score_together(
 
     def scoring(agent: TrainedPolicy, seed: int) -> Generator[None, None, dict[str, Any]]:
         config, source = agent.config, agent.config.base.env_name
-        keys = _inherited(agent, source)
+        keys = inherited_keys(agent, source)
         options = scoring_options(config, source, keys, episodes, MAX_STEPS, seed, device, False)
         with closing(Player(agent, source, options, "fused", greedy, lockstep)) as player:
             return (yield from _scoring(player, MAX_STEPS, config))
@@ -162,7 +162,7 @@ def _room_for(max_steps: int) -> int:
     return 2 * (max_steps + 1)
 
 
-def _check_numbers(**numbers: tuple[Any, int]) -> None:
+def check_numbers(**numbers: tuple[Any, int]) -> None:
     for name, (value, least) in numbers.items():
         if not (hasattr(value, "__index__") and least <= value < 2**31):
             raise UsageError(f"{name} must be a whole number from {least} to 2^31, not {value!r}.")
@@ -177,7 +177,7 @@ def _agents_for(episodes: int, kind: str) -> int:
     return -(-episodes // -(-episodes // most))
 
 
-def _inherited(agent: TrainedPolicy, source: Any) -> dict[str, Any]:
+def inherited_keys(agent: TrainedPolicy, source: Any) -> dict[str, Any]:
     """The [env] keys of training, unless they belong to another environment."""
     own = agent.config.base.env_name
     if own is None or (isinstance(source, str) and _same(own, source)):

@@ -1,6 +1,7 @@
 """A native game with several agents as a PettingZoo environment."""
 
 import copy
+import itertools
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,9 @@ class _Seats:
         self.metadata, self.render_mode = session.metadata, session.render_mode
         self._rows = {f"agent_{row}": row for row in range(session.game.agents)}
         self.possible_agents = list(self._rows)
+        spec = session.game.spec
+        ends = itertools.pairwise([0, *spec.team_ends[: spec.team_count]])
+        self.teams = [self.possible_agents[first:end] for first, end in ends]
         self.agents: list[str] = []
         spaces = session.game.spaces
         # Each agent has spaces of its own, so that they can be seeded apart.

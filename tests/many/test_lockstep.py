@@ -96,6 +96,15 @@ def test_more_runs_than_a_launch_holds_are_as_alone_on_the_games_own_config(game
         assert_as_alone(run)
 
 
+def test_runs_that_evaluate_are_as_alone_and_one_that_reaches_its_target_leaves_early(device):
+    every = {"eval.every_steps": 128, "eval.episodes": 4}
+    runs = entrants("cartpole", device, [{}, {"eval.target": 1}, {}], SMALL | every)
+    train_wave(runs, StopRequest())
+    assert [len(run.reports) for run in runs] == [3, 1, 3]
+    for run in runs:
+        assert_as_alone(run)
+
+
 def test_a_wave_makes_the_launches_of_one_run(device, monkeypatch):
     grids, launch = [], cuda.Module._launch
 
