@@ -22,7 +22,7 @@ from puffer_train.core.stopping import pass_on
 from puffer_train.core.streams import protect_standard_streams
 from puffer_train.sweep.records import Options, Question, Show, SweepFolder
 from puffer_train.sweep.study import Study
-from puffer_train.sweep.trial import POLL_SECONDS, DeviceLostError, work
+from puffer_train.sweep.worker import POLL_SECONDS, DeviceLostError, work
 
 _PATIENCE_SECONDS = 5  # for a job to stop when asked
 _DEATHS_IN_A_ROW = 10

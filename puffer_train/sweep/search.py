@@ -23,7 +23,7 @@ from puffer_train.sweep.ranking import Leader, Standings
 from puffer_train.sweep.records import History, Options, Question, Run, Show, SweepFolder
 from puffer_train.sweep.space import with_ranges, with_values
 from puffer_train.sweep.study import Study, open_study
-from puffer_train.sweep.trial import work
+from puffer_train.sweep.worker import work
 
 
 def search(

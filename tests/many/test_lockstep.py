@@ -11,7 +11,7 @@ from puffer_train.core.stopping import StopRequest
 from puffer_train.engines import fused_cpu
 from puffer_train.engines.fused_cuda import FusedCudaEngine
 from puffer_train.many.wave import train_wave
-from puffer_train.sweep import search, trial
+from puffer_train.sweep import search, worker
 from puffer_train.sweep.records import Options
 
 SMALL = {"vec.total_agents": 16, "train.horizon": 8, "train.minibatch_size": 64}
@@ -148,10 +148,10 @@ def test_a_sweeps_trials_of_one_shape_train_and_score_together_as_they_would_alo
     device, tmp_path, monkeypatch
 ):
     waves = []
-    monkeypatch.setattr(trial, "_FEWEST_WAVES", 2)
+    monkeypatch.setattr(worker, "_FEWEST_WAVES", 2)
     monkeypatch.setattr(search, "_write_plot", lambda *_: None)
     monkeypatch.setattr(
-        trial, "train_wave", lambda *x, **k: waves.append(train_wave(*x, **k)) or waves[-1]
+        worker, "train_wave", lambda *x, **k: waves.append(train_wave(*x, **k)) or waves[-1]
     )
     ranges = {"sweep.train.learning_rate.min": 0.001, "sweep.train.learning_rate.max": 0.1}
     keys = {"base.device": device, "base.run_dir": str(tmp_path), "sweep.target": None}
