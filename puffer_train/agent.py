@@ -15,6 +15,7 @@ from puffer_train.core.spaces.values import as_numbers
 from puffer_train.engines.base import RngKey
 from puffer_train.engines.standalone import Slots, Standalone
 from puffer_train.policy import Code
+from puffer_train.policy.teams import weights_of_team
 from puffer_train.policy.weights import Weights
 from puffer_train.runs.saved import RunPath, TrainedPolicy, open_run
 
@@ -210,10 +211,17 @@ def _softmaxes(logits: np.ndarray, legal: np.ndarray, spaces: Spaces) -> np.ndar
 
 
 def load_agent(
-    run: RunPath, *, encoder: Code = None, policy: Code = None, seed: int = 0, best: bool = False
+    run: RunPath,
+    *,
+    encoder: Code = None,
+    policy: Code = None,
+    seed: int = 0,
+    best: bool = False,
+    team: str | int | None = None,
 ) -> Agent:
     """From a run folder or a checkpoint file. It needs no environment, compiler or GPU."""
     trained = open_run(run, best=best).load_policy(encoder, policy)
-    agent = Agent(trained.weights, trained.spaces, trained.config, seed)
+    weights = weights_of_team(trained.weights, team)
+    agent = Agent(weights, weights.spaces, trained.config, seed)
     agent.config_file = trained.config_file
     return agent

@@ -29,6 +29,7 @@ from puffer_train.learn.metrics import MetricsReader
 from puffer_train.learn.postmortem import Postmortem
 from puffer_train.learn.schedule import checked_change
 from puffer_train.policy import Code, Loss, with_code
+from puffer_train.policy.teams import device_for_teams, weights_of_team
 from puffer_train.report import Reporter, RunInfo, default_reporters
 from puffer_train.report.base import Reporting
 from puffer_train.runs.assembly import OwnCode, assemble
@@ -105,6 +106,8 @@ class Trainer:
             )
         lockstep, stop, local_rank = _company or (None, None, ranks.local_rank)
         device = choose_device(config.base.device, local_rank, native_game=is_native(source))
+        separate = config.for_device(device).selfplay.teams == "separate"
+        device = device_for_teams(separate, config.base.device, device)
         self._device, config = device, config.for_device(device)
         during_training.check_settings(config, source, eval_env, run_folder)
         initial = SavedRun.of(init) if isinstance(init, Agent) else None
@@ -152,7 +155,9 @@ class Trainer:
         queues = parts.environment.native or parts.environment.steps_by == "threads"
         self._timer = PhaseTimer(self._device, parts.learner.graph.enabled and queues, self._event)
         self._interruptions = Interruptions(parts, ranks, clock, stop)
-        self._metrics = MetricsReader(parts.learner, clock, self._timer)
+        self._metrics = MetricsReader(
+            parts.learner, clock, self._timer, parts.pool.metrics if parts.pool else dict
+        )
         reporting = Reporting(reporters if ranks.rank == 0 else [], self._info, self.summary)
         self._evaluator = None
         if self.config.eval.every_steps:
@@ -162,15 +167,16 @@ class Trainer:
         self._hooks: list[Hook] = [
             self._interruptions,
             AutoSettings(parts.learner, parts.collector.rollout, self._recorder.settle),
-            *filter(None, [self._evaluator]),
+            *filter(None, [parts.pool, self._evaluator]),
             self._metrics,
             Pacer(
                 clock, ranks, self._recorder.save_every if saves else math.inf, parts.in_lockstep
             ),
-            Diagnosis(parts.learner, parts.collector.rollout),
+            *(Diagnosis(*own) for own in parts.learners),
             self._recorder,
             reporting,
-            self._postmortem,
+            # Against opponents who improve too, a return that does not rise says nothing.
+            *[self._postmortem] * (not parts.pool and len(parts.learners) == 1),
         ]
 
     def _loop(self, reports: list[Report]) -> Iterator[None]:
@@ -415,9 +421,9 @@ class Trainer:
         self._recorder.remark("Trainer.call_env may have changed the environment")
         return results
 
-    def agent(self) -> Agent:
-        """A copy of the policy as it is now."""
-        weights = self._parts.weights
+    def agent(self, team: str | int | None = None) -> Agent:
+        """A copy of the policy as it is now. Name the `team` if each has its own."""
+        weights = weights_of_team(self._parts.weights, team)
         return Agent(weights.copy_to(CPU), weights.spaces, self.config)
 
     def save(self) -> Path:

@@ -43,6 +43,7 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--best", action="store_true", help="the checkpoint with the highest eval_return"
     )
+    parser.add_argument("--team", metavar="NAME", help="that team alone, in a game of several")
 
 
 def policy_code_from(args: argparse.Namespace) -> tuple[str | None, str | None]:
@@ -84,6 +85,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         parameters=config.env,
         video=args.video,
         render=args.render,
+        team=args.team,
     )
     return result.to_dict() | {"checkpoint": str(checkpoint)}
 
@@ -94,6 +96,8 @@ def _of_group(args: argparse.Namespace) -> dict[str, Any]:
 
     if args.render or args.video:
         raise UsageError(f"Only one run can be watched. Name it: {next(iter(runs_in(args.run)))}")
+    if args.team:
+        raise UsageError(f"--team takes one run. Name it: {next(iter(runs_in(args.run)))}")
     cpu.set_threads(None)
     named = args.env or recorded_environment(args.run)
     config = Config().replace({"base.env_name": named} | flags.overrides_from(args))

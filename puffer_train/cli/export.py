@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     from puffer_train.evaluation.export import export
 
     encoder, factory = policy_code_from(args)
-    agent = load_agent(args.run, encoder=encoder, policy=factory, best=args.best)
+    agent = load_agent(args.run, encoder=encoder, policy=factory, best=args.best, team=args.team)
     return export(agent, args.file, outputs=args.outputs).to_dict()
 
 

@@ -38,6 +38,7 @@ COMMANDS = {
     "export": "Write a trained agent as one C header or ONNX file.",
     "match": "Play two players against each other, and say which is stronger.",
     "new": "Write NAME.h and NAME.ini: a small game that already trains.",
+    "play": "Take a seat by keyboard, against an agent or alone.",
     "plot": "Draw runs' curves, in the terminal or to a file.",
     "rate": "Rate players on the Elo scale, from a match between every two.",
     "sweep": "Search for better settings, and write the best as a config.",

@@ -1,7 +1,7 @@
 """Rate players on the Elo scale, from a match between every two.
 
-A player is a run, a checkpoint file or `random`. One run alone stands for each of its checkpoints,
-and `random`.
+A player is a run, a checkpoint file or `random`. One run alone stands for its pool of opponents
+and its latest policy; without a pool, for each of its checkpoints and `random`.
 """
 
 import argparse
@@ -14,10 +14,11 @@ import numpy as np
 
 from puffer_train.cli.match import add_game_arguments, game_from
 from puffer_train.core.errors import UsageError
-from puffer_train.matches.match import RANDOM, arena_for, play_match
+from puffer_train.matches.match import RANDOM, Given, arena_for, play_match
 from puffer_train.matches.ratings import fit_ratings
 from puffer_train.report.text import aligned
 from puffer_train.runs.folder import list_checkpoints
+from puffer_train.runs.saved import open_run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,13 +27,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    names = list(dict.fromkeys(args.players))
-    if len(names) == 1:
-        if not (saved := list_checkpoints(Path(names[0]).expanduser())):
-            raise UsageError("name two players or more, or one run folder with checkpoints.")
-        names = [*map(str, saved.values()), RANDOM]
+    given: dict[str, Given] = {name: name for name in args.players}
+    if len(given) == 1:
+        given = _players_of(args.players[0])
+    names = list(given)
     points, matches = np.zeros((len(names), len(names))), []
-    with arena_for(names, *game_from(args), args.episodes, args.seed) as (arena, players):
+    with arena_for([*given.values()], *game_from(args), args.episodes, args.seed) as (
+        arena,
+        players,
+    ):
+        players = [x._replace(name=name) for x, name in zip(players, names, strict=True)]
         for i, j in itertools.combinations(range(len(names)), 2):
             result = play_match(arena, players[i], players[j], args.episodes, args.greedy)
             points[i, j], points[j, i] = (
@@ -44,6 +48,18 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         for name, elo, half in zip(names, *fit_ratings(points), strict=True)
     ]
     return {"players": sorted(rated, key=lambda player: -player["elo"]), "matches": matches}
+
+
+def _players_of(run: str) -> dict[str, Given]:
+    path = Path(run).expanduser()
+    checkpoints = list_checkpoints(path)
+    saved = open_run(path) if checkpoints or path.is_file() else None
+    if saved and (pool := saved.pool()):
+        members = pool | {saved.checkpoint.step: saved}
+        return {f"step {step}": own.load_policy() for step, own in members.items()}
+    if not checkpoints:
+        raise UsageError("name two players or more, or one run folder with checkpoints.")
+    return {name: name for name in [*map(str, checkpoints.values()), RANDOM]}
 
 
 def show(result: Mapping[str, Any]) -> None:

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from puffer_train.backend import arrays
 from puffer_train.backend.arrays import Array
 from puffer_train.backend.buffers import HiddenState, Rollout
+from puffer_train.collect.opponents import Opponents
 from puffer_train.core.environment import Environment
 from puffer_train.engines.base import ActingEngine, RngKey
 
@@ -19,9 +20,11 @@ class Collector(ABC):
         rng: RngKey,
         state: Array,
         horizon: int,
+        opponents: Opponents | None = None,
     ) -> None:
         """`state` is the (num_agents, state_size) hidden state to start from."""
         self.environment, self.engine, self.rng = environment, engine, rng
+        self.opponents = opponents
         (agents, state_size), device = state.shape, arrays.device_of(state)
         self.hidden = HiddenState(state, arrays.full((agents,), "bool", device, True))
         self.device = device
@@ -30,8 +33,13 @@ class Collector(ABC):
 
     def collect(self) -> Rollout:
         """Play `horizon` steps of every agent into the collector's one rollout."""
-        self._play(self.environment.begin_rollout())
+        restarted = self.environment.begin_rollout()
+        if self.opponents:
+            self.opponents.begin(restarted)
+        self._play(restarted)
         self.environment.end_rollout()
+        if self.opponents:
+            self.opponents.strike(self.rollout, self.environment.totals)
         return self.rollout
 
     def warm_up(self) -> None:  # noqa: B027 (most have nothing to prepare)
@@ -42,7 +50,10 @@ class Collector(ABC):
 
     def saved(self) -> dict[str, Array]:
         """The hidden state is of no use without the episodes that it belongs to."""
-        return self.hidden.saved() | self.environment.saved() if self.environment.native else {}
+        if not self.environment.native:
+            return {}
+        seats = self.opponents.seats.saved() if self.opponents else {}
+        return self.hidden.saved() | self.environment.saved() | seats
 
     @abstractmethod
     def _play(self, restarted: bool) -> None:

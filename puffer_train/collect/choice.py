@@ -1,11 +1,12 @@
 """Chooses the engine and the collector by fixed rules, and says why when not the fastest."""
 
-from puffer_train.backend import cpu, cuda
+from puffer_train.backend import arrays, cpu, cuda
 from puffer_train.backend.arrays import Array
 from puffer_train.collect.base import Collector
 from puffer_train.collect.device import DeviceCollector, FusedCollector
 from puffer_train.collect.exchange import ExchangeCollector
 from puffer_train.collect.host import LockstepCollector, TurnCollector
+from puffer_train.collect.opponents import Opponents
 from puffer_train.collect.turns import MoveCollector
 from puffer_train.core.environment import Environment
 from puffer_train.core.errors import UsageError
@@ -13,8 +14,10 @@ from puffer_train.core.notes import note
 from puffer_train.engines import fused_cpu, fused_cuda_shape
 from puffer_train.engines.base import ActingEngine, Engine, Optimizer, RngKey
 from puffer_train.engines.fused_cuda import FusedCudaEngine
+from puffer_train.engines.teams import TeamsEngine
 from puffer_train.games.environment import GameEnvironment
 from puffer_train.policy import Loss
+from puffer_train.policy.teams import TeamWeights
 from puffer_train.policy.weights import Weights
 
 FASTEST_FIRST = ("fused", "ops", "reference")
@@ -36,6 +39,8 @@ def make_engine(
     loss: Loss | None = None,
 ) -> Engine:
     """An engine on the policy's device. Without an optimizer it only acts."""
+    if isinstance(weights, TeamWeights):
+        return TeamsEngine(weights, [make_engine(choice, own) for own in weights.each])
     if choice == "auto":
         choice = _fastest(weights, precision, loss)
     elif reason := _obstacle(choice, weights, precision, loss):
@@ -54,16 +59,24 @@ def make_engine(
 
 
 def make_collector(
-    environment: Environment, engine: ActingEngine, rng: RngKey, state: Array, horizon: int
+    environment: Environment,
+    engine: ActingEngine,
+    rng: RngKey,
+    state: Array,
+    horizon: int,
+    opponents: Opponents | None = None,
 ) -> Collector:
-    kind = _COLLECTORS[environment.steps_by]
-    if (
-        kind is DeviceCollector
-        and isinstance(environment, GameEnvironment)
-        and engine.fuses(environment)
-    ):
-        kind = FusedCollector
-    return kind(environment, engine, rng, state, horizon)
+    kind, on_gpu = _COLLECTORS[environment.steps_by], arrays.device_of(state).type == "cuda"
+    if opponents and on_gpu and isinstance(environment, GameEnvironment):
+        if not environment.native:
+            raise UsageError(
+                f"{environment.name} steps on the host, where it can have a pool of opponents "
+                "only with --device cpu."
+            )
+        note("The pool's opponents act on the CPU, which is slower: the GPU waits at every step.")
+    elif kind is DeviceCollector and isinstance(environment, GameEnvironment):
+        kind = FusedCollector if engine.fuses(environment) else kind
+    return kind(environment, engine, rng, state, horizon, opponents)
 
 
 def _fastest(weights: Weights, precision: str, loss: Loss | None) -> str:

@@ -11,6 +11,7 @@ from puffer_train.backend.arrays import Array
 from puffer_train.backend.buffers import HiddenState, Observed
 from puffer_train.backend.graphs import Replayed
 from puffer_train.collect.base import Collector, bootstrap
+from puffer_train.engines.fused_cpu import FusedCpuEngine
 from puffer_train.games.environment import GameEnvironment
 
 if TYPE_CHECKING:  # it loads Gymnasium, which a native game does without
@@ -39,6 +40,7 @@ class DeviceCollector(Collector):
     def __init__(self, *arguments: Any, capturable: bool = False) -> None:
         super().__init__(*arguments)
         capturable = (capturable or self.environment.native) and self.engine.capturable
+        capturable &= self.opponents is None  # who act on the host
         self.graph = Replayed(self.device, capturable, uses_torch=self.engine.uses_torch)
         self._kernels = cuda.module("rollout.cu") if cuda.serves(self.device) else None
         shape = tuple(self.rollout.values.shape)
@@ -48,7 +50,7 @@ class DeviceCollector(Collector):
         self._same_episode = HiddenState(self.hidden.state, no_resets)
 
     def rehearse(self) -> None:
-        if self.environment.native:
+        if self.environment.native and not self.opponents:
             self._take_steps()
         else:
             self._columns[0].act()
@@ -62,18 +64,23 @@ class DeviceCollector(Collector):
         self.graph.run(self._take_steps)
 
     def _take_steps(self) -> None:
-        environment, engine = self.environment, self.engine
+        environment, engine, opponents = self.environment, self.engine, self.opponents
         rollout, hidden, columns = self.rollout, self.hidden, self._columns
         arrays.copy(rollout.initial_state, hidden.state)
         arrays.copy(rollout.resets[:, 0], hidden.resets)
         rollout.observed[:, 0].copy_(environment.observed)
         with engine.fixed_weights():
-            for step in columns:
+            for number, step in enumerate(columns):
                 step.act()
                 if not environment.all_rows_valid:
                     arrays.copy(step.valid, environment.valid)
+                if opponents:
+                    seen = rollout.observed[:, number]
+                    opponents.answer(number, seen, step.valid, step.actions)
                 environment.step(step.actions, step.rewards, step.following)
                 self._end_step(step)
+                if opponents:
+                    opponents.take_outcome(step.rewards, step.ended)
                 if self._may_have_truncated():
                     if environment.unseen is not None:
                         arrays.copy(step.unseen, environment.unseen)
@@ -131,4 +138,9 @@ class FusedCollector(DeviceCollector):
     environment: GameEnvironment
 
     def _take_steps(self) -> None:
-        self.engine.collect(self.environment, self.hidden, self.rng, self.rollout)
+        arguments = self.environment, self.hidden, self.rng, self.rollout
+        if self.opponents:
+            assert isinstance(self.engine, FusedCpuEngine) and self.opponents.packed
+            self.engine.collect(*arguments, self.opponents.packed)
+        else:
+            self.engine.collect(*arguments)

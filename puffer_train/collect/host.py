@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from puffer_train.backend import arrays, cpu
-from puffer_train.backend.buffers import Rollout
+from puffer_train.backend.buffers import Observed, Rollout
 from puffer_train.collect.actor import Actor
 from puffer_train.collect.base import Collector, bootstrap
 from puffer_train.environments.buffers import TRUNCATED, TRUNCATED_UNSEEN
@@ -88,6 +88,19 @@ class HostCollector(Collector):
         if self.device != "cpu":
             self.rollout.copy_(host)
 
+    def _act(self, group: int, step: int) -> None:
+        self.actors[group].act()
+        if self.opponents:
+            buffers, first = self.actors[group].buffers, self.pool.groups[group].start
+            seen = Observed(*buffers.observed())
+            self.opponents.answer(step, seen, buffers.acting, buffers.actions, first)
+
+    def _finish_step(self, group: int) -> None:
+        self.environment.finish_step(group)
+        if self.opponents:
+            buffers, first = self.actors[group].buffers, self.pool.groups[group].start
+            self.opponents.take_outcome(buffers.rewards, buffers.endings != 0, first)
+
     @abstractmethod
     def _take_steps(self) -> np.ndarray:
         """Fill the records. Returns the (N, T) values of what followed each row."""
@@ -101,10 +114,10 @@ class LockstepCollector(HostCollector):
         for step in range(self.horizon + 1):
             for group, (actor, record) in enumerate(zip(self.actors, self.records, strict=True)):
                 if step > 0:
-                    self.environment.finish_step(group)
+                    self._finish_step(group)
                     self._record_outcome(actor, record, step - 1)
                 if step < self.horizon:
-                    actor.act()
+                    self._act(group, step)
                     record.write_step((everyone, step), actor, everyone)
                     self.pool.begin_step(group)
                 else:
@@ -139,10 +152,10 @@ class TurnCollector(HostCollector):
         for move in range(longest + 1):
             for group, (actor, own) in enumerate(zip(self.actors, turns, strict=True)):
                 if move > 0:
-                    self.environment.finish_step(group)
+                    self._finish_step(group)
                     own.take_outcome(actor)
                 if move < recorded:
-                    self._move(group, own, on_the_record=True)
+                    self._move(group, own, move, on_the_record=True)
             if move < recorded:
                 continue
             for actor, own in zip(self.actors, turns, strict=True):
@@ -150,14 +163,14 @@ class TurnCollector(HostCollector):
             if move == longest or not any(own.is_open.any() for own in turns):
                 break
             for group, own in enumerate(turns):
-                self._move(group, own, on_the_record=False)
+                self._move(group, own, move, on_the_record=False)
         for own in turns:
             own.drop_open_rows()
         return self._host.next_values
 
-    def _move(self, group: int, turns: "_Turns", on_the_record: bool) -> None:
+    def _move(self, group: int, turns: "_Turns", move: int, on_the_record: bool) -> None:
         actor = self.actors[group]
-        actor.act()
+        self._act(group, move)
         turns.complete_movers_rows(actor, actor.values)
         if on_the_record:
             turns.open_rows(actor)

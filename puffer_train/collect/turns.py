@@ -62,7 +62,12 @@ class MoveCollector(DeviceCollector):
                 self._stage(_Stage.RECORD if move < recorded else _Stage.PLAY_OFF_RECORD)
                 if game.device != self.device:
                     devices.synchronize(self.device, stream_only=True)
+                if self.opponents:
+                    self.opponents.answer(move, game.observed, game.valid, self._actions)
                 game.step(self._actions)
+                if self.opponents:
+                    ended = arrays.on_host(game.terminated) | arrays.on_host(game.truncated)
+                    self.opponents.take_outcome(game.rewards, ended)
                 if self._may_have_truncated():
                     if self._final is not game.final_observed:
                         self._final.copy_(game.final_observed)

@@ -31,6 +31,8 @@ class Config:
     # What [train.cuda] and the like hold, by (device, "SECTION.KEY"), until `for_device`.
     device_values: dict[tuple[str, str], Any] = field(default_factory=dict)
     eval: sections.EvalConfig = field(default_factory=sections.EvalConfig)
+    selfplay: sections.SelfplayConfig = field(default_factory=sections.SelfplayConfig)
+    play: sections.PlayConfig = field(default_factory=sections.PlayConfig)
 
     def __getitem__(self, name: str) -> Any:
         """The value of "SECTION.KEY"."""

@@ -9,7 +9,7 @@ from puffer_train.core.errors import did_you_mean
 
 DEVICES = ("cpu", "cuda")
 SWEPT_SECTIONS = ("vec", "policy", "train", "env")
-DEVICE_SECTIONS = (*SWEPT_SECTIONS, "eval")
+DEVICE_SECTIONS = (*SWEPT_SECTIONS, "eval", "selfplay")
 _ALL_SECTIONS = (
     *SECTIONS,
     "env",

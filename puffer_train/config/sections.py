@@ -21,6 +21,12 @@ ADDED_KEYS = {
     "vec.summed_metrics": None,
     **dict.fromkeys(("eval.every_steps", "eval.episodes", "eval.target")),
     **dict.fromkeys(("eval.greedy", "eval.video"), False),
+    "train.min_ent_ratio": 1.0,
+    "selfplay.pool_size": 0,
+    "selfplay.every_steps": None,
+    "selfplay.latest_share": 0.5,
+    "selfplay.teams": "shared",
+    "play.keys": None,
 }
 
 _DEFAULT = object()
@@ -183,6 +189,9 @@ class TrainConfig(Section):
         or_none(_NOT_NEGATIVE, "auto"),
         f"The entropy bonus's weight; auto is {USUAL['ent_coef']}, or more in a board game.",
     )
+    min_ent_ratio: float = key(
+        _FRACTION, "The last ent_coef as a share of the first; it falls along a cosine."
+    )
     normalize_advantages: bool = key(kinds.FLAG, "Gives advantages mean 0 and deviation 1.")
     normalize_rewards: bool = key(
         kinds.FLAG, "Divides rewards by the running deviation of discounted returns."
@@ -228,6 +237,34 @@ class EvalConfig(Section):
 
 
 @dataclass(frozen=True)
+class SelfplayConfig(Section):
+    name = "selfplay"
+
+    pool_size: int = key(integer(0, 256), "Past policies that are kept as opponents; 0 is off.")
+    every_steps: int | None = key(
+        or_none(integer(1, 2**62 - 1), "auto"),
+        "Steps from one's joining to the next's; auto is a 64th of the run.",
+    )
+    latest_share: float = key(
+        _FRACTION, "The share of worlds in which the latest policy plays itself."
+    )
+    teams: str = key(
+        choice("shared", "separate"),
+        "One policy for all agents, or one for each team, whose spaces may then differ.",
+    )
+
+
+@dataclass(frozen=True)
+class PlayConfig(Section):
+    name = "play"
+
+    keys: str | None = key(
+        or_none(text("keys, parted by commas"), "auto"),
+        "The key of each action in puffer play, as in none, up, down; auto numbers them.",
+    )
+
+
+@dataclass(frozen=True)
 class SweepRange:
     """A [sweep.SECTION.KEY] section."""
 
@@ -266,7 +303,10 @@ class SweepConfig(Section):
 
 SECTIONS: dict[str, type[Section]] = {
     section.name: section
-    for section in (BaseConfig, VecConfig, PolicyConfig, TrainConfig, EvalConfig, SweepConfig)
+    for section in (
+        *(BaseConfig, VecConfig, PolicyConfig, TrainConfig, EvalConfig),
+        *(SelfplayConfig, PlayConfig, SweepConfig),
+    )
 }
 KEYS = {
     f"{section.name}.{name}": declared

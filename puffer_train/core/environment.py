@@ -12,6 +12,7 @@ import numpy as np
 
 from puffer_train.core.device import Device
 from puffer_train.core.spaces import Spaces
+from puffer_train.core.teams import Team
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class EnvOptions:
     on_fault: str = "stop"  # or "reset": a Python environment's fault ends only its episode
     summed_metrics: str | None = None  # as in [vec]
     trained_for: Spaces | None = None  # a stored policy's, which decide how observations are read
+    by_team: bool = False  # each team has its own policy, so their spaces may differ
 
     def episode_quota(self, agents: int) -> int | None:
         """Each agent's share of `episodes`, once it is known how many there are."""
@@ -62,6 +64,12 @@ class Environment(ABC):
     @abstractmethod
     def board_game(self) -> bool:
         """Whether several players take turns, and choose among legal moves."""
+
+    @property
+    def teams(self) -> tuple[Team, ...]:
+        """Unless it knows better, two agents are two sides."""
+        sides = range(2 if self.agents_per_world == 2 else 0)
+        return tuple(Team(str(seat), (seat,), self.spaces) for seat in sides)
 
     @abstractmethod
     def metric_sums(self, totals: list[float]) -> dict[str, tuple[float, float]]:

@@ -183,6 +183,24 @@ GAME_STATE: Table = {
     "totals": Field(FLOAT64, ("agents", "totals")),
 }
 
+# The games against a pool of past policies that are under way.
+OPPONENT_SEATS: Table = {
+    "opponent": Field(INT64, ("worlds",), fill=-1, saved_in=PER_AGENT),  # its slot, once chosen
+    "opponent_state": Field(FLOAT32, ("agents", "state"), saved_in=PER_AGENT),
+    "between_episodes": Field(BOOL, ("agents",), fill=True, saved_in=PER_AGENT),
+    "returns": Field(FLOAT64, ("agents",), saved_in=PER_AGENT),
+}
+
+OPPONENT_POOL: Table = {
+    "is_member": Field(BOOL, ("slots",), saved_in="selfplay"),
+    "joined_at": Field(INT64, ("slots",), saved_in="selfplay"),  # a step
+    "ratings": Field(FLOAT64, ("slots",), saved_in="selfplay"),  # the learner's at that step
+    # The learner's against each, where older games count for less.
+    "points": Field(FLOAT64, ("slots",), saved_in="selfplay"),
+    "games": Field(FLOAT64, ("slots",), saved_in="selfplay"),
+    "rating": Field(FLOAT64, (1,), saved_in="selfplay"),
+}
+
 # The first columns of `Environment.totals`: sums over an agent's finished episodes. `unfinished`
 # counts those that `max_episode_steps` truncated. The sums of the environment's own metrics follow.
 TOTALS = ("episodes", "episode_return", "episode_return_squared", "episode_length", "unfinished")

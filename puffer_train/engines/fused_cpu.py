@@ -71,15 +71,15 @@ class FusedCpuEngine(Engine):
             *(layout.masked, len(layout.heads), layout.continuous, self._head_sizes),
             *self._numbers,
         )
-        self._handle = self._kernel("create")(description)
-        weakref.finalize(self, self._kernel("destroy"), self._handle).atexit = False
+        self.handle = self.kernel("create")(description)
+        weakref.finalize(self, self.kernel("destroy"), self.handle).atexit = False
         self.refresh()
 
     def threads(self) -> AbstractContextManager[object]:
         return cpu.apart_from_torch()
 
     def refresh(self) -> None:
-        self._kernel("refresh")(self._handle)
+        self.kernel("refresh")(self.handle)
 
     def act(self, observed: Observed, hidden: HiddenState, rng: RngKey, out: Decision) -> None:
         self.prepared_act(observed, hidden, rng, out)()
@@ -92,14 +92,14 @@ class FusedCpuEngine(Engine):
         decision = rows(out.actions, out.logprobs, out.values)
 
         def act() -> None:
-            self._kernel("act")(self._handle, agents, situation, _advance(rng, 1), decision)
+            self.kernel("act")(self.handle, agents, situation, _advance(rng, 1), decision)
 
         return act
 
     def value(self, observed: Observed, hidden: HiddenState, out: Array) -> None:
         agents, situation = len(hidden.resets), self._situation(observed, hidden)
         check_on_cpu(Decision(None, None, out), self._sizes, agents, strided=True)
-        self._kernel("value")(self._handle, agents, situation, rows(out))
+        self.kernel("value")(self.handle, agents, situation, rows(out))
 
     def prepared_outputs(self, observed: Observed, hidden: HiddenState) -> Callable[[], np.ndarray]:
         """The call gives each agent's logits, means and value, and advances `hidden.state`."""
@@ -108,7 +108,7 @@ class FusedCpuEngine(Engine):
         place = rows(out)
 
         def outputs() -> np.ndarray:
-            self._kernel("outputs")(self._handle, agents, situation, place)
+            self.kernel("outputs")(self.handle, agents, situation, place)
             return out.copy()
 
         return outputs
@@ -117,17 +117,24 @@ class FusedCpuEngine(Engine):
         return True
 
     def collect(
-        self, game: GameEnvironment, hidden: HiddenState, rng: RngKey, rollout: Rollout
+        self,
+        game: GameEnvironment,
+        hidden: HiddenState,
+        rng: RngKey,
+        rollout: Rollout,
+        opponents: bytes = b"",
     ) -> None:
+        """`opponents` is their struct, if there are any."""
         self._situation(game.observed, hidden)  # refuses a game of other sizes
         playing = pack(
             game.step_function, ctypes.addressof(game.batch), game.agents_per_world
         ) + view(hidden)
+        playing += pack(np.frombuffer(opponents, np.uint8) if opponents else None)
         arguments = self._rollout(rollout, game.num_agents), _advance(rng, rollout.horizon)
         work = game.num_agents * rollout.horizon * self._size
         with self.threads():
             for first, last in _shares(game.num_worlds, work):
-                self._kernel("collect")(self._handle, playing, *arguments, first, last)
+                self.kernel("collect")(self.handle, playing, *arguments, first, last)
 
     def gradient(self, rollout: Rollout, minibatch: Minibatch) -> Array:
         agents, horizon, sequences = rollout.agents, rollout.horizon, len(minibatch.rows)
@@ -136,11 +143,11 @@ class FusedCpuEngine(Engine):
         if minibatch.ratios is not None:  # a row may be chosen twice, and threads would collide
             self._ratios = np.empty((sequences, horizon), np.float32)
             chosen = view(replace(minibatch, ratios=self._ratios)) + pack(sequences)
-        arguments = self._handle, self._rollout(rollout, agents), chosen
-        tiles = self._kernel("gradient_prepare")(*arguments)
+        arguments = self.handle, self._rollout(rollout, agents), chosen
+        tiles = self.kernel("gradient_prepare")(*arguments)
         for first, last in _shares(tiles, 3 * sequences * horizon * self._size):
-            self._kernel("gradient_tiles")(*arguments, self.optimizer.settings.data, first, last)
-        self._kernel("gradient_sum")(self._handle, chosen, tiles, self._gradient)
+            self.kernel("gradient_tiles")(*arguments, self.optimizer.settings.data, first, last)
+        self.kernel("gradient_sum")(self.handle, chosen, tiles, self._gradient)
         if minibatch.ratios is not None:
             arrays.on_host(minibatch.ratios)[arrays.on_host(minibatch.rows)] = self._ratios
         return self._gradient
@@ -150,9 +157,9 @@ class FusedCpuEngine(Engine):
         optimizer, state = self.optimizer, self.optimizer.state
         moments = (state.first_moment, state.second_moment, state.updates)
         muon = optimizer.kind == "muon"
-        self._kernel("step")(self._handle, gradient, *moments, optimizer.settings.data, muon)
+        self.kernel("step")(self.handle, gradient, *moments, optimizer.settings.data, muon)
 
-    def _kernel(self, name: str) -> cpu.Kernel:
+    def kernel(self, name: str) -> cpu.Kernel:
         return cpu.kernel(f"fused_{name}", self.isa)
 
     def _situation(self, observed: Observed, hidden: HiddenState) -> bytes:

@@ -14,6 +14,7 @@ import numpy as np
 
 from puffer_train.core.errors import UsageError
 from puffer_train.core.spaces import SpaceError, Spaces
+from puffer_train.core.teams import Team
 from puffer_train.environments.adapters import Adapter, adapt
 from puffer_train.environments.adapters.gym import VectorAdapter
 from puffer_train.environments.buffers import StepArrays
@@ -50,6 +51,7 @@ class EnvDescription:
     gives_tensors: bool
     frames_per_second: float
     reset_seconds: float
+    teams: tuple[Team, ...]
 
 
 def copy_seed(seed: int, first_agent: int) -> int:
@@ -97,6 +99,7 @@ class Host:
             gives_tensors=isinstance(adapter, VectorAdapter) and _holds_tensor(adapter.first[0]),
             frames_per_second=metadata.get("render_fps") or 30,
             reset_seconds=reset_seconds,
+            teams=adapter.teams,
         )
 
     def open(self, copies: list[int]) -> None:
@@ -140,7 +143,9 @@ class Host:
                 f"Each copy of {self.recipe.name} moves to another folder, but those in one "
                 "process all work in the last one's. Use whole paths in place of os.chdir."
             )
-        return adapt(env)
+        adapter = adapt(env)
+        adapter.by_team = self.recipe.by_team
+        return adapter
 
     def attach(self, file: int, agents: int, groups: list[range], rules: Rules) -> None:
         """`file` holds the arrays of all `agents`. `groups` has this process's copies of each."""

@@ -10,6 +10,7 @@ from puffer_train.core.environment import Environment, EnvOptions
 from puffer_train.core.notes import note
 from puffer_train.core.schema import TOTALS
 from puffer_train.core.spaces.values import Notice
+from puffer_train.core.teams import Team
 from puffer_train.environments.episode_sums import SummedNames
 from puffer_train.environments.host import EnvDescription
 from puffer_train.environments.pool import Pool
@@ -35,7 +36,7 @@ class PythonEnvironment(Environment):
         on: Device,
     ) -> None:
         self.pool, self.name, self.spaces = pool, pool.name, description.spaces
-        self.kind = description.kind
+        self.kind, self._teams = description.kind, description.teams
         self.num_agents, self.agents_per_world = agents, description.agents
         self.frames_per_second, self.renders = description.frames_per_second, env_options.render
         self.survives_faults = env_options.on_fault == "reset"
@@ -58,6 +59,10 @@ class PythonEnvironment(Environment):
         layout = self.spaces.layout
         take_turns = self.steps_by == "turns" and self.agents_per_world > 1
         return take_turns and layout.masked and not layout.continuous
+
+    @property
+    def teams(self) -> tuple[Team, ...]:
+        return self._teams
 
     def _begin_collecting(self) -> None:
         """It is still `_collecting` at the next beginning if this rollout is broken off."""
@@ -138,6 +143,11 @@ class HostEnvironment(PythonEnvironment):
         self.steps_by = "turns" if description.turn_based else "arrays"
         super().__init__(pool, description, agents, env_options, CPU)
         self._metrics: list[tuple[int, dict[str, float]]] = []
+        apart = self.teams if env_options.by_team else ()
+        self._team_returns = [
+            (team.rows(agents, description.agents), self.column_of(f"team_{team.name}_return"))
+            for team in apart
+        ]
 
     def begin_rollout(self) -> bool:
         if broken_off := self._collecting:
@@ -168,6 +178,8 @@ class HostEnvironment(PythonEnvironment):
         for agent, column, value in sums:
             totals[agent, column] += value
             totals[agent, column + 1] += 1
+        for rows, column in self._team_returns:
+            totals[rows, column : column + 2] += self.pool.buffers.totals[rows, 1::-1]
         totals[:, : len(TOTALS)] += self.pool.buffers.totals
         self.pool.buffers.totals.fill(0)
         self._metrics.clear()

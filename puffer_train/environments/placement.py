@@ -32,6 +32,7 @@ def open_python_environment(source: Any, env_options: EnvOptions) -> PythonEnvir
     env_options = replace(env_options, seed=(env_options.seed + env_options.first_step) % 2**63)
     cores = allowed_cores()  # first, as many an environment's import sets OMP_NUM_THREADS
     recipe = Recipe(source, env_options.parameters)
+    recipe.by_team = env_options.by_team
     recipe.offer("num_envs", env_options.agents)
     recipe.offer("device", str(env_options.device))
     workers = _choose_workers(recipe, env_options, cores)

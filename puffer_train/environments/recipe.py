@@ -90,7 +90,7 @@ class Recipe:
 
     def __init__(self, source: Any, parameters: Mapping[str, Any]) -> None:
         self.source, self.parameters = source, dict(parameters)
-        self.ready = is_ready(source)
+        self.ready, self.by_team = is_ready(source), False
         if not (self.ready or isinstance(source, str) or callable(source)):
             raise UsageError(
                 f"an environment is a name, a callable or a ready environment, not {source!r:.80}."

@@ -1,6 +1,6 @@
 """Plays an environment, without learning, until every agent has finished its episodes."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -14,8 +14,10 @@ from puffer_train.backend.lockstep import Lockstep
 from puffer_train.collect.choice import make_collector, make_engine
 from puffer_train.collect.device import DeviceCollector
 from puffer_train.core.environment import EnvOptions
+from puffer_train.core.teams import check_teams
 from puffer_train.engines.base import RngKey
 from puffer_train.environments import is_native, open_environment
+from puffer_train.policy.teams import TeamWeights
 from puffer_train.policy.weights import Weights
 from puffer_train.runs.saved import TrainedPolicy, check_spaces
 
@@ -35,14 +37,21 @@ class Player:
         greedy: bool,
         lockstep: Lockstep | None = None,
     ) -> None:
-        options = replace(options, trained_for=agent.spaces)
+        teams = agent.weights.teams if isinstance(agent.weights, TeamWeights) else ()
+        options = replace(options, trained_for=agent.spaces, by_team=bool(teams))
+        self.seats: Sequence[int] | None = None  # those whose episodes are scored, if not all
         self._source, self.options = source, options
         self._horizon = 1 if options.render else _HORIZON
         with cuda.rehearsal() if is_native(source) else nullcontext():
             self.environment = environment = open_environment(source, options)
         try:
-            check_spaces(agent.spaces, "The agent", environment)
-            weights = agent.weights.copy_to(options.device, environment.spaces.layout)
+            weights: Weights
+            if isinstance(agent.weights, TeamWeights):
+                check_teams(teams, "The run", environment.name, environment.teams)
+                weights = agent.weights.copy_for(environment.teams)
+            else:
+                check_spaces(agent.spaces, "The agent", environment)
+                weights = agent.weights.copy_to(options.device, environment.spaces.layout)
             step = arrays.full((1,), "int64", options.device)
             self._rng = RngKey(options.seed, step, greedy=greedy)
             with own_defaults(), cuda.rehearsal():
@@ -78,7 +87,7 @@ class Player:
                 self.collector.collect()
                 yield
             self.environment.raise_fault()
-        return np.asarray(arrays.on_host(self.environment.totals).sum(0) + dropped)
+        return np.asarray(self._scored(arrays.on_host(self.environment.totals)) + dropped)
 
     def rewind(self, weights: Weights) -> None:
         """Get ready to play the same episodes from their start, with these weights."""
@@ -128,4 +137,11 @@ class Player:
         after = self.collector.saved() | {"totals": self.environment.totals}
         for name, array in after.items():
             array[...] = before[name][playing.repeat(len(array) // kept)]
-        return old.totals[~playing.repeat(old.agents_per_world)].sum(0)
+        return self._scored(old.totals[~playing.repeat(old.agents_per_world)])
+
+    def _scored(self, totals: np.ndarray) -> Any:
+        """Of whole worlds."""
+        if self.seats is None:
+            return totals.sum(0)
+        worlds = totals.reshape(-1, self.environment.agents_per_world, totals.shape[1])
+        return worlds[:, self.seats].sum((0, 1))

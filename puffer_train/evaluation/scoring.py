@@ -19,11 +19,13 @@ from puffer_train.core.errors import RunError, UsageError
 from puffer_train.core.notes import note
 from puffer_train.core.results import Evaluation
 from puffer_train.core.schema import TOTALS
+from puffer_train.core.teams import find_team
 from puffer_train.environments import is_native
 from puffer_train.evaluation.intervals import mean_interval
 from puffer_train.evaluation.player import Player
 from puffer_train.evaluation.watching import check_outputs, watch
 from puffer_train.learn.metrics import metric_key
+from puffer_train.policy.teams import TeamWeights, device_for_teams
 from puffer_train.runs.saved import RunPath, TrainedPolicy, announce, open_run
 
 if TYPE_CHECKING:
@@ -48,11 +50,12 @@ def evaluate(
     parameters: Mapping[str, Any] | None = None,
     video: str | os.PathLike[str] | None = None,
     render: str | None = None,
+    team: str | int | None = None,
 ) -> Evaluation:
     """Play `agent` in `env`: a name, a callable or a ready environment; by default its own.
 
     `parameters` are [env] keys. `video` (.mp4 or .gif) and `render` ("terminal" or "window") show
-    the first episode.
+    the first episode. With a `team`, only its agents' episodes are scored.
     """
     agent = agent if isinstance(agent, TrainedPolicy) else open_run(agent).load_policy()
     config = agent.config
@@ -68,6 +71,7 @@ def evaluate(
     check_outputs(video, render)
     video = video and Path(video).expanduser().absolute()  # an environment may change the folder
     on, keys = choose_device(device, native_game=kind == "native"), inherited_keys(agent, source)
+    on = device_for_teams(isinstance(agent.weights, TeamWeights), device, on)
     keys |= parameters or {}
     watched, steps = bool(video or render), _room_for(max_steps)
     options = scoring_options(config, source, keys, episodes, max_steps, seed, on, watched)
@@ -77,6 +81,9 @@ def evaluate(
                 watch(one.environment, one.collector, video, render, steps)
             options = replace(options, render=False)
         with closing(Player(agent, source, options, engine, greedy)) as player:
+            if team is not None:
+                teams = player.environment.teams
+                player.seats = teams[find_team(teams, team)].seats
             if options.render:
                 watch(player.environment, player.collector, video, render, steps)
             fields = score(player, max_steps, config)
@@ -150,6 +157,8 @@ def _scoring(
 ) -> Generator[None, None, dict[str, Any]]:
     environment, time_limit = player.environment, config.vec.max_episode_steps or math.inf
     wanted = (environment.episode_quota or 1) * environment.num_agents
+    if player.seats is not None:
+        wanted = wanted // environment.agents_per_world * len(player.seats)
     totals = (yield from player.play(_room_for(max_steps))).tolist()
     fields = _results(environment, totals, count_unfinished=max_steps < time_limit)
     if missing := wanted - fields["episodes"]:

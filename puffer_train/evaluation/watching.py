@@ -4,12 +4,15 @@ import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from puffer_train.backend.arrays import on_host
 from puffer_train.collect.base import Collector
 from puffer_train.core.environment import Environment
 from puffer_train.core.errors import UsageError
+
+if TYPE_CHECKING:
+    from puffer_train.render import Screen
 
 VideoPath = str | os.PathLike[str] | None
 
@@ -40,11 +43,15 @@ def _screens(environment: Environment, video: VideoPath, render: str | None) -> 
         from puffer_train.render.video import Video
 
         yield Video(Path(video), rate)
-    if render == "terminal":
+    if render:
+        yield open_screen(render, rate, environment.name)
+
+
+def open_screen(kind: str, rate: float, title: str) -> "Screen":
+    if kind == "terminal":
         from puffer_train.render.terminal import TerminalScreen
 
-        yield TerminalScreen(rate)
-    if render == "window":
-        from puffer_train.render.window import Window
+        return TerminalScreen(rate)
+    from puffer_train.render.window import Window
 
-        yield Window(rate, environment.name)
+    return Window(rate, title)

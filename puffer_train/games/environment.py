@@ -16,9 +16,11 @@ from puffer_train.core import schema
 from puffer_train.core.device import CPU, Device
 from puffer_train.core.environment import Environment, EnvOptions
 from puffer_train.core.errors import UsageError
+from puffer_train.core.teams import Team
 from puffer_train.games.game import GRAIN_AGENTS, CompiledGame, point_array
 from puffer_train.games.interface import NO_FAULT, GameBatch, Rows
 from puffer_train.games.naming import load_game
+from puffer_train.games.spec import team_seats
 from puffer_train.games.worlds import check_rows, start_worlds, takes_turns
 
 _BLOCK_WORLDS, _MAX_THREADS = 32, 256  # as in csrc/cuda/game.cu
@@ -159,6 +161,10 @@ class ContractEnvironment(GameEnvironment):
         layout = self.game.layout
         chooses_moves = layout.masked and not layout.continuous
         return chooses_moves and self.agents_per_world > 1 and takes_turns(self.game)
+
+    @property
+    def teams(self) -> tuple[Team, ...]:
+        return tuple(Team(*own, self.spaces) for own in team_seats(self.game.spec).items())
 
     def metric_sums(self, totals: list[float]) -> dict[str, tuple[float, float]]:
         """A game gives every metric in every episode."""

@@ -31,7 +31,11 @@ FORMS = {
     "connect4": Forms(
         GameKey("players", SIZE, np.dtype("int32"), 0, 1, 1, 2, "2 is connect4_selfplay, in turns"),
         {1: "connect4", 2: "connect4_selfplay"},
-    )
+    ),
+    "pong": Forms(
+        GameKey("players", SIZE, np.dtype("int32"), 0, 1, 1, 2, "2 is pong_selfplay"),
+        {1: "pong", 2: "pong_selfplay"},
+    ),
 }
 
 

@@ -1,5 +1,6 @@
 """What a game's `spec` must keep to, and the spaces that follow from it."""
 
+import itertools
 import math
 from typing import Any, Protocol
 
@@ -76,6 +77,12 @@ def structure_of(spec: c.GameSpec) -> tuple[Any, ...]:
     actions = list(spec.heads), spec.continuous, spec.action_low, spec.action_high
     seen = spec.features, spec.bytes, spec.byte_high, list(spec.grid_sides)
     return seen, actions, spec.agents, list(spec.team_ends), spec.turns, spec.time_limit > 0
+
+
+def team_seats(spec: c.GameSpec) -> dict[str, tuple[int, ...]]:
+    """By each team's number. Two agents are two teams, if the game declares none."""
+    ends = spec.team_ends[: spec.team_count] or ([1, 2] if spec.agents == 2 else [])
+    return {str(n): tuple(range(*span)) for n, span in enumerate(itertools.pairwise([0, *ends]))}
 
 
 def spaces_of(spec: c.GameSpec, masked: bool) -> Spaces:

@@ -1,7 +1,6 @@
 """A native game with several agents as a PettingZoo environment."""
 
 import copy
-import itertools
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ from pettingzoo import AECEnv, ParallelEnv
 
 from puffer_train.core.errors import UsageError
 from puffer_train.games.session import Session
+from puffer_train.games.spec import team_seats
 
 ByAgent = dict[str, Any]
 
@@ -22,8 +22,8 @@ class _Seats:
         self._rows = {f"agent_{row}": row for row in range(session.game.agents)}
         self.possible_agents = list(self._rows)
         spec = session.game.spec
-        ends = itertools.pairwise([0, *spec.team_ends[: spec.team_count]])
-        self.teams = [self.possible_agents[first:end] for first, end in ends]
+        self.team_seats = team_seats(spec)
+        self.teams = [[self.possible_agents[x] for x in own] for own in self.team_seats.values()]
         self.agents: list[str] = []
         spaces = session.game.spaces
         # Each agent has spaces of its own, so that they can be seeded apart.

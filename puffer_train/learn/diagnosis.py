@@ -70,7 +70,7 @@ class Diagnosis(Hook):
         self._samples.clear()
 
     def _check_features(self, rows: np.ndarray) -> None:
-        weights, spaces = self._learner.engine.weights, self._learner.environment.spaces
+        weights, spaces = self._learner.engine.weights, self._learner.engine.weights.spaces
         kind = weights.config.normalize_observations
         low, high = _usual_range(rows)
         self._spreads = np.maximum(self._spreads, high - low)

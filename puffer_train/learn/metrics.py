@@ -1,7 +1,7 @@
 """From each iteration's sums to a run's reports."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from puffer_train.backend.clock import Clock, Mark, PhaseTimer
@@ -18,6 +18,7 @@ _LOSSES = ("policy_loss", "value_loss", "entropy")
 _EVALUATIONS = ("eval_", "best_eval_", "reached_target")  # how their metrics' names begin
 _RESULTS = (*Summary.__annotations__, *Evaluation.__annotations__)
 _OURS = {*MEANS, *TOTALS, *_RESULTS, "step", "to_dict", "cut_off"}
+_OURS |= {"selfplay_rating", "selfplay_score", "selfplay_opponents"}
 _OURS.remove("reached_target")  # an environment's own keeps the name, unless the run has a target
 
 
@@ -40,7 +41,14 @@ def reports_at(iteration: int) -> bool:
 class MetricsReader(Hook):
     """Dates the iterations that report as they are queued, and reads them at the next sync."""
 
-    def __init__(self, learner: Learner, clock: Clock, timer: PhaseTimer) -> None:
+    def __init__(
+        self,
+        learner: Learner,
+        clock: Clock,
+        timer: PhaseTimer,
+        gauges: Callable[[], Mapping[str, float]] = dict,
+    ) -> None:
+        """`gauges` gives the metrics that the host knows as soon as an iteration is queued."""
         self._learner, self._clock, self._timer = learner, clock, timer
         self._unread = 0  # iterations
         self._marks: dict[int, Mark] = {}
@@ -48,6 +56,7 @@ class MetricsReader(Hook):
         self._reports: list[Report] = []
         self._promised: Report = {}  # what every report holds, if only as None
         self._logged: Metrics = {}  # by the user, for the next report
+        self._gauges, self._readings = gauges, dict[int, Mapping[str, float]]()
 
     def promise(self, name: str) -> None:
         self._promised[name] = None
@@ -82,6 +91,7 @@ class MetricsReader(Hook):
         if reports_at(run.iteration) or run.finished or run.wants_report:
             run.wants_report = False
             self._marks[run.iteration] = self._clock.mark()
+            self._readings[run.iteration] = self._gauges()
             run.wants_sync |= run.pauses_at_reports
 
     def read(self, run: RunState) -> None:
@@ -99,13 +109,13 @@ class MetricsReader(Hook):
             _check_finite(metrics, step)
             self._unreported.append(metrics)
             if iteration in seconds:
-                self._report(step, seconds[iteration])
+                self._report(step, seconds[iteration], self._readings.pop(iteration))
         run.whole = True
 
     def take_reports(self, run: RunState, *, last: bool) -> list[Report]:
         """With `last`, also that of a run which stops between two that were due."""
         if last and self._unreported and run.whole:
-            self._report(run.step, self._clock.seconds)
+            self._report(run.step, self._clock.seconds, self._gauges())
         reports, self._reports = self._reports, []
         for report in reports:
             run.latest |= {k: v for k, v in report.items() if v is not None or k not in run.latest}
@@ -125,9 +135,9 @@ class MetricsReader(Hook):
             means[f"env_{key}" if is_taken else key] = _Mean.of(total, own_count)
         return means | {"episodes": round(count)}
 
-    def _report(self, step: int, seconds: float) -> None:
+    def _report(self, step: int, seconds: float, readings: Mapping[str, float]) -> None:
         report = {"step": step, "seconds": seconds, "sps": step / seconds}
-        report |= merge_metrics(self._unreported)
+        report |= merge_metrics(self._unreported) | dict(readings)
         report |= {f"{phase}_seconds": spent for phase, spent in self._timer.seconds.items()}
         report |= self._logged
         self._unreported, self._logged = [], {}

@@ -17,7 +17,7 @@ from puffer_train.core.errors import UsageError
 from puffer_train.core.notes import note
 from puffer_train.core.schema import SETTINGS
 
-_SCHEDULE = ("total_timesteps", "anneal_lr", "min_lr_ratio", "prio_beta0")
+_SCHEDULE = ("total_timesteps", "anneal_lr", "min_lr_ratio", "min_ent_ratio", "prio_beta0")
 CHANGEABLE = sorted({f"train.{key}" for key in (*SETTINGS, *_SCHEDULE)} & KEYS.keys())
 
 
@@ -80,10 +80,12 @@ class Schedule:
         terms |= {key: [x, 0.0, 0.0] for key, x in USUAL.items() if getattr(train, key) is None}
         rise = train.prio_alpha if train.prio_beta_rise == "alpha" else 1
         terms["prio_beta"] = [train.prio_beta0, 0.0, rise * (1 - train.prio_beta0)]
+        falling = {"ent_coef": train.min_ent_ratio}
         if train.anneal_lr:
-            for name in ("learning_rate", "vector_learning_rate"):
-                rate, last = getattr(train, name), train.min_lr_ratio
-                terms[name] = [rate * (1 + last) / 2, rate * (1 - last) / 2, 0.0]
+            falling |= dict.fromkeys(("learning_rate", "vector_learning_rate"), train.min_lr_ratio)
+        for name, last in falling.items():
+            first = terms[name][0] or 0.0
+            terms[name] = [first * (1 + last) / 2, first * (1 - last) / 2, 0.0]
         rows = [[math.inf if x is None else x for x in terms[name]] for name in SETTINGS]
         arrays.copy(self._terms, np.append(np.transpose(rows), 1 / iterations).astype(np.float32))
 

@@ -13,6 +13,7 @@ from puffer_train.core.results import Result
 from puffer_train.evaluation.scoring import check_numbers, inherited_keys
 from puffer_train.games.naming import FORMS
 from puffer_train.matches.arena import Arena, Contestant
+from puffer_train.policy.teams import team_seed
 from puffer_train.runs.saved import TrainedPolicy, announce, open_run
 
 RANDOM = "random"
@@ -56,8 +57,8 @@ def arena_for(
 ) -> Iterator[tuple[Arena, list[Contestant]]]:
     check_numbers(episodes=(episodes, 1), seed=(seed, 0))
     # Each has its own draws, or a policy would mirror its own moves.
-    players = [_contestant(x, n, (seed << 16) + n) for n, x in enumerate(given)]
-    host = next((player.agent for player in players if player.agent), None)
+    players = [contestant(x, n, (seed << 16) + n) for n, x in enumerate(given)]
+    host = next((player.agents[0] for player in players if player.agents), None)
     source = env if env is not None else host and host.config.base.env_name
     if source is None:
         raise UsageError("No player names its game. Give it with --env, or in Python with env=.")
@@ -68,23 +69,26 @@ def arena_for(
     if forms := FORMS.get(str(source).removeprefix("puffer_")):  # which differ in their players
         keys[forms.key.name] = 2
     with closing(Arena(source, keys | dict(parameters or {}), limit, seed)) as arena:
+        arena.require_two_sides()
         for player in players:
             arena.check(player)
         yield arena, players
 
 
-def _contestant(given: Given, number: int, seed: int) -> Contestant:
+def contestant(given: Given, number: int, seed: int) -> Contestant:
     if isinstance(given, str) and given == RANDOM:
-        return Contestant(RANDOM, None)
+        return Contestant(RANDOM)
     if isinstance(given, TrainedPolicy):
         name, trained = f"Player {number + 1}", given
     elif isinstance(given, str | os.PathLike):
         name, trained = os.fspath(given), open_run(given).load_policy()
     else:
         raise UsageError(f'A player is an agent, a run or "random", not {given!r:.60}.')
-    agent = Agent(trained.weights, trained.spaces, trained.config, seed % 2**63)
-    agent.config_file = trained.config_file
-    return Contestant(name, agent)
+    agents = []
+    for side, weights in enumerate(getattr(trained.weights, "each", [trained.weights])):
+        agents.append(Agent(weights, weights.spaces, trained.config, team_seed(seed, side)))
+        agents[-1].config_file = trained.config_file
+    return Contestant(name, tuple(agents))
 
 
 def play_match(
@@ -93,7 +97,9 @@ def play_match(
     points, games = [], set()
     for episode in range(episodes):
         is_first = episode % 2 == 0
-        lead, moves = arena.play(*((first, second) if is_first else (second, first)), greedy)
+        players = (first, second) if is_first else (second, first)
+        returns, moves = arena.episode(arena.seats(players, greedy))
+        lead = arena.lead(returns)
         points.append(0.5 if lead == 0 else float((lead > 0) == is_first))
         games.add((is_first, lead, moves))
     if len(games) <= 2 < episodes:

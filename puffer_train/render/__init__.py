@@ -2,6 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -37,6 +38,19 @@ class Sink(ABC):
 
     @abstractmethod
     def _finish(self) -> None: ...
+
+
+class Screen(Sink):
+    """A live picture, and the keys that are pressed before it: "a", "1", "up", "space", "enter"."""
+
+    def __init__(self, fps: float) -> None:
+        self._pace = Pace(fps)
+        self.caption = ""
+        self.presses = deque[str](maxlen=64)  # until they are taken out
+
+    @abstractmethod
+    def held(self) -> list[str]:
+        """The keys that are kept down."""
 
 
 class Pace:

@@ -2,9 +2,12 @@
 
 import logging
 import os
+import re
 import select
 import sys
 import termios
+import textwrap
+import time
 import tty
 from contextlib import suppress
 from typing import Any, TextIO
@@ -14,11 +17,15 @@ from PIL import Image
 
 from puffer_train.core import notes
 from puffer_train.core.errors import UsageError
-from puffer_train.render import Label, LabelledFrame, Pace, Sink
+from puffer_train.render import Label, LabelledFrame, Screen
 
 _ENTER, _LEAVE = "\x1b[?1049h\x1b[?25l", "\x1b[0m\x1b[?25h\x1b[?1049l"
 _CLEAR, _HOME, _CLEAR_BELOW = "\x1b[2J", "\x1b[H", "\x1b[J"
 _CLEAR_LINE = "\x1b[K"
+_KEY = re.compile(r"\x1b(?:\[[0-9;]*|O).|.", re.DOTALL)
+_KEY_NAMES = {" ": "space", "\n": "enter", "\r": "enter", "\x1b": "escape"}
+_ARROWS = {"A": "up", "B": "down", "C": "right", "D": "left"}
+_REPEAT_SECONDS = 0.05  # a terminal tells of no release, but repeats a key that is held
 _CUBE = np.array([0, 95, 135, 175, 215, 255])  # the levels of a 256-colour terminal
 
 
@@ -69,7 +76,14 @@ def _codes(pixels: np.ndarray, true_color: bool) -> list[list[str]]:
     return [[f"5;{index}" for index in row] for row in (16 + levels @ [36, 6, 1]).tolist()]
 
 
-class TerminalScreen(Sink):
+def key_names(typed: str) -> list[str]:
+    return [
+        _ARROWS.get(key[-1], key) if len(key) > 1 else _KEY_NAMES.get(key, key.lower())
+        for key in _KEY.findall(typed)
+    ]
+
+
+class TerminalScreen(Screen):
     """Plays on standard error's alternate screen until Q, and leaves the terminal as it was."""
 
     def __init__(self, fps: float, stream: TextIO | None = None) -> None:
@@ -79,16 +93,26 @@ class TerminalScreen(Sink):
                 "--render terminal needs standard error to be a terminal that shows colours. "
                 "Use --video FILE.mp4 instead."
             )
-        self._pace = Pace(fps)
+        super().__init__(fps)
+        self._last_key, self._last_key_at = "", -_REPEAT_SECONDS
         self._true_color = os.environ.get("COLORTERM") in ("truecolor", "24bit")
         self._size: tuple[int, int] | None = None
         self._modes: list[Any] | None = None  # the terminal's own, while its keys are read
         self._held_notes: list[logging.LogRecord] = []  # they would vanish with the screen
 
+    def held(self) -> list[str]:
+        return [self._last_key] * (time.monotonic() - self._last_key_at < _REPEAT_SECONDS)
+
     def _show(self, frame: np.ndarray) -> None:
         columns, lines = os.get_terminal_size(self._stream.fileno())
         size = (columns or 80, lines or 24)
-        text = picture(frame, *size, self._true_color)
+        caption = textwrap.wrap(self.caption.strip(), max(1, size[0] - 1))
+        text = picture(frame, size[0], max(1, size[1] - len(caption)), self._true_color)
+        if caption:
+            text = "\n".join(
+                [text.removesuffix(f"\n{_CLEAR_BELOW}"), *(_CLEAR_LINE + x for x in caption)]
+            )
+            text += _CLEAR_BELOW
         start = (_ENTER if self._size is None else "") + (_CLEAR if size != self._size else "")
         self._pace.wait()
         if self._size is None:
@@ -97,9 +121,12 @@ class TerminalScreen(Sink):
         self._size = size
         self._stream.write(start + _HOME + text)
         self._stream.flush()
-        keys = self._keys()
-        if b"q" in keys.lower() or keys == b"\x1b":
+        keys = key_names(self._keys().decode(errors="replace"))
+        if "q" in keys or keys == ["escape"]:
             self.close()
+        elif keys:
+            self.presses.extend(keys)
+            self._last_key, self._last_key_at = keys[-1], time.monotonic()
 
     def _hold(self, record: logging.LogRecord) -> bool:
         self._held_notes.append(record)

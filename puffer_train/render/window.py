@@ -1,18 +1,20 @@
 """Frames in a window, through pygame-ce."""
 
 import os
+import time
 
 import numpy as np
 
 from puffer_train.core.errors import UsageError
 from puffer_train.core.extras import require
 from puffer_train.core.notes import note
-from puffer_train.render import Pace, Sink
+from puffer_train.render import Screen
 
 _UNSEEN_DRIVERS = ("offscreen", "dummy")
+_TAP_SECONDS = 0.12  # a key that is down for less counts once
 
 
-class Window(Sink):
+class Window(Screen):
     """Its close button, Escape and Q close it."""
 
     def __init__(self, fps: float, title: str) -> None:
@@ -30,7 +32,12 @@ class Window(Sink):
         if (driver := pygame.display.get_driver()) in _UNSEEN_DRIVERS:
             note(f"SDL_VIDEODRIVER is '{driver}', so the window cannot be seen. {advice}")
         pygame.display.set_caption(title)
-        self._pace = Pace(fps)
+        super().__init__(fps)
+        self._title, self._down_since = title, dict[str, float]()
+
+    def held(self) -> list[str]:
+        latest = time.monotonic() - _TAP_SECONDS
+        return [key for key, since in self._down_since.items() if since <= latest]
 
     def _show(self, frame: np.ndarray) -> None:
         pygame = self._pygame
@@ -43,6 +50,14 @@ class Window(Sink):
             if event.type == pygame.QUIT or key in (pygame.K_ESCAPE, pygame.K_q):
                 self.close()
                 return
+            if event.type in (pygame.KEYDOWN, pygame.KEYUP):
+                name = pygame.key.name(event.key).strip("[]").replace("return", "enter")
+                self._down_since.pop(name, None)
+                if event.type == pygame.KEYDOWN:
+                    self._down_since[name] = time.monotonic()
+                    self.presses.append(name)
+        if self.caption:
+            pygame.display.set_caption(f"{self._title}: {self.caption.strip()}")
         screen = pygame.display.get_surface()
         image = pygame.image.frombuffer(frame.tobytes(), size, "RGB")
         place = image.get_rect().fit(screen.get_rect())

@@ -24,7 +24,13 @@ LEARNING = (
 )
 _EPISODES = ("episode_length", "reward_per_step")
 _TRAINERS_OWN = {"step", "seconds", "sps", "iteration", "episodes", "episode_return", *LEARNING}
-_TRAINERS_OWN |= {"eval_return", "eval_step", "best_eval_return", "best_eval_step"}
+_TRAINERS_OWN |= {
+    "selfplay_rating",
+    "eval_return",
+    "eval_step",
+    "best_eval_return",
+    "best_eval_step",
+}
 _MAX_POINTS = 2048
 _PERIOD = 30.0  # seconds, at most, between plain lines
 
@@ -47,6 +53,7 @@ class Progress:
         self.curves: dict[str, list[tuple[float, float]]] = {
             "episode_return": [],
             "reward_per_step": [],
+            "selfplay_rating": [],
         }
         self.reached_target = False
         self._recent: deque[tuple[float, float]] = deque(maxlen=10)
@@ -96,8 +103,9 @@ class Progress:
 
     @property
     def headline(self) -> str:
-        """The metric to draw: the return, unless no episode has ended."""
-        return "episode_return" if self.curves["episode_return"] else "reward_per_step"
+        """The metric to draw: a pool's rating, or else the return, unless no episode has ended."""
+        known = (key for key in ("selfplay_rating", "episode_return") if self.curves[key])
+        return next(known, "reward_per_step")
 
     def environment_metrics(self) -> dict[str, float]:
         """The environment's own, then the episodes'."""

@@ -6,21 +6,27 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from puffer_train.backend import arrays, cuda, graphs, memory
 from puffer_train.backend.arrays import Array
+from puffer_train.backend.buffers import Rollout
 from puffer_train.backend.devices import own_defaults
 from puffer_train.backend.group import Group
 from puffer_train.backend.lockstep import Lockstep
 from puffer_train.collect.choice import make_collector, make_engine
 from puffer_train.collect.device import DeviceCollector
+from puffer_train.collect.opponent_pool import OpponentPool
+from puffer_train.collect.opponents import Opponents
 from puffer_train.config import Config
-from puffer_train.core import schema
-from puffer_train.core.device import Device
+from puffer_train.core import notes, schema
+from puffer_train.core.device import CPU, Device
 from puffer_train.core.environment import Environment, EnvOptions
 from puffer_train.core.errors import UsageError
-from puffer_train.engines.base import Optimizer, RngKey
+from puffer_train.engines.base import Engine, Optimizer, RngKey
+from puffer_train.engines.teams import TeamsEngine
 from puffer_train.environments import is_native, open_environment
 from puffer_train.learn.learner import Learner
 from puffer_train.learn.schedule import Plan
+from puffer_train.learn.teams import TeamsLearner
 from puffer_train.policy import Code, Loss
+from puffer_train.policy.teams import TeamWeights
 from puffer_train.policy.weights import Weights, new_weights
 from puffer_train.runs.ranks import Ranks
 from puffer_train.runs.saved import POLICY_SHAPE, RUN_SHAPE, SavedRun
@@ -50,19 +56,47 @@ class Parts:
         self._tensors: PolicyTensors | None = None
         self._lent = self.in_lockstep = False
         train, agents = config.train, environment.num_agents
-        optimizer = Optimizer(train.optimizer, weights)
-        self.engine = make_engine(
-            config.base.engine, weights, precision=train.precision, optimizer=optimizer, loss=loss
-        )
         self.own_code = weights.own_code + ["loss"] * (loss is not None)
-        self.engine.agree(group)
+
+        def engine_for(own: Weights) -> Engine:
+            optimizer, choice = Optimizer(train.optimizer, own), config.base.engine
+            engine = make_engine(
+                choice, own, precision=train.precision, optimizer=optimizer, loss=loss
+            )
+            engine.agree(group)
+            return engine
+
+        self.engine: Engine
+        self.learner: Learner
+        if isinstance(weights, TeamWeights):
+            with notes.only(notes.first_of_its_kind()):
+                self.engine = TeamsEngine(weights, [*map(engine_for, weights.each)])
+            self.learner = TeamsLearner(train, self.engine, environment, group)
+        else:
+            self.engine = engine_for(weights)
+            plan = Plan.of(train, agents, group.size)
+            self.learner = Learner(train, plan, self.engine, environment, group)
         if weights.has_module:
             self._watch_module()
-        plan = Plan.of(train, agents, group.size)
-        self.learner = Learner(train, plan, self.engine, environment, group)
         rng = RngKey(config.base.seed, self.learner.state.policy_steps, group.rank * agents)
+        opponents = self.pool = None
+        if size := config.selfplay.pool_size:
+            choice = config.base.engine if weights.device == CPU else "auto"
+            with notes.only(lambda *_: False):  # the learner's engine has said why it is slow
+                engines = [make_engine(choice, weights.copy_to(CPU)) for _ in range(size + 1)]
+            opponents = Opponents(environment, engines, config.selfplay.latest_share, rng)
+            self.pool = OpponentPool(config.selfplay, weights, opponents, group)
         state = weights.initial_state(agents)
-        self.collector = make_collector(environment, self.engine, rng, state, train.horizon)
+        self.collector = make_collector(
+            environment, self.engine, rng, state, train.horizon, opponents
+        )
+
+    @property
+    def learners(self) -> list[tuple[Learner, Rollout]]:
+        """Each policy's, with what it learns from."""
+        learner = self.learner
+        own = [(learner, self.collector.rollout)]
+        return learner.each if isinstance(learner, TeamsLearner) else own
 
     def warm_up(self) -> None:
         """Make up for the rehearsal that the parts were made in, then compile and capture what can
@@ -83,7 +117,7 @@ class Parts:
 
     @property
     def can_share_launches(self) -> bool:
-        only_kernels = self.engine.capturable and not self.engine.uses_torch
+        only_kernels = self.engine.capturable and not self.engine.uses_torch and not self.pool
         return self.environment.native and only_kernels and cuda.serves(self.weights.device)
 
     def join(self, lockstep: Lockstep) -> None:
@@ -100,7 +134,8 @@ class Parts:
 
     def saved(self) -> dict[str, Array]:
         """The live arrays that decide what comes next, by their names in a checkpoint."""
-        return self.weights.saved() | self.learner.saved() | self.collector.saved()
+        pool = self.pool.saved() if self.pool else {}
+        return self.weights.saved() | self.learner.saved() | self.collector.saved() | pool
 
     def restore(self, values: Mapping[str, Array]) -> None:
         """Go on from these values of some or all of `saved`."""
@@ -110,6 +145,8 @@ class Parts:
         arrays.fill(self.environment.totals, 0)
         self.learner.configure(self.learner.train)
         self.engine.refresh()
+        if self.pool:
+            self.pool.refresh()
 
     @property
     def policy(self) -> "Policy":
@@ -172,7 +209,16 @@ def assemble(
         on_failure.callback(environment.close)
         if saved:
             saved.check_fit(environment, config, RUN_SHAPE if resumed else POLICY_SHAPE)
-        weights = new_weights(environment.spaces, config, device, encoder, factory)
+        weights: Weights
+        if config.selfplay.teams == "shared":
+            weights = new_weights(environment.spaces, config, device, encoder, factory)
+        elif len(environment.teams) > 1:
+            weights = TeamWeights.new(environment.teams, config, encoder, factory)
+        else:
+            raise UsageError(
+                f"{environment.name} has no teams, which selfplay.teams = separate needs: several "
+                "agents of PettingZoo's, or two agents or `add_team` in a native game."
+            )
         if init:
             init.load_weights(weights)
         with own_defaults():
@@ -215,6 +261,7 @@ def _open(
         on_fault=config.vec.on_fault,
         summed_metrics=config.vec.summed_metrics,
         trained_for=saved.spaces if saved else None,
+        by_team=config.selfplay.teams == "separate",
     )
     environment = open_environment(source, options)
     if ranks.size > 1 and environment.num_agents != agents:

@@ -59,6 +59,7 @@ class Checkpoint:
     typed: dict[str, Any] = field(default_factory=dict)  # see `typed_values`
     remarks: list[str] = field(default_factory=list)  # why its config alone does not repeat the run
     kept: bool = False  # the user asked for it, so it is never pruned
+    teams: list[Any] = field(default_factory=list)  # where each has a policy: name, seats, spaces
 
     def copy(self) -> "Checkpoint":
         """On the host, and sharing nothing with a run that goes on."""
@@ -71,7 +72,7 @@ class Checkpoint:
 
 
 _METADATA = [entry for entry in fields(Checkpoint) if entry.name != "tensors"]
-_OPTIONAL = {"typed": "{}", "remarks": "[]", "kept": "false"}
+_OPTIONAL = {"typed": "{}", "remarks": "[]", "kept": "false", "teams": "[]"}
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:

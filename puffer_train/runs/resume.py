@@ -28,6 +28,7 @@ _BYSTANDERS = (
     "vec.num_workers",
     "vec.summed_metrics",
     *("eval.every_steps", "eval.episodes", "eval.greedy", "eval.video"),
+    "play.",
     "sweep.",
 )
 

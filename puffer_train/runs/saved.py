@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import NoneType
 from typing import TYPE_CHECKING, Any
@@ -12,14 +12,17 @@ import numpy as np
 
 from puffer_train.backend import arrays
 from puffer_train.backend.arrays import Array
+from puffer_train.collect.opponent_pool import slot_section
 from puffer_train.config import Config, load_config, recorded
 from puffer_train.core.device import CPU, Device
 from puffer_train.core.environment import Environment
 from puffer_train.core.errors import UsageError
 from puffer_train.core.notes import note
 from puffer_train.core.spaces import Spaces
+from puffer_train.core.teams import Team, check_teams
 from puffer_train.environments import names_user_code
 from puffer_train.policy import Code, with_code
+from puffer_train.policy.teams import TeamWeights
 from puffer_train.policy.weights import Weights, new_weights
 from puffer_train.runs.checkpoint import (
     Checkpoint,
@@ -38,8 +41,10 @@ RunPath = str | os.PathLike[str]
 POLICY_SHAPE = tuple(
     f"policy.{key}" for key in ("hidden_size", "num_layers", "cell", "normalize_observations")
 )
+POLICY_SHAPE += ("selfplay.teams",)
 # The step count and the optimiser's moments mean something only under these.
 RUN_SHAPE = (*POLICY_SHAPE, "vec.total_agents", "train.horizon", "train.optimizer")
+RUN_SHAPE += ("selfplay.pool_size", "selfplay.latest_share")
 CODE_KEYS = ("base.env_name", "policy.encoder", "policy.factory")
 _POLICY_CODE = {"encoder": "encoder", "factory": "policy"}  # [policy] key: Python argument
 
@@ -68,13 +73,15 @@ class SavedRun:
     spaces: Spaces
     config: Config  # as in force at the checkpoint; from a lone file, without the user's code
     folder_config: Config | None = None  # as its config.ini has it now
+    teams: tuple[Team, ...] = ()  # if each has its own policy
 
     @classmethod
     def of(cls, agent: TrainedPolicy) -> "SavedRun":
         """As if its policy had been saved. The path serves only to name it in messages."""
         weights = agent.weights
         checkpoint = Checkpoint(weights.saved(), 0, 0.0, {}, {}, "", own_code=weights.own_code)
-        return cls(Path("the given agent"), checkpoint, agent.spaces, agent.config)
+        config = agent.config.replace({"selfplay.teams": "shared"})  # it may be one team's
+        return cls(Path("the given agent"), checkpoint, agent.spaces, config)
 
     @property
     def config_file(self) -> Path | None:
@@ -105,7 +112,10 @@ class SavedRun:
 
     def check_fit(self, environment: Environment, config: Config, fixed: tuple[str, ...]) -> None:
         """`fixed` are the keys that must not have changed."""
-        check_spaces(self.spaces, self.path, environment)
+        if self.teams and config.selfplay.teams == "separate":
+            check_teams(self.teams, self.path, environment.name, environment.teams)
+        elif not self.teams:
+            check_spaces(self.spaces, self.path, environment)
         before, now = self.config.to_flat(), config.to_flat()
         if changed := [key for key in fixed if before[key] != now[key]]:
             other_way = (
@@ -128,14 +138,29 @@ class SavedRun:
     def load_policy(self, encoder: Code = None, factory: Code = None) -> TrainedPolicy:
         config = with_code(self.config, None, encoder, factory)
         self.check_policy_code(config, encoder, factory)
-        self._check_size()
+        for spaces in [team.spaces for team in self.teams] or [self.spaces]:
+            self._check_size(spaces)
         for key, given in (("policy.encoder", encoder), ("policy.factory", factory)):
             announce(None if given else config[key], self.config_file)
-        weights = new_weights(self.spaces, config, CPU, encoder, factory)
+        weights = (
+            TeamWeights.new(self.teams, config, encoder, factory)
+            if self.teams
+            else new_weights(self.spaces, config, CPU, encoder, factory)
+        )
         self.load_weights(weights)
-        if weights.has_module:
-            weights.module.eval()
+        for own in getattr(weights, "each", [weights]):
+            if own.has_module:
+                own.module.eval()
         return TrainedPolicy(weights, self.spaces, config, self.config_file)
+
+    def pool(self) -> dict[int, "SavedRun"]:
+        """Its past policies, by the step at which each joined."""
+        state, members = self.checkpoint.section("selfplay"), {}
+        for slot in np.flatnonzero(state.get("is_member", [])).tolist():
+            tensors = self.checkpoint.section(slot_section(slot))
+            own = replace(self, checkpoint=replace(self.checkpoint, tensors=tensors))
+            members[int(state["joined_at"][slot])] = own
+        return dict(sorted(members.items()))
 
     def load_weights(self, weights: Weights) -> None:
         stored = {f"policy.{name}": x for name, x in self.checkpoint.section("policy").items()}
@@ -143,10 +168,9 @@ class SavedRun:
             raise UsageError(f"The weights in {self.path} are for another policy: {problem}.")
         weights.load(stored)
 
-    def _check_size(self) -> None:
+    def _check_size(self, spaces: Spaces) -> None:
         """A policy far larger than the file's tensors must not be built just to find that out."""
-        own = _POLICY_CODE.keys() & self.checkpoint.own_code
-        spaces, shape = self.spaces, self.config.policy
+        own, shape = _POLICY_CODE.keys() & self.checkpoint.own_code, self.config.policy
         rows = (
             0
             if "factory" in own
@@ -253,6 +277,7 @@ def _decode(path: Path, checkpoint: Checkpoint, config_file: Path | None) -> Sav
         config = Config.from_flat(checkpoint.config | typed)
         config.replace(checkpoint.changes)
         spaces = Spaces.from_json(json.dumps(checkpoint.spaces))
+        teams = Team.all_from(checkpoint.teams)
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise DamagedCheckpointError(path, str(error).rstrip(".")) from error
     if not all(
@@ -268,7 +293,8 @@ def _decode(path: Path, checkpoint: Checkpoint, config_file: Path | None) -> Sav
         dict.fromkeys(CODE_KEYS) | {"base.env_name": harmless, "base.run_dir": None}
     )
     if config_file is None or not config_file.is_file():
-        return SavedRun(path, checkpoint, spaces, config)
+        return SavedRun(path, checkpoint, spaces, config, teams=teams)
     own, in_force = recorded.read(config_file, config, checkpoint.changes)
     assert in_force is not None
-    return SavedRun(path, checkpoint, spaces, in_force.replace({k: own[k] for k in CODE_KEYS}), own)
+    in_force = in_force.replace({key: own[key] for key in CODE_KEYS})
+    return SavedRun(path, checkpoint, spaces, in_force, own, teams)

@@ -12,6 +12,7 @@ from puffer_train.core.errors import UsageError
 from puffer_train.core.spaces import SpaceError, Spaces
 from puffer_train.core.spaces.description import MASK_KEY
 from puffer_train.core.spaces.values import Converter
+from puffer_train.core.teams import Team
 from puffer_train.environments.buffers import StepArrays
 from puffer_train.environments.episode_sums import EpisodeSums
 from puffer_train.environments.wrappers import find_attribute, has_attribute, layers, owner_of
@@ -32,6 +33,7 @@ class Adapter(ABC):
     batched = False  # `step` takes the flat action rows, not a list of decoded actions
     turn_based = False
     always_acting = False
+    by_team = False  # as in `EnvOptions`
     interface_advice = "For the old Gym interface, wrap it in Shimmy's GymV21CompatibilityV0"
 
     def __init__(self, env: Any) -> None:
@@ -76,6 +78,10 @@ class Adapter(ABC):
         out = self.out
         out.truncate(rows if self.batched else out.acting & (out.endings == 0))
         self.restart(rows)
+
+    @property
+    def teams(self) -> tuple[Team, ...]:
+        return ()
 
     def describe(self) -> Spaces:
         return Spaces.from_gymnasium(*self.own_spaces(), masked=self.has_masks)

@@ -1,13 +1,16 @@
 """PettingZoo's parallel and turn-based environments. Each possible agent has a row of its own."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from puffer_train.core.errors import UsageError
-from puffer_train.core.spaces import SpaceError, Spaces
+from puffer_train.core.spaces import ObservedArrays, SpaceError, Spaces
 from puffer_train.core.spaces.description import MASK_KEY
+from puffer_train.core.spaces.values import Converter
+from puffer_train.core.teams import Team, common_spaces, seats_by_name
 from puffer_train.environments.adapters.base import Adapter, tell_of_missing_final_observation
 from puffer_train.environments.buffers import TERMINATED, TRUNCATED, TRUNCATED_UNSEEN
 
@@ -26,18 +29,63 @@ class _ZooAdapter(Adapter):
         self.agents = len(names)
 
     def own_spaces(self) -> tuple[Any, Any]:
-        first, *others = self._row_of
+        return self._shared_spaces(list(self._row_of))
+
+    def _shared_spaces(self, agents: list[Any]) -> tuple[Any, Any]:
+        first, *others = agents
         observations, actions = self.env.observation_space, self.env.action_space
         shared = Spaces.from_gymnasium(observations(first), actions(first))
         for agent in others:
             own = Spaces.from_gymnasium(observations(agent), actions(agent))
             if not shared.fits(own) or actions(agent) != actions(first):
+                who, other_way = "all agents", " Or set selfplay.teams = separate."
+                if self.by_team:
+                    who, other_way = "agents who are named alike", ""
                 raise UsageError(
-                    f"all agents share one policy, but {first} has {shared} and {agent} has {own}. "
+                    f"{who} share one policy, but {first} has {shared} and {agent} has {own}. "
                     "Pad them to the same spaces, as SuperSuit's pad_observations_v0 and "
-                    "pad_action_space_v0 do."
+                    f"pad_action_space_v0 do.{other_way}"
                 )
         return observations(first), actions(first)
+
+    @cached_property
+    def teams(self) -> tuple[Team, ...]:
+        names, teams = list(self._row_of), []
+        named = getattr(self.env, "team_seats", None) or seats_by_name(names)
+        for name, seats in named.items():
+            spaces = self._shared_spaces([names[seat] for seat in seats])
+            teams.append(Team(name, seats, Spaces.from_gymnasium(*spaces, masked=self.has_masks)))
+        return tuple(teams)
+
+    def describe(self) -> Spaces:
+        return common_spaces(self.teams) if self.by_team else super().describe()
+
+    def attach(self, spaces: Spaces, *others: Any) -> None:
+        super().attach(spaces, *others)
+        # By row, where a team's spaces are narrower than the rows.
+        self._narrower: dict[int, tuple[Spaces, Converter]] = {}
+        for team in self.teams if self.by_team else ():
+            if team.spaces != spaces:
+                self._narrower |= dict.fromkeys(team.seats, (team.spaces, team.spaces.converter()))
+
+    def _action(self, actions: Any, row: int) -> Any:
+        if row not in self._narrower:
+            return actions[row]
+        spaces, _ = self._narrower[row]
+        return spaces.decode(self.out.actions[row, : spaces.layout.action_size])
+
+    def _write(self, row: int, observation: Any, mask: Any, rows: ObservedArrays) -> None:
+        if row not in self._narrower:
+            return self.converter.write(observation, mask, rows)
+        spaces, converter = self._narrower[row]
+        widths = spaces.layout.sizes()
+        own = ObservedArrays(*(x[: widths[name]] for name, x in rows._asdict().items()))
+        converter.write(observation, mask, own)
+        for notice in converter.take_notices():
+            self.converter.tell(*notice)
+        if own.masks.size and not np.logical_or.reduceat(own.masks, spaces.head_starts).all():
+            raise SpaceError("the action mask allows no action")
+        return None
 
     def sampled_spaces(self) -> list[Any]:
         methods = (self.env.action_space, self.env.observation_space)
@@ -66,7 +114,9 @@ class ParallelAdapter(_ZooAdapter):
 
     def step(self, actions: Any) -> None:
         out, row_of, converter = self.out, self._row_of, self.converter
-        outcome = self.env.step({agent: actions[row_of[agent]] for agent in self._living})
+        outcome = self.env.step(
+            {agent: self._action(actions, row_of[agent]) for agent in self._living}
+        )
         observations, rewards, terminations, truncations, infos = self.read_step(outcome)
         self._check_keys(rewards, terminations, truncations)
         present, ended = set(self.env.agents), set()
@@ -84,7 +134,7 @@ class ParallelAdapter(_ZooAdapter):
                 continue
             elif agent in observations:
                 out.endings[row] = TRUNCATED
-                converter.write(observations[agent], None, out.final(row))
+                self._write(row, observations[agent], None, out.final(row))
             else:
                 out.endings[row] = TRUNCATED_UNSEEN
                 tell_of_missing_final_observation(converter)
@@ -142,7 +192,7 @@ class ParallelAdapter(_ZooAdapter):
                 raise SpaceError(f"{agent} is in `agents`, but has no observation")
             row, mask = self._row(agent), self.read_info(infos.get(agent)).get(MASK_KEY)
             mask = masks.get(agent) if mask is None else mask
-            self.converter.write(observations[agent], mask, self.out.observed(row))
+            self._write(row, observations[agent], mask, self.out.observed(row))
             self.out.acting[row] = True
 
 
@@ -164,7 +214,7 @@ class TurnAdapter(_ZooAdapter):
     def step(self, actions: Any) -> None:
         env = self.env
         mover = env.agent_selection
-        env.step(actions[self._mover])
+        env.step(self._action(actions, self._mover))
         if self.sums:
             self.sums.add(self._mover, env.infos.get(mover))
         if not self._accumulates and any(
@@ -202,7 +252,7 @@ class TurnAdapter(_ZooAdapter):
             terminated = self.converter.flag(terminated, "terminated")
             if not (self.converter.flag(truncated, "truncated") or terminated):
                 mask = self.mask(self.read_info(info))
-                self.converter.write(env.observe(agent), mask, out.observed(row))
+                self._write(row, env.observe(agent), mask, out.observed(row))
                 self._mover, out.acting[row] = row, True
                 return
             self._end(agent, terminated, info)
@@ -213,5 +263,5 @@ class TurnAdapter(_ZooAdapter):
         row = self._row_of[agent]
         self.out.endings[row] = TERMINATED if terminated else TRUNCATED
         if not terminated:
-            self.converter.write(self.env.observe(agent), None, self.out.final(row))
+            self._write(row, self.env.observe(agent), None, self.out.final(row))
         self.metrics[row] = self.converter.metrics(info)

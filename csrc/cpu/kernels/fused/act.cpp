@@ -10,44 +10,63 @@ struct DrawnUniforms {
   PT_INLINE Vec next() { return *drawn++; }
 };
 
-}  // namespace
-
-void look(const Network& network, Activations& a, const Situation& situation, i64 first, i64 last,
-          bool advance_state) {
+// `agent_in(row)` is the agent of each of so many rows.
+template <class AgentIn>
+void look_at(const Network& network, Activations& a, const Situation& situation, i64 rows,
+             AgentIn agent_in, bool advance_state) {
   [[maybe_unused]] const FlushSubnormals flush;
-  for (i64 agent = first, row = 0; agent < last; ++agent, ++row) {
+  for (i64 row = 0; row < rows; ++row) {
+    const i64 agent = agent_in(row);
     float* state = situation.state[agent];
     a.set_row(network, row, situation.features[agent], *situation.resets[agent] ? nullptr : state,
               advance_state ? state : a.states[row]);
   }
-  forward(network, a, last - first);
+  forward(network, a, rows);
 }
 
-void act(const Network& network, Workspace& space, const Situation& situation, const RngKey& rng,
-         const Decision& out, i64 first, i64 last) {
-  look(network, space.activations, situation, first, last, true);
+template <class AgentIn>
+void act_for(const Network& network, Workspace& space, const Situation& situation,
+             const RngKey& rng, const Decision& out, i64 rows, AgentIn agent_in) {
+  look_at(network, space.activations, situation, rows, agent_in, true);
   const i64 value = network.head_size(), draws_per_row = network.heads + 2 * network.continuous;
-  for (i64 agent = first; agent < last; agent += kLanes) {
-    const i64 count = std::min<i64>(last - agent, kLanes);
+  for (i64 row = 0; row < rows; row += kLanes) {
+    const i64 count = std::min<i64>(rows - row, kLanes);
     Vec *head = space.head.columns(), *uniforms = space.uniforms.columns();
     for (int lane = 0; lane < count; ++lane) {
-      RowUniforms stream(rng.seed, rng.first_agent + agent + lane, rng.step);
+      RowUniforms stream(rng.seed, rng.first_agent + agent_in(row + lane), rng.step);
       for (i64 i = 0; i < draws_per_row; ++i) uniforms[i][lane] = stream.next();
     }
     space.head.gather(count, value + 1,
-                      [&](i64 lane) { return space.activations.head[agent - first + lane]; });
+                      [&](i64 lane) { return space.activations.head[row + lane]; });
     space.legal.gather(count, network.mask_size(),
-                       [&](i64 lane) { return situation.masks[agent + lane]; });
+                       [&](i64 lane) { return situation.masks[agent_in(row + lane)]; });
     const Vec logprobs =
         sample_row<Vec>(network.actions, head, LegalLanes{space.legal.columns()}, network.log_std(),
                         DrawnUniforms{uniforms}, rng.greedy, space.actions.columns());
     space.actions.scatter(count, network.action_size(),
-                          [&](i64 lane) { return out.actions[agent + lane]; });
+                          [&](i64 lane) { return out.actions[agent_in(row + lane)]; });
     for (int lane = 0; lane < count; ++lane) {
-      *out.logprobs[agent + lane] = logprobs[lane];
-      *out.values[agent + lane] = head[value][lane];
+      *out.logprobs[agent_in(row + lane)] = logprobs[lane];
+      *out.values[agent_in(row + lane)] = head[value][lane];
     }
   }
+}
+
+}  // namespace
+
+void look(const Network& network, Activations& a, const Situation& situation, i64 first, i64 last,
+          bool advance_state) {
+  look_at(network, a, situation, last - first, [=](i64 row) { return first + row; }, advance_state);
+}
+
+void act(const Network& network, Workspace& space, const Situation& situation, const RngKey& rng,
+         const Decision& out, i64 first, i64 last) {
+  act_for(network, space, situation, rng, out, last - first, [=](i64 row) { return first + row; });
+}
+
+void act(const Network& network, Workspace& space, const Situation& situation, const RngKey& rng,
+         const Decision& out, const i64* agents, i64 count) {
+  act_for(network, space, situation, rng, out, count, [=](i64 row) { return agents[row]; });
 }
 
 namespace {
@@ -59,10 +78,7 @@ void for_tiles_of_agents(Engine& engine, i64 agents, const Body& body) {
   const auto run = [&](i64 tile, int worker) {
     body(engine.acting[worker], tile * size, std::min((tile + 1) * size, agents));
   };
-  // Below some 100 µs, waking threads gains little and takes cores from an environment's workers.
-  constexpr i64 kWorthThreads = 4'000'000;  // multiply-adds
-  if (agents * engine.network.log_std_offset() >= kWorthThreads) return parallel_for(tiles, run);
-  for (i64 tile = 0; tile < tiles; ++tile) run(tile, 0);
+  run_tiles(engine.network, agents, tiles, run);
 }
 
 void act_all(Engine* engine, i64 agents, const Situation* situation, const RngKey* rng,

@@ -26,6 +26,19 @@ void look(const Network& network, Activations& activations, const Situation& sit
 void act(const Network& network, Workspace& space, const Situation& situation, const RngKey& rng,
          const Decision& out, i64 first, i64 last);
 
+// Likewise for the agents of a list.
+void act(const Network& network, Workspace& space, const Situation& situation, const RngKey& rng,
+         const Decision& out, const i64* agents, i64 count);
+
+// As `parallel_for`, over tiles that hold so many agents in all. Below some 100 µs, waking threads
+// gains little and takes cores from an environment's workers.
+template <class Body>
+void run_tiles(const Network& network, i64 agents, i64 tiles, const Body& body) {
+  constexpr i64 kWorthThreads = 4'000'000;  // multiply-adds
+  if (agents * network.log_std_offset() >= kWorthThreads) return parallel_for(tiles, body);
+  for (i64 tile = 0; tile < tiles; ++tile) body(tile, 0);
+}
+
 // How many groups of agents make a tile. An agent's numbers do not depend on its tile, so this may
 // follow the threads: each gets the same number of tiles, none of them large.
 inline i64 groups_per_tile(i64 groups, i64 group_size) {

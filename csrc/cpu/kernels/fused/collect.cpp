@@ -1,8 +1,8 @@
 // A native game's rollout. A tile takes its worlds through every step, and the game writes straight
 // into the rollout.
-#include "act.h"
 #include "advantages.h"
 #include "game/interface.h"
+#include "opponents.h"
 
 namespace pt::PT_ISA {
 namespace {
@@ -13,6 +13,7 @@ struct Playing {
   i64 agents_per_world;
   float* state;
   bool* resets;
+  const Opponents* opponents;  // or null
 };
 
 template <class T>
@@ -107,10 +108,19 @@ struct Tile {
       }
       act(network, space, now, rng, decision, first, last);
       if (step) complete(batch, step - 1, [&](i64 agent) { return *decision.values[agent]; });
+      if (playing.opponents) {
+        const Moves moves{now.features, now.masks, readable(column(rollout.valid, step)),
+                          decision.actions};
+        answer(*playing.opponents, space, moves, rng, first, last);
+      }
       batch.actions = readable(decision.actions);
       batch.rewards = column(rollout.rewards, step);
       playing.step(&batch, first / playing.agents_per_world, last / playing.agents_per_world);
       end_step(batch, step);
+      if (playing.opponents) {
+        take_outcome(*playing.opponents, {readable(batch.rewards), {playing.resets, 1}}, first,
+                     last);
+      }
     }
     look(network, space.activations, situation(batch), first, last, false);
     complete(batch, rollout.horizon - 1,

@@ -67,6 +67,7 @@ struct Workspace {
 
   Activations activations;
   Lanes head, legal, actions, uniforms;
+  std::vector<i64> listed;  // agents
 };
 
 class Workspaces {
