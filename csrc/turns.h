@@ -82,7 +82,10 @@ class WorldTurns {
   }
 
   PT_INLINE void begin() const {
-    for (i64 i = lane_; i < t_.players * t_.horizon; i += lanes_) empty(first_ * t_.horizon + i);
+    for (i64 i = lane_; i < t_.players * t_.horizon; i += lanes_) {
+      empty(first_ * t_.horizon + i);
+      t_.rollout.resets[first_ * t_.horizon + i] = false;  // the reward scale reads every row's
+    }
     for (i64 agent = first_ + lane_; agent < first_ + t_.players; agent += lanes_) {
       t_.rows_used[agent] = 0, t_.is_open[agent] = false;
     }

@@ -144,7 +144,7 @@ VERSIONS = {
 
 # Ignored only at these values. At any other, the run would not be the one that the file asks for.
 HARMLESS_AT = {
-    "selfplay.enabled": (0, "there is no self-play here"),
+    "selfplay.enabled": (0, "its self-play is not translated; ours is selfplay.pool_size"),
     "vec.num_policies": (1, "all agents share one policy here"),
     "base.load_enemy_model_path": (None, "all agents share one policy here"),
     "base.load_model_path": (None, "PufferLib's weights do not fit our policy; see --init"),

@@ -104,6 +104,7 @@ class GymGame(gymnasium.Env[np.ndarray, Any]):
     def __init__(self, session: Session) -> None:
         self._session, self._worlds = session, session.worlds
         self.metadata, self.render_mode = session.metadata, session.render_mode
+        self.labelled_frame = session.labelled_frame
         self.observation_space = session.game.spaces.observation_space
         self.action_space = session.game.spaces.action_space
 

@@ -123,8 +123,11 @@ class Session:
         return self.frame(0) if self.render_mode == "rgb_array" else None
 
     def frame(self, world: int) -> np.ndarray:
+        return np.asarray(self.labelled_frame(world))
+
+    def labelled_frame(self, world: int = 0) -> np.ndarray:
         self._require_start()
-        return np.asarray(self.game.frame(self.worlds.state[world]))
+        return self.game.frame(self.worlds.state[world])
 
     def close(self) -> None:
         if isinstance(self.game, CompiledGame) and self.game.interface.host_only:

@@ -19,6 +19,7 @@ class _Seats:
     def __init__(self, session: Session) -> None:
         self._session, self._worlds = session, session.worlds
         self.metadata, self.render_mode = session.metadata, session.render_mode
+        self.labelled_frame = session.labelled_frame
         self._rows = {f"agent_{row}": row for row in range(session.game.agents)}
         self.possible_agents = list(self._rows)
         spec = session.game.spec

@@ -73,10 +73,8 @@ class Arena:
     ) -> None:
         self._max_steps, self._seeds = max_steps or MAX_STEPS, np.random.default_rng(seed)
         self.name = source if isinstance(source, str) else "The environment"
-        if native := is_native(source):
-            env = make(source, render_mode="rgb_array" if drawn else None, **parameters)
-        else:
-            env = Recipe(source, parameters).make(render=drawn)
+        native = is_native(source)
+        env = make(source, **parameters) if native else Recipe(source, parameters).make(drawn)
         self._env, self.in_turns = env, is_a(env, "AECEnv")
         self._is_for_one = not hasattr(env, "possible_agents")
         names = [_ALONE] if self._is_for_one else list(env.possible_agents)
@@ -95,12 +93,14 @@ class Arena:
     def frame(self) -> np.ndarray:
         from puffer_train.render import as_rgb
 
+        if hasattr(self._env, "labelled_frame"):
+            return self._env.labelled_frame()
         if (picture := self._env.render()) is None or isinstance(picture, str):
             raise UsageError(
                 f"{self.name} gives no picture, so it cannot be played. With render_mode "
                 "'rgb_array', render() must return a (height, width, 3) array of uint8."
             )
-        return picture if hasattr(picture, "labels") else as_rgb(picture)
+        return as_rgb(picture)
 
     def spaces(self, seat: Any) -> Spaces:
         return Spaces.from_gymnasium(self._space("observation", seat), self._space("action", seat))

@@ -83,6 +83,15 @@ def test_a_stopped_gymnasium_run_goes_on_with_its_changes_and_an_automatic_gamma
     assert changes == {"env.g": 4.0, "train.learning_rate": 0.002}
 
 
+def test_a_checkpoint_with_teams_and_a_pool_goes_on_whole():
+    stored = RELEASE.parent / "selfplay-v1.safetensors"
+    assert puffer("rate", stored, "--episodes=2")["players"][0]["name"].startswith("step ")
+    assert pt.load_agent(stored, team=1).observation_space.shape == (11,)
+    with pt.Trainer.resume(stored) as trainer:
+        assert_kept(stored, trainer.save())
+        assert trainer.run().steps == 192
+
+
 def test_stored_runs_are_scored_plotted_and_started_from():
     run = tour_run()
     assert puffer("eval", run, "--episodes=4", "--device=cpu")["episode_length"] == 9

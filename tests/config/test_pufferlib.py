@@ -121,7 +121,7 @@ def test_one_of_its_keys_among_ours_is_answered_with_our_name(load):
 @pytest.mark.parametrize(
     ("text", "preset", "message"),
     [
-        (VERSION_5 + "[selfplay]\nenabled = 1", None, "no self-play"),
+        (VERSION_5 + "[selfplay]\nenabled = 1", None, "selfplay.pool_size"),
         (VERSION_5 + "[base]\nload_model_path = old.bin", None, "--init"),
         (VERSION_4 + "gama = 1", None, r"Did you mean 'gamma'\?"),
         (VERSION_4, "pufferlib-5.0", "'beta1' is a key of pufferlib-4.0"),
