@@ -27,6 +27,7 @@ _NOT_A_DIFFERENCE = (
     "base.keep_checkpoints",
     "vec.summed_metrics",
     "eval.video",
+    "play.",
     "sweep.",
 )
 _UNNAMED = ("none", "environment")  # of an environment from Python: not saved yet, or a lambda

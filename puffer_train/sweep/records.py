@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 MANIFEST, JOURNAL, BEST, PLOT = "sweep.json", "study.journal", "best.ini", "sweep.png"
 FAILURES, _WORKERS = "failures", "workers"
 # Processes of one sweep may differ in these.
-_LOCAL_KEYS = ("base.run_dir", "base.device", "vec.num_threads", "vec.num_workers")
+_LOCAL_KEYS = ("base.run_dir", "base.device", "vec.num_threads", "vec.num_workers", "play.keys")
 
 
 @dataclass(frozen=True)
