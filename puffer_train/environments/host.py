@@ -1,10 +1,8 @@
 """The copies of an environment that live in one process, and all that can be asked of them."""
 
 import hashlib
-import os
 import sys
 import time
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,6 +16,7 @@ from puffer_train.core.teams import Team
 from puffer_train.environments.adapters import Adapter, adapt
 from puffer_train.environments.adapters.gym import VectorAdapter
 from puffer_train.environments.buffers import StepArrays
+from puffer_train.environments.frames import frame_of
 from puffer_train.environments.isolation import current_folder
 from puffer_train.environments.recipe import Recipe
 from puffer_train.environments.shard import RAISED, Rules, Shard, users_traceback
@@ -26,11 +25,6 @@ from puffer_train.environments.wrappers import (
     has_attribute,
     layers,
     set_attribute,
-)
-from puffer_train.render import as_rgb
-
-_DISPLAY_ADVICE = (
-    "With no display, set MUJOCO_GL=egl or MUJOCO_GL=osmesa for MuJoCo, or run under xvfb-run."
 )
 
 
@@ -189,22 +183,12 @@ class Host:
     def frame(self) -> np.ndarray:
         name, env = self.recipe.name, self.adapters[0].env
         self.isolation.switch(0)
-        if _would_abort_in_mujoco(env):
-            raise UsageError(f"{name} cannot render: GLFW finds no display. {_DISPLAY_ADVICE}")
-        try:
-            picture = env.render()
-        except NotImplementedError:
-            picture = None
-        except RAISED as error:
-            raise UsageError(
-                f"{name} cannot render:\n{users_traceback(error)}\n{_DISPLAY_ADVICE}"
-            ) from error
-        if picture is None or isinstance(picture, str):
-            raise UsageError(
-                f"{name} gives no picture, so it cannot be recorded or watched. With render_mode "
-                "'rgb_array', render() must return a (height, width, 3) array of uint8."
-            )
-        return as_rgb(picture, lambda problem: self.isolation.tell(f"{name}: {problem}"))
+        return frame_of(
+            env,
+            name,
+            "recorded or watched",
+            lambda problem: self.isolation.tell(f"{name}: {problem}"),
+        )
 
     def close(self, before_each: Callable[[], None]) -> None:
         with self.isolation:
@@ -223,15 +207,3 @@ class Host:
                 env.close()
         except RAISED as error:
             self.isolation.tell(f"{self.recipe.name} failed to close:\n{users_traceback(error)}")
-
-
-def _would_abort_in_mujoco(env: Any) -> bool:
-    """MuJoCo draws through GLFW unless told otherwise, and goes on when that has failed."""
-    glfw = sys.modules.get("glfw")
-    if glfw is None or os.environ.get("MUJOCO_GL", "glfw") != "glfw":
-        return False
-    *_, core = layers(env)
-    *_, core = layers(getattr(core, "envs", [core])[0])
-    kinds = {type(value).__name__ for value in getattr(core, "__dict__", {}).values()}
-    with warnings.catch_warnings(action="ignore"):
-        return "MjModel" in kinds and not glfw.init()

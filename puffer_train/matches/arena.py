@@ -12,6 +12,7 @@ from puffer_train.core.spaces import Spaces
 from puffer_train.core.spaces.description import MASK_KEY
 from puffer_train.core.teams import seats_by_name
 from puffer_train.environments import is_native
+from puffer_train.environments.frames import frame_of
 from puffer_train.environments.recipe import Recipe
 from puffer_train.environments.wrappers import is_a
 from puffer_train.evaluation.scoring import MAX_STEPS
@@ -91,16 +92,9 @@ class Arena:
         return float(getattr(self._env, "metadata", {}).get("render_fps") or 30)
 
     def frame(self) -> np.ndarray:
-        from puffer_train.render import as_rgb
-
         if hasattr(self._env, "labelled_frame"):
             return self._env.labelled_frame()
-        if (picture := self._env.render()) is None or isinstance(picture, str):
-            raise UsageError(
-                f"{self.name} gives no picture, so it cannot be played. With render_mode "
-                "'rgb_array', render() must return a (height, width, 3) array of uint8."
-            )
-        return as_rgb(picture)
+        return frame_of(self._env, self.name, "played")
 
     def spaces(self, seat: Any) -> Spaces:
         return Spaces.from_gymnasium(self._space("observation", seat), self._space("action", seat))
