@@ -8,7 +8,6 @@ import numpy as np
 from puffer_train.backend import arrays
 from puffer_train.backend.arrays import Array
 from puffer_train.backend.buffers import Decision, HiddenState, Observed
-from puffer_train.backend.group import Group
 from puffer_train.core.device import CPU
 from puffer_train.engines.base import Engine, RngKey
 from puffer_train.policy.teams import TeamWeights, team_seed
@@ -42,10 +41,6 @@ class TeamsEngine(Engine):
         for number, rows, seen, own in self._by_team(observed, hidden):
             self.each[number].value(seen, own, values := np.empty(len(rows), np.float32))
             out[rows] = values
-
-    def agree(self, group: Group) -> None:
-        for engine in self.each:
-            engine.agree(group)
 
     def refresh(self) -> None:
         for engine in self.each:

@@ -37,7 +37,7 @@ class Player:
         greedy: bool,
         lockstep: Lockstep | None = None,
     ) -> None:
-        teams = agent.weights.teams if isinstance(agent.weights, TeamWeights) else ()
+        teams = agent.weights.teams
         options = replace(options, trained_for=agent.spaces, by_team=bool(teams))
         self.seats: Sequence[int] | None = None  # those whose episodes are scored, if not all
         self._source, self.options = source, options

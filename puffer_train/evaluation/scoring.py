@@ -25,7 +25,7 @@ from puffer_train.evaluation.intervals import mean_interval
 from puffer_train.evaluation.player import Player
 from puffer_train.evaluation.watching import check_outputs, watch
 from puffer_train.learn.metrics import metric_key
-from puffer_train.policy.teams import TeamWeights, device_for_teams
+from puffer_train.policy.teams import device_for_teams
 from puffer_train.runs.saved import RunPath, TrainedPolicy, announce, open_run
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ def evaluate(
     check_outputs(video, render)
     video = video and Path(video).expanduser().absolute()  # an environment may change the folder
     on, keys = choose_device(device, native_game=kind == "native"), inherited_keys(agent, source)
-    on = device_for_teams(isinstance(agent.weights, TeamWeights), device, on)
+    on = device_for_teams(bool(agent.weights.teams), device, on)
     keys |= parameters or {}
     watched, steps = bool(video or render), _room_for(max_steps)
     options = scoring_options(config, source, keys, episodes, max_steps, seed, on, watched)

@@ -85,7 +85,7 @@ def contestant(given: Given, number: int, seed: int) -> Contestant:
     else:
         raise UsageError(f'A player is an agent, a run or "random", not {given!r:.60}.')
     agents = []
-    for side, weights in enumerate(getattr(trained.weights, "each", [trained.weights])):
+    for side, weights in enumerate(trained.weights.each):
         agents.append(Agent(weights, weights.spaces, trained.config, team_seed(seed, side)))
         agents[-1].config_file = trained.config_file
     return Contestant(name, tuple(agents))

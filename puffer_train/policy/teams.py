@@ -22,7 +22,7 @@ class TeamWeights(Weights):
     """On the CPU. An agent's hidden state is its team's number, and then that team's own."""
 
     def __init__(self, teams: Sequence[Team], each: Sequence[Weights]) -> None:
-        self.teams, self.each, self.spaces = tuple(teams), tuple(each), common_spaces(teams)
+        self.teams, self._each, self.spaces = tuple(teams), tuple(each), common_spaces(teams)
         self.layout, self.config, self.device = self.spaces.layout, each[0].config, CPU
         self.own_code, self.is_plain = each[0].own_code, False
         self.state_size = 1 + max(weights.state_size for weights in each)
@@ -38,6 +38,10 @@ class TeamWeights(Weights):
             for team, seed in zip(teams, seeds, strict=True)
         ]
         return cls(teams, each)
+
+    @property
+    def each(self) -> tuple[Weights, ...]:
+        return self._each
 
     @property
     def module(self) -> NoReturn:
@@ -90,7 +94,7 @@ def device_for_teams(separate: bool, asked: object, chosen: Device) -> Device:
 
 def weights_of_team(weights: Weights, name: object) -> Weights:
     """`name` is None for a policy that all agents share."""
-    if isinstance(weights, TeamWeights):
+    if weights.teams:
         return weights.each[find_team(weights.teams, name)]
     if name is not None:
         raise UsageError(

@@ -13,6 +13,7 @@ from puffer_train.config import Config, PolicyConfig
 from puffer_train.core.device import CPU, Device
 from puffer_train.core.schema import Layout
 from puffer_train.core.spaces import Spaces
+from puffer_train.core.teams import Team
 from puffer_train.core.user_code import load_callable
 from puffer_train.policy import Code
 from puffer_train.policy.initial import GATES, Scaling, plain_parameters, plain_shapes
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
 class Weights:
     """`parameters` is one flat buffer. The tensors of `module` are the same memory."""
+
+    teams: tuple[Team, ...] = ()  # if each has its own policy
 
     def __init__(
         self, spaces: Spaces, config: PolicyConfig, scaling: Scaling, source: "Array | Policy"
@@ -46,6 +49,11 @@ class Weights:
         weights = cls(spaces, module.config, scaling, module)
         weights.layout = module.layout
         return weights
+
+    @property
+    def each(self) -> tuple["Weights", ...]:
+        """Those of each team, or these alone."""
+        return (self,)
 
     @property
     def has_module(self) -> bool:

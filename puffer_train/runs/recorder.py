@@ -211,7 +211,7 @@ class Recorder(Hook):
             typed=typed_values(values),
             remarks=self._remarks,
             kept=kept,
-            teams=[team.to_data() for team in getattr(parts.weights, "teams", ())],
+            teams=[team.to_data() for team in parts.weights.teams],
         )
 
     @property

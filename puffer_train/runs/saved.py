@@ -148,7 +148,7 @@ class SavedRun:
             else new_weights(self.spaces, config, CPU, encoder, factory)
         )
         self.load_weights(weights)
-        for own in getattr(weights, "each", [weights]):
+        for own in weights.each:
             if own.has_module:
                 own.module.eval()
         return TrainedPolicy(weights, self.spaces, config, self.config_file)
