@@ -40,7 +40,10 @@ def seats_by_name(agents: Sequence[Any]) -> dict[str, tuple[int, ...]]:
     names = [str(agent) for agent in agents]
     stems = [name.rstrip("0123456789").rstrip("_-") or name for name in names]
     keys = stems if len(set(stems)) > 1 else names
-    return {key: tuple(n for n, own in enumerate(keys) if own == key) for key in keys}
+    seats: dict[str, list[int]] = {}
+    for seat, key in enumerate(keys):
+        seats.setdefault(key, []).append(seat)
+    return {key: tuple(own) for key, own in seats.items()}
 
 
 def common_spaces(teams: Sequence[Team]) -> Spaces:
