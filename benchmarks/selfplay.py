@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> dict[str, list[Any]]:
         flags.check_name(task, TASKS, "task")
     _open_spiel()
     results: dict[str, list[Any]] = {}
-    keys = {entry.name: entry.value for entry in args.keys}
+    keys = flags.overrides_from(args)
     for task in args.tasks or TASKS:
         file, measure = TASKS[task]
         for seed in measuring.seeds_of(args):

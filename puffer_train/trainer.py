@@ -175,9 +175,10 @@ class Trainer:
             *(Diagnosis(*own) for own in parts.learners),
             self._recorder,
             reporting,
-            # Against opponents who improve too, a return that does not rise says nothing.
-            *[self._postmortem] * (not parts.pool and len(parts.learners) == 1),
         ]
+        # Against opponents who improve too, a return that does not rise says nothing.
+        if not parts.pool and not parts.weights.teams:
+            self._hooks.append(self._postmortem)
 
     def _loop(self, reports: list[Report]) -> Iterator[None]:
         """On a GPU this only queues work, until a hook wants a sync."""

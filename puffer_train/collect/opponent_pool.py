@@ -14,10 +14,9 @@ from puffer_train.core import schema
 from puffer_train.core.device import CPU
 from puffer_train.core.hooks import Hook, RunState
 from puffer_train.core.notes import note
+from puffer_train.core.teams import ELO
 from puffer_train.policy.weights import Weights
 
-RATING = "selfplay_rating"
-_ELO = 400 / math.log(10)
 _JOINS = 64  # in a run, where selfplay.every_steps is auto
 _GAMES_EACH = 128  # about so many of a member's latest games count
 _GOLDEN = (math.sqrt(5) - 1) / 2
@@ -59,7 +58,7 @@ class OpponentPool(Hook):
         state = self.state
         games = state.games.sum()
         return {
-            RATING: state.rating.item() if games else math.nan,
+            "selfplay_rating": state.rating.item() if games else math.nan,
             "selfplay_score": state.points.sum().item() / games.item() if games else math.nan,
             "selfplay_opponents": int(state.is_member.sum()),
         }
@@ -115,8 +114,8 @@ class OpponentPool(Hook):
     def _join(self, slot: int, step: int) -> None:
         state = self.state
         if state.is_member.sum() == self._settings.pool_size:
-            members = np.flatnonzero(state.is_member)
-            weakest = min(members, key=lambda x: (self.shares()[x], state.joined_at[x]))
+            members, shares = np.flatnonzero(state.is_member), self.shares()
+            weakest = min(members, key=lambda x: (shares[x], state.joined_at[x]))
             state.is_member[weakest] = False
         self._engines[slot].weights.load(self._learning.saved())
         self._engines[slot].refresh()
@@ -126,12 +125,12 @@ class OpponentPool(Hook):
 
 def rating_from(ratings: np.ndarray, points: np.ndarray, games: np.ndarray, last: float) -> float:
     """The rating under which these points are expected, with one draw against the `last`."""
-    strengths, games = np.append(ratings, last) / _ELO, np.append(games, 1)
-    own, scored = last / _ELO, points.sum() + 0.5
+    strengths, games = np.append(ratings, last) / ELO, np.append(games, 1)
+    own, scored = last / ELO, points.sum() + 0.5
     for _ in range(100):  # Newton's method
         chances = 1 / (1 + np.exp(strengths - own))
         step = (scored - games @ chances) / (games @ (chances * (1 - chances)))
         own += min(max(step, -1), 1)
         if abs(step) < 1e-6:
             break
-    return float(own * _ELO)
+    return float(own * ELO)

@@ -1,6 +1,7 @@
 """The sides of a game with several agents."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
@@ -11,6 +12,7 @@ from puffer_train.core.errors import UsageError
 from puffer_train.core.spaces import Layout, Spaces
 
 Item = TypeVar("Item")
+ELO = 400 / math.log(10)  # rating points for a unit of the log odds that one side wins
 
 
 class Team(NamedTuple):

@@ -1,12 +1,10 @@
 """Bradley and Terry's ratings on the Elo scale: 400 points are odds of ten to one."""
 
-import math
-
 import numpy as np
 
+from puffer_train.core.teams import ELO
 from puffer_train.matches.match import Z_95
 
-_ELO = 400 / math.log(10)
 _MOST_STEPS = 200
 
 
@@ -28,4 +26,4 @@ def fit_ratings(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         strengths += step / max(1, abs(step).max())
         if abs(step).max() < 1e-10:
             break
-    return _ELO * strengths, _ELO * Z_95 * np.sqrt(covariance.diagonal())
+    return ELO * strengths, ELO * Z_95 * np.sqrt(covariance.diagonal())
