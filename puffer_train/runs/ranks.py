@@ -138,5 +138,8 @@ def leave_at_exit() -> None:
 
 
 def _leave() -> None:
+    # A group's threads end only with its last reference. One that still frees a tensor while Python
+    # shuts down aborts the process.
+    _group.cache_clear()
     if _dist().is_initialized():
         _dist().destroy_process_group()
