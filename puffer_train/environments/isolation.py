@@ -5,6 +5,7 @@ its copies are spread over processes. In the trainer's process, the environment'
 and process-wide settings also hold only while its own code runs.
 """
 
+import gc
 import linecache
 import logging
 import os
@@ -50,6 +51,18 @@ def _torch_generators() -> tuple[Any, ...]:
     return (torch.default_generator,)
 
 
+def _torch_states() -> list[Any]:
+    """Torch allocates a state under its generator's lock. A collection there could close a dropped
+    trainer, which reads the states too and would wait for ever."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return [one.get_state() for one in _torch_generators()]
+    finally:
+        if collecting:
+            gc.enable()
+
+
 _GENERATORS = {
     "random": _Generator(
         r"(?<![\w.])random\.(?!seed)[a-z]+\(|from random import",
@@ -69,7 +82,7 @@ _GENERATORS = {
     "torch": _Generator(
         r"\btorch\.(rand|normal|multinomial|bernoulli|poisson|distributions)|\bnn\.[A-Z]",
         lambda seed: [one.manual_seed(seed) for one in _torch_generators()],
-        lambda: [one.get_state() for one in _torch_generators()],
+        _torch_states,
         lambda states: [g.set_state(s) for g, s in zip(_torch_generators(), states, strict=False)],
         lambda states: b"".join(state.numpy().tobytes() for state in states),
     ),

@@ -3,6 +3,8 @@
 import logging
 import os
 import random
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 
@@ -293,3 +295,19 @@ def test_an_import_that_limits_its_threads_still_gets_workers(tmp_path, monkeypa
     )
     with playing(f"{tmp_path}/frugal.py:Counter", 4, num_workers=None) as (environment, _):
         assert len(set(environment.call("pid")) - {os.getpid()}) == 2
+
+
+COLLECTING = """
+import gc, torch
+from puffer_train.environments import isolation
+collections = []
+gc.callbacks.append(lambda *_: collections.append(isolation._states(["torch"])))
+gc.set_threshold(1)
+kept = [([[] for _ in range(n % 3)], isolation._states(["torch"])) for n in range(200)]
+assert collections and gc.isenabled()
+gc.callbacks.clear()
+"""
+
+
+def test_generators_can_be_read_in_any_collection_as_closing_a_dropped_trainer_does():
+    subprocess.run([sys.executable, "-c", COLLECTING], check=True, timeout=60)
