@@ -9,6 +9,7 @@ given, and their spread about the exact result is the tolerance. No kernel's out
 | source of error                    | size                       | where it is counted |
 | ---------------------------------- | -------------------------- | ------------------- |
 | inputs, activations and squares    | 2⁻⁸ of each                | `Rounding`          |
+| a gated delta layer's projection   | 2⁻⁸ of each                | `Rounding`          |
 | their gradients, and the products' | 2⁻⁸ of each                | `Rounding`          |
 | a block's share of a gradient      | 2⁻⁸ of each                | `Rounding`          |
 | tanh.approx in every sigmoid       | 2⁻¹¹ of tanh, all one way  | `Rounding`          |
@@ -34,6 +35,11 @@ RUNS = 48
 # with a chance below exp(−5² / 2). A single number is thus allowed six deviations, which with 48
 # runs to measure them a right kernel passes once in four million.
 MARGIN = 5
+
+
+def is_delta_projection(weight):
+    """A gated delta layer's first matrix has, for a head, 32 rows each of q, k and v, and 2."""
+    return len(weight) == 98 * -(-weight.shape[1] // 32)
 
 
 class Rounding(Arithmetic):
@@ -74,7 +80,10 @@ class Rounding(Arithmetic):
         whole = self.with_rounded_gradient(weight.T)
         shares = self.with_rounded_gradient(whole.expand(len(bundles), -1, -1))
         product = (bundles @ shares).view(-1, steps, len(weight))[:sequences]
-        return self.with_rounded_gradient(product.clone())
+        product = product.clone()
+        if x is self.normed and is_delta_projection(weight):
+            return self.stored(product)
+        return self.with_rounded_gradient(product)
 
     def rounded(self, x):
         stretch = 2 ** torch.rand((), generator=self.random).item()

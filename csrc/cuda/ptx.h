@@ -108,6 +108,14 @@ PT_INLINE uint4 load_8x8s(const void* row) {
   return x;
 }
 
+// Its inverse, on Hopper.
+PT_INLINE void store_8x8s(void* row, uint4 x) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   u32(__cvta_generic_to_shared(row))),
+               "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w)
+               : "memory");
+}
+
 // Hopper's matrix instructions, which four warps issue together and which run while they go on.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 constexpr bool kHasGroupMma = true;
@@ -125,6 +133,17 @@ PT_INLINE u64 describe_blocks(const void* first, u32 line_bytes, u32 depth_bytes
   return descriptor;
 }
 
+// The same for panels of 64 x 64 that lie one after another: see layered/panels.h.
+PT_INLINE u64 describe_panels(u32 first, u32 offset) {
+  constexpr u32 kPanelBytes = 8192, kEightRowBytes = 1024, kSwizzled = 1u << 30;
+  u64 descriptor;
+  asm("mov.b64 %0, {%1, %2};"
+      : "=l"(descriptor)
+      : "r"(first / 16 % (1 << 14) + (kPanelBytes / 16 << 16) + offset / 16),
+        "r"(kEightRowBytes / 16 | kSwizzled));
+  return descriptor;
+}
+
 // After writing shared memory that `group_mma` will read, and before the barrier.
 PT_INLINE void show_to_group_mma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 PT_INLINE void open_mma_group() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -137,6 +156,10 @@ PT_INLINE void await_mma_groups() {
 
 // The compiler moves no use of x past this point, either way.
 PT_INLINE void pin_register(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+
+PT_INLINE void pin_registers(uint4& x) {
+  asm volatile("" : "+r"(x.x), "+r"(x.y), "+r"(x.z), "+r"(x.w)::"memory");
+}
 
 // Starts sums (64 x 16 kTiles, a warp having 16 rows) = left (64 x 16) times the transpose of
 // right, plus the old sums if it `adds`. kAcross says that a factor's blocks are transposed.
@@ -156,15 +179,31 @@ PT_INLINE void group_mma(Sums* sums, u64 left, u64 right, bool adds) {
 #define PT_FIRST_16 PT_FIRST_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define PT_FIRST_32 \
   PT_FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define PT_FIRST_64                                                                         \
+  PT_FIRST_32                                                                               \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, " \
+  "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define PT_FIRST_128                                                                         \
+  PT_FIRST_64                                                                                \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, "  \
+  "%81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, "    \
+  "%98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, " \
+  "%113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define PT_FOUR_TILES(i) PT_TILE(i), PT_TILE(i + 1), PT_TILE(i + 2), PT_TILE(i + 3)
   if constexpr (kTiles == 1) {
     PT_GROUP_MMA(16, "{" PT_FIRST_8 "}, %8, %9, adds, 1, 1, %10, %11", "%12", PT_TILE(0));
   } else if constexpr (kTiles == 2) {
     PT_GROUP_MMA(32, "{" PT_FIRST_16 "}, %16, %17, adds, 1, 1, %18, %19", "%20", PT_TILE(0),
                  PT_TILE(1));
+  } else if constexpr (kTiles == 4) {
+    PT_GROUP_MMA(64, "{" PT_FIRST_32 "}, %32, %33, adds, 1, 1, %34, %35", "%36", PT_FOUR_TILES(0));
+  } else if constexpr (kTiles == 8) {
+    PT_GROUP_MMA(128, "{" PT_FIRST_64 "}, %64, %65, adds, 1, 1, %66, %67", "%68", PT_FOUR_TILES(0),
+                 PT_FOUR_TILES(4));
   } else {
-    static_assert(kTiles == 4);
-    PT_GROUP_MMA(64, "{" PT_FIRST_32 "}, %32, %33, adds, 1, 1, %34, %35", "%36", PT_TILE(0),
-                 PT_TILE(1), PT_TILE(2), PT_TILE(3));
+    static_assert(kTiles == 16);
+    PT_GROUP_MMA(256, "{" PT_FIRST_128 "}, %128, %129, adds, 1, 1, %130, %131", "%132",
+                 PT_FOUR_TILES(0), PT_FOUR_TILES(4), PT_FOUR_TILES(8), PT_FOUR_TILES(12));
   }
 }
 

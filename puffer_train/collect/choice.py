@@ -14,6 +14,7 @@ from puffer_train.core.notes import note
 from puffer_train.engines import fused_cpu, fused_cuda_shape
 from puffer_train.engines.base import ActingEngine, Engine, Optimizer, RngKey
 from puffer_train.engines.fused_cuda import FusedCudaEngine
+from puffer_train.engines.layered import engine as layered
 from puffer_train.engines.teams import TeamsEngine
 from puffer_train.games.environment import GameEnvironment
 from puffer_train.policy import Loss
@@ -46,7 +47,7 @@ def make_engine(
     elif reason := _obstacle(choice, weights, precision, loss):
         raise UsageError(f"the {choice} engine cannot run this: {reason}. Use --engine auto.")
     if choice == "fused" and weights.device.type == "cuda":
-        return FusedCudaEngine(weights, optimizer)
+        return fused_gpu_engine(weights, optimizer)
     if choice == "fused":
         return fused_cpu.FusedCpuEngine(weights, optimizer)
     if loss is not None and optimizer:
@@ -56,6 +57,12 @@ def make_engine(
     from puffer_train.engines.torch_engine import TorchEngine
 
     return TorchEngine(choice, weights, optimizer, precision)
+
+
+def fused_gpu_engine(weights: Weights, optimizer: Optimizer | None) -> Engine:
+    if fused_cuda_shape.is_resident(weights, cuda.card(weights.device)):
+        return FusedCudaEngine(weights, optimizer)
+    return layered.LayeredEngine(weights, optimizer)
 
 
 def make_collector(
@@ -104,6 +111,6 @@ def _obstacle(name: str, weights: Weights, precision: str, loss: Loss | None) ->
         if loss is not None:
             return "the fused engine has only PPO's own loss"
         if device.type == "cuda":
-            return fused_cuda_shape.unsupported(weights, precision, cuda.card(device))
+            return layered.unsupported(weights, precision)
         return fused_cpu.unsupported(weights)
     return None

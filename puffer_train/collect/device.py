@@ -85,7 +85,9 @@ class DeviceCollector(Collector):
                     if environment.unseen is not None:
                         arrays.copy(step.unseen, environment.unseen)
                     if (final := environment.final_observed) is not None:
-                        engine.value(final, self._same_episode, step.next_values)
+                        engine.final_value(
+                            final, self._same_episode, step.next_values, step.truncated
+                        )
             arrays.copy(hidden.resets, columns[-1].ended)
             engine.value(environment.observed, hidden, self._following[:, -1])
         self._complete()

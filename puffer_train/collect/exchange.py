@@ -9,7 +9,7 @@ import ctypes
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -137,7 +137,8 @@ class ExchangeCollector(DeviceCollector):
         yield lambda: self._launch("take_step", group, _TAKING_THREADS, self._batch, taken)
         if step and game.truncates:
             same = HiddenState(state, self._same_episode.resets[own])
-            yield lambda: self.engine.value(final[own], same, rollout.next_values[own, step - 1])
+            last = (x[own, step - 1] for x in (rollout.next_values, self._truncated))
+            yield partial(self.engine.final_value, final[own], same, *last)
         if acts:
             resets = rollout.ended[own, step - 1] if step else self.hidden.resets[own]
             hidden, decision = HiddenState(state, resets), rollout.decision(step)

@@ -74,6 +74,12 @@ class ActingEngine(ABC):
     def value(self, observed: Observed, hidden: HiddenState, out: Array) -> None:
         """Write the (n,) values of the observations, leaving the hidden state as it is."""
 
+    def final_value(
+        self, observed: Observed, hidden: HiddenState, out: Array, truncated: Array
+    ) -> None:
+        """`value`, which is needed only for the agents that are `truncated`."""
+        self.value(observed, hidden, out)
+
     def prepared_act(
         self, observed: Observed, hidden: HiddenState, rng: RngKey, out: Decision
     ) -> Callable[[], None]:

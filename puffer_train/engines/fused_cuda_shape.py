@@ -1,9 +1,10 @@
-"""Which policies the fused GPU kernels cover, and the sizes that they are compiled with.
+"""Which policies the resident GPU kernels cover, and the sizes that they are compiled with.
 
 The byte counts mirror structs of csrc/cuda/fused, which assert them.
 """
 
 from dataclasses import dataclass
+from operator import gt
 
 from puffer_train.backend.cuda import Card
 from puffer_train.core.schema import Layout
@@ -21,32 +22,16 @@ def tiles_for(size: int) -> int:
     return -(-size // SIDE)
 
 
-def unsupported(weights: Weights, precision: str, card: Card) -> str | None:
+def is_resident(weights: Weights, card: Card) -> bool:
+    """Whether a block can hold any one of the policy's matrices, and train it there."""
     config, layout = weights.config, weights.layout
-    if not weights.is_plain:
-        return "the fused engine takes only the built-in policy on flat features"
-    if config.cell not in ("mingru", "mlp"):
-        return f"the fused engine has no {config.cell} cell"
-    if weights.partly_frozen:
-        return "some of the policy's weights are frozen"
-    if precision != "bfloat16":
-        return "on a GPU the fused engine needs train.precision = bfloat16"
-    if config.hidden_size not in WIDTHS:
-        return "on a GPU the fused engine needs a policy.hidden_size of 32, 64 or 128"
-    if config.num_layers > MOST_LAYERS:
-        return f"on a GPU the fused engine takes at most {MOST_LAYERS} layers"
-    if layout.features > MOST_FEATURES:
-        return f"on a GPU the fused engine takes at most {MOST_FEATURES} features"
-    if layout.head_size > MOST_OUTPUTS:
-        return f"on a GPU the fused engine takes at most {MOST_OUTPUTS} logits and means"
+    if config.cell not in ("mingru", "mlp") or config.hidden_size not in WIDTHS:
+        return False
+    sizes = (config.num_layers, layout.features, layout.head_size)
+    if any(map(gt, sizes, (MOST_LAYERS, MOST_FEATURES, MOST_OUTPUTS))):
+        return False
     shape = KernelShape.of(weights)
-    needed = max(shape.step_shared_bytes + 1024, shape.gradient_shared_bytes)
-    if needed > card.shared_bytes:
-        return (
-            f"the fused engine needs {needed // 1024} KB of shared memory for this policy, and "
-            f"this GPU has {card.shared_bytes // 1024} KB"
-        )
-    return None
+    return max(shape.step_shared_bytes + 1024, shape.gradient_shared_bytes) <= card.shared_bytes
 
 
 @dataclass(frozen=True)

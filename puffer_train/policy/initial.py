@@ -11,7 +11,8 @@ from puffer_train.core.device import CPU
 
 LIMIT = 5.0  # of a scaled feature
 ENCODER_GAIN = math.sqrt(2)
-GATES = {"mingru": 3, "mlp": 1}  # by cell, if a layer is one matrix: its rows for each column
+HEAD_SIZE = 32  # of a gated delta layer's keys and values
+DT_BIAS = -4.0  # at first its hidden state lasts about 50 steps
 
 
 class Scaling(Buffers, table=schema.OBSERVATION_SCALING):
@@ -28,12 +29,31 @@ class Scaling(Buffers, table=schema.OBSERVATION_SCALING):
         return scaling
 
 
+def delta_heads(hidden: int) -> int:
+    return -(-hidden // HEAD_SIZE)
+
+
+def layer_shapes(config: PolicyConfig) -> dict[str, tuple[int, ...]]:
+    hidden, heads = config.hidden_size, delta_heads(config.hidden_size)
+    if config.cell != "gated_delta":
+        return {"weight": ((3 if config.cell == "mingru" else 1) * hidden, hidden)}
+    inner = heads * HEAD_SIZE
+    matrices = {"weight": (3 * inner + 2 * heads, hidden), "out_weight": (hidden, inner)}
+    return matrices | {"A_log": (heads,), "dt_bias": (heads,)}
+
+
+def plain_state_size(config: PolicyConfig) -> int:
+    delta = delta_heads(config.hidden_size) * HEAD_SIZE**2
+    each = {"mingru": config.hidden_size, "mlp": 0, "gated_delta": delta}
+    return config.num_layers * each[config.cell]
+
+
 def plain_shapes(layout: schema.Layout, config: PolicyConfig) -> dict[str, tuple[int, ...]]:
     """Of the parameters of the built-in network on flat features, by their names in its module."""
     hidden = config.hidden_size
     shapes: dict[str, tuple[int, ...]] = {"network.encoder.weight": (hidden, layout.features + 1)}
     for layer in range(config.num_layers):
-        shapes[f"network.layers.{layer}.weight"] = (GATES[config.cell] * hidden, hidden)
+        shapes |= {f"network.layers.{layer}.{name}": x for name, x in layer_shapes(config).items()}
     shapes["network.decoder.weight"] = (layout.head_size + 1, hidden)
     return shapes | ({"log_std": (layout.continuous,)} if layout.continuous else {})
 
@@ -41,9 +61,9 @@ def plain_shapes(layout: schema.Layout, config: PolicyConfig) -> dict[str, tuple
 def plain_parameters(shapes: dict[str, tuple[int, ...]], seed: int) -> np.ndarray:
     """End to end. They are what the module's own `matrix` draws from torch's generator."""
     twister, parts = np.random.RandomState(seed % 2**32), []
-    for number, shape in enumerate(shapes.values()):
+    for number, (name, shape) in enumerate(shapes.items()):
         if len(shape) == 1:
-            parts.append(np.zeros(shape, np.float32))
+            parts.append(np.full(shape, DT_BIAS if name.endswith("dt_bias") else 0, np.float32))
             continue
         bound = float(np.float32((1 if number else ENCODER_GAIN) / math.sqrt(shape[1])))
         words = twister.randint(2**32, size=math.prod(shape), dtype=np.uint32)

@@ -9,11 +9,10 @@ from torch import Generator, Tensor, nn
 from puffer_train.backend.buffers import Observed
 from puffer_train.config import PolicyConfig
 from puffer_train.policy.arithmetic import Arithmetic
-from puffer_train.policy.initial import ENCODER_GAIN
+from puffer_train.policy.initial import DT_BIAS, ENCODER_GAIN, HEAD_SIZE, delta_heads
 from puffer_train.policy.scaling import ObservationScaler
 
 NORM_EPS = 1e-5
-HEAD_SIZE = 32  # of a gated delta layer's keys and values
 
 
 def matrix(rows: int, columns: int, generator: Generator, gain: float = 1.0) -> nn.Parameter:
@@ -67,14 +66,13 @@ class GatedDeltaLayer(nn.Module):
 
     def __init__(self, hidden: int, generator: Generator) -> None:
         super().__init__()
-        self.heads = -(-hidden // HEAD_SIZE)
+        self.heads = delta_heads(hidden)
         inner = self.heads * HEAD_SIZE
         self.sizes = [inner, inner, inner, self.heads, self.heads]  # q, k, v, a, b
         self.weight = matrix(sum(self.sizes), hidden, generator)
         self.out_weight = matrix(hidden, inner, generator)
         self.A_log = nn.Parameter(torch.zeros(self.heads))
-        # At first the hidden state lasts about 50 steps.
-        self.dt_bias = nn.Parameter(torch.full((self.heads,), -4.0))
+        self.dt_bias = nn.Parameter(torch.full((self.heads,), DT_BIAS))
         self.state_size = inner * HEAD_SIZE
 
     def forward(

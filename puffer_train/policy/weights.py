@@ -16,7 +16,13 @@ from puffer_train.core.spaces import Spaces
 from puffer_train.core.teams import Team
 from puffer_train.core.user_code import load_callable
 from puffer_train.policy import Code
-from puffer_train.policy.initial import GATES, Scaling, plain_parameters, plain_shapes
+from puffer_train.policy.initial import (
+    Scaling,
+    layer_shapes,
+    plain_parameters,
+    plain_shapes,
+    plain_state_size,
+)
 
 if TYPE_CHECKING:
     from puffer_train.policy.module import Policy
@@ -40,7 +46,7 @@ class Weights:
             self.module, self.state_size = source, source.state_size
         else:
             self.parameters = source
-            self.state_size = config.hidden_size * config.num_layers * (config.cell == "mingru")
+            self.state_size = plain_state_size(config)
 
     @classmethod
     def of(cls, module: "Policy", spaces: Spaces) -> "Weights":
@@ -146,9 +152,9 @@ def new_weights(
     policy, seed = config.policy, config.base.seed
     encoder, factory = found(encoder, policy.encoder), found(factory, policy.factory)
     if not factory:
-        least = 4 * policy.hidden_size**2 * policy.num_layers * GATES.get(policy.cell, 3)
+        least = 4 * policy.num_layers * sum(map(math.prod, layer_shapes(policy).values()))
         memory.require(least, CPU, memory.POLICY_KEYS)
-    if encoder or factory or spaces.needs_encoder or policy.cell not in GATES:
+    if encoder or factory or spaces.needs_encoder:
         from puffer_train.policy.module import build_policy
 
         with own_defaults():

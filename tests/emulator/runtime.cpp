@@ -22,8 +22,8 @@ struct Barrier {
 
 struct Thread {
   jmp_buf resume;
-  const Barrier* waits_at;
-  int generation;
+  const int* watched;  // it waits while that is as it was `seen`
+  int seen;
   bool created, running;
 };
 
@@ -39,7 +39,7 @@ Thread threads[kMostThreads];
 Exchange exchanges[kMostThreads];
 Barrier barriers[16];
 unsigned running_lanes[kMostThreads / 32];
-alignas(128) unsigned char shared[kSharedBytes];
+alignas(1024) unsigned char shared[kSharedBytes];
 jmp_buf scheduler;
 int current, running;
 void (*kernel)(void**);
@@ -56,8 +56,8 @@ void release_if_full(Barrier& barrier, int expected) {
 }
 
 void arrive(Barrier& barrier, int expected) {
-  threads[current].waits_at = &barrier;
-  threads[current].generation = barrier.generation;
+  threads[current].watched = &barrier.generation;
+  threads[current].seen = barrier.generation;
   ++barrier.arrived;
   release_if_full(barrier, expected);
   pause();
@@ -105,7 +105,7 @@ bool run_block(int count, bool backward) {
   for (unsigned& lanes : running_lanes) lanes = 0;
   for (int i = 0; i < count; ++i) {
     threads[i].running = true;
-    threads[i].waits_at = nullptr;
+    threads[i].watched = nullptr;
     exchanges[i].barrier = {};
     running_lanes[i / 32] |= 1u << i % 32;
   }
@@ -119,7 +119,7 @@ bool run_block(int count, bool backward) {
           const int i = first + (backward ? 31 - step : step);
           const Thread& thread = threads[i];
           if (i >= count || !thread.running) continue;
-          if (thread.waits_at && thread.waits_at->generation == thread.generation) continue;
+          if (thread.watched && *thread.watched == thread.seen) continue;
           resume(i);
           moved = any = true;
         }
@@ -138,6 +138,12 @@ int lane() { return current % 32; }
 void block_barrier(int number, int count) {
   barriers[number].expected = count;
   arrive(barriers[number], count ? count : running);
+}
+
+void await_change(const int& number) {
+  threads[current].watched = &number;
+  threads[current].seen = number;
+  pause();
 }
 
 const unsigned char (*exchange(unsigned mask, const void* value, int bytes))[64] {

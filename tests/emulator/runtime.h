@@ -25,6 +25,8 @@ unsigned char* dynamic_bytes();
 int lane();
 // Waits for `threads` threads, or for all that are still running if that is 0.
 void block_barrier(int number, int threads);
+// Waits until another thread changes the number.
+void await_change(const int& number);
 // Waits for the lanes of `mask`, and gives each of them the 32 lanes' `bytes` (64 at most).
 const unsigned char (*exchange(unsigned mask, const void* value, int bytes))[64];
 

@@ -45,7 +45,7 @@ struct PendingCopies {
 };
 
 inline PendingCopies& own_copies() {
-  static PendingCopies all[256];
+  static PendingCopies all[512];
   return all[threadIdx.x];
 }
 
@@ -101,6 +101,12 @@ inline uint4 load_8x8s(const void* named) {
   return {pair(0), pair(1), pair(2), pair(3)};
 }
 
+inline void store_8x8s(void* named, uint4 x) {
+  const auto lanes = reinterpret_cast<const u32(*)[16]>(emulator::exchange(~0u, &x, sizeof x));
+  const int matrix = emulator::lane() / 8, row = emulator::lane() % 8;
+  for (int i = 0; i < 4; ++i) static_cast<u32*>(named)[i] = lanes[4 * row + i][matrix];
+}
+
 constexpr bool kHasGroupMma = true;  // a policy of width 32 takes the other way
 
 inline u64 describe_blocks(const void* first, u32 line_bytes, u32 depth_bytes, u32 offset) {
@@ -109,9 +115,17 @@ inline u64 describe_blocks(const void* first, u32 line_bytes, u32 depth_bytes, u
   return start | u64(line_bytes) << 20 | u64(depth_bytes) << 40;
 }
 
+constexpr u64 kSwizzled = u64(1) << 62;
+
+inline u64 describe_panels(u32 start, u32 offset) {
+  if (start % 1024 || offset % 32 || start >> 18) __builtin_trap();
+  return (start + offset) | kSwizzled;
+}
+
 inline void show_to_group_mma() {}
 inline void open_mma_group() {}
 inline void pin_register(float&) {}
+inline void pin_registers(uint4&) {}
 
 // As late as it may: a product is worked out when it is waited for.
 struct PendingProducts {
@@ -142,6 +156,12 @@ inline void group_mma(Sums* sums, u64 left, u64 right, bool adds) {
 inline void close_mma_group() { ++own_products().groups; }
 
 inline void read_line(u64 described, bool across, int line, float (&to)[16]) {
+  for (int k = 0; described & kSwizzled && k < 16; ++k) {
+    const u32 own = across ? line / 64 * 8192 + k * 128 + line % 64 * 2 : line * 128 + k * 2;
+    const u32 place = u32(described) + own;
+    to[k] = half_of(*reinterpret_cast<u16*>(dynamic_shared() + (place ^ (place >> 3 & 0x70))), 0);
+  }
+  if (described & kSwizzled) return;
   const u8* first =
       dynamic_shared() + described % (1 << 20) + line / 8 * (described >> 20 & 0xFFFFF);
   for (int k = 0; k < 16; ++k) {
