@@ -54,11 +54,13 @@ class Where:
         return make(game, engine, rng_at(device=self.device), state, case.horizon)
 
 
-def over(cases, gpu_only=(), ampere=()):
+def over(cases, gpu_only=(), ampere=(), gpu_ampere=()):
     """The `ampere` cases also run as on a card without Hopper's instructions and room."""
     both = [("emulated", case) for case in cases] + [("emulated-ampere", case) for case in ampere]
     both += [pytest.param("cuda", case, marks=pytest.mark.gpu) for case in (*cases, *gpu_only)]
-    both += [pytest.param("cuda-ampere", case, marks=pytest.mark.gpu) for case in ampere]
+    both += [
+        pytest.param("cuda-ampere", case, marks=pytest.mark.gpu) for case in (*ampere, *gpu_ampere)
+    ]
     return pytest.mark.parametrize(("where", "case"), both, indirect=["where"], ids=str)
 
 

@@ -64,6 +64,52 @@ struct DeltaGates {
   }
 };
 
+// A layer's projection has every head's q, then their k, v, a and b.
+enum DeltaPart { kQ, kK, kV, kA, kB };
+
+PT_INLINE int delta_column(int part, int heads, int head) {
+  return part < kA ? (part * heads + head) * kHeadWidth
+                   : (3 * kHeadWidth + part - kA) * heads + head;
+}
+
+// What a lane needs of one token's, before the norm.
+struct DeltaProjection {
+  uint4 vectors[3];
+  uint2 own_values;
+  float a, b;
+
+  // `at(column)` points into the token's row, where eight columns lie together.
+  template <class At>
+  PT_INLINE DeltaProjection(int heads, int head, const At& at) {
+    const auto first = [&](int part) { return delta_column(part, heads, head); };
+    PT_UNROLL
+    for (int i = 0; i < 3; ++i) vectors[i] = *reinterpret_cast<uint4*>(at(first(i) + first_key()));
+    own_values = *reinterpret_cast<uint2*>(at(first(kV) + first_value()));
+    a = load_one(at(first(kA))), b = load_one(at(first(kB)));
+  }
+};
+
+struct DeltaToken {
+  float inverse;  // of the rms
+  Keys q, k, v;
+  Values own_values;
+  float q_factor, k_factor, a, b;
+  DeltaGates gates;
+
+  PT_INLINE DeltaToken(const DeltaProjection& raw, float inverse_rms, float a_log, float dt_bias,
+                       bool reset)
+      : inverse(inverse_rms),
+        q(widened_keys(raw.vectors[kQ], inverse)),
+        k(widened_keys(raw.vectors[kK], inverse)),
+        v(widened_keys(raw.vectors[kV], inverse)),
+        own_values(widened_values(raw.own_values, inverse)),
+        q_factor(make_unit(q)),
+        k_factor(make_unit(k)),
+        a(raw.a * inverse),
+        b(raw.b * inverse),
+        gates(a, b, a_log, dt_bias, reset) {}
+};
+
 class DeltaState {
  public:
   PT_INLINE void load(const float* matrix) {
@@ -80,6 +126,23 @@ class DeltaState {
       const Values& x = rows_[i];
       *reinterpret_cast<float4*>(matrix + own_offset(i)) = {x[0], x[1], x[2], x[3]};
     }
+  }
+
+  // In shared memory, where this order meets no bank conflict.
+  struct Held {
+    Values rows[8][kWarp];
+  };
+  PT_INLINE void load(const Held& held) {
+    PT_UNROLL
+    for (int i = 0; i < 8; ++i) rows_[i] = held.rows[i][lane()];
+  }
+  PT_INLINE void store(Held& held) const {
+    PT_UNROLL
+    for (int i = 0; i < 8; ++i) held.rows[i][lane()] = rows_[i];
+  }
+
+  PT_INLINE static int own_offset(int row) {
+    return (first_key() + row) * kHeadWidth + first_value();
   }
 
   // A factor of 0 clears it, whatever it held.
@@ -137,11 +200,12 @@ class DeltaState {
     return under(q);
   }
 
- private:
-  PT_INLINE static int own_offset(int row) {
-    return (first_key() + row) * kHeadWidth + first_value();
+  // Where the whole warp has the same token.
+  PT_INLINE Values step(DeltaToken token) {
+    return step(token.q, token.k, token.own_values, token.gates.decay, token.gates.beta);
   }
 
+ private:
   Values rows_[8] = {};
 };
 

@@ -4,16 +4,24 @@
 // A game's step would have to wait for the network. So where the actions are few, further warps,
 // the scouts, try them all meanwhile, and the players' warp takes the outcome of the one it draws.
 //   PT_TILES        of 16 agents in a block: 1 or 2
-//   PT_AGENTS       of a world, which must fit in a block
+//   PT_WORLDS       in a block
+//   PT_AGENTS       of a world
 //   PT_SCOUTS       whether there are scouts
 //   PT_TIME_LIMIT   whether episodes can be truncated
 //   PT_HELD         whether the weights fit in the team's registers
 //   PT_BLOCKS       how many blocks a multiprocessor should hold
 // Example constants: PT_HIDDEN=64 PT_LAYERS=2 PT_FEATURES=118 PT_MINGRU=1
 //   PT_ACTIONS=0,3 PT_MASKED=0 PT_GAME_HEADER="breakout.h" PT_AGENTS=1 PT_TIME_LIMIT=1
-//   PT_SCOUTS=1 PT_TILES=1 PT_HELD=1 PT_BLOCKS=1 PT_SHARED_BYTES=57344
+//   PT_SCOUTS=1 PT_TILES=1 PT_WORLDS=16 PT_HELD=1 PT_BLOCKS=1 PT_SHARED_BYTES=57344
+// Example constants: PT_HIDDEN=48 PT_LAYERS=2 PT_FEATURES=118 PT_MINGRU=0 PT_STREAMED=8 PT_DELTA=1
+//   PT_ACTIONS=0,3 PT_MASKED=0 PT_GAME_HEADER="breakout.h" PT_AGENTS=1 PT_TIME_LIMIT=1
+//   PT_SCOUTS=0 PT_TILES=1 PT_WORLDS=2 PT_HELD=0 PT_BLOCKS=1 PT_SHARED_BYTES=101376
 #include "advantages.h"
+#if PT_STREAMED
+#include "cuda/fused/streaming_actor.h"
+#else
 #include "cuda/fused/actor.h"
+#endif
 #include "cuda/kernel.h"
 #include "game/device_game.h"
 #include "game/interface.h"
@@ -23,13 +31,19 @@ namespace pt {
 
 constexpr int kAgents = PT_AGENTS, kTiles = PT_TILES, kSlots = kTiles * kSide;
 constexpr bool kScouted = PT_SCOUTS, kTimeLimit = PT_TIME_LIMIT;
-constexpr int kWorlds = kSlots / kAgents, kTrials = kScouted ? kWorlds * kLogits : 0;
+constexpr int kWorlds = PT_WORLDS, kTrials = kScouted ? kWorlds * kLogits : 0;
 constexpr int kScouts = (kTrials + kWarp - 1) / kWarp * kWarp, kThreads = kTeam + kWarp + kScouts;
 static_assert(!kScouted || (kAgents == 1 && Actions::heads == 1 && kContinuous == 0));
 // Four more than a multiple of eight: a game can store 16 bytes at a time, and neither that nor
 // reading a tile meets a bank conflict.
 constexpr int kStride = (kFeatures + 3) / 8 * 8 + 4;
 constexpr int kMaskStride = kLogits + 1;
+
+#if PT_STREAMED
+using CollectingActor = StreamingActor<kTiles, kWorlds * kAgents>;
+#else
+using CollectingActor = Actor<kTiles, PT_HELD>;
+#endif
 
 struct CollectArguments {
   i64 worlds, horizon;
@@ -59,7 +73,7 @@ struct alignas(16) Shared {
   // The game writes one step's features while the team copies the last step's to the rollout.
   float features[2][kSlots][kStride];
   float final_features[kTimeLimit ? kSlots : 1][kStride];
-  ActorShared<kTiles> actor;
+  CollectingActor::Shared actor;
   HeadBoard board, final_board;
   float actions[kSlots][kActionSize], rewards[kSlots];
   Endings<GameWorld::kAgents> endings[kWorlds];
@@ -132,7 +146,7 @@ class FeatureColumns {
 
 PT_INLINE void run_network(const Block& block) {
   Shared& shared = block.shared;
-  Actor<kTiles, PT_HELD> actor(block.policy, shared.actor);
+  CollectingActor actor(block.policy, shared.actor);
   actor.for_each_state([&](int agent, int i, float& x) {
     if (agent < block.agents) x = block.a.state[(block.first + agent) * kStateSize + i];
   });

@@ -34,7 +34,6 @@ struct DeltaLayer {
 constexpr int kLayerWidth = PT_WIDTH, kHeads = (kLayerWidth + kHeadWidth - 1) / kHeadWidth;
 constexpr int kDeltaWarps = 4, kDeltaThreads = kDeltaWarps * kWarp;
 constexpr int kGroup = 8;  // steps: four lanes prepare each
-enum Vector { kQ, kK, kV };
 
 struct Head {
   const DeltaLayer& layer;
@@ -46,8 +45,7 @@ struct Head {
     sequence = own / kHeads, number = own % kHeads;
   }
 
-  PT_INLINE int column(int vector) const { return (vector * kHeads + number) * kHeadWidth; }
-  PT_INLINE int gate_column(int gate) const { return (3 * kHeadWidth + gate) * kHeads + number; }
+  PT_INLINE int column(int part) const { return delta_column(part, kHeads, number); }
   PT_INLINE float* state() const {
     return layer.state[layer.tokens.agent_of(sequence)] + number * kHeadState;
   }
@@ -57,42 +55,23 @@ struct Head {
   }
 };
 
-// A lane's quarter of a token, as it is read.
+// A token on its way from memory.
 struct Raw {
-  uint4 vectors[3];
-  float gates[2];
+  DeltaProjection projection;
   PendingSum<(kLayerWidth + kPanel - 1) / kPanel> squares;
   bool reset;
 
-  PT_INLINE Raw(const Head& head, u32 token) {
-    const DeltaLayer& a = head.layer;
-    PT_UNROLL
-    for (int i = 0; i < 3; ++i) vectors[i] = a.projected.octet(token, head.column(i) + first_key());
-    PT_UNROLL
-    for (int i = 0; i < 2; ++i)
-      gates[i] = load_one(a.projected.element(token, head.gate_column(i)));
-    squares.start(a.squares, token);
-    reset = a.resets[token];
+  PT_INLINE Raw(const Head& head, u32 token)
+      : projection(kHeads, head.number,
+                   [&](int column) { return head.layer.projected.element(token, column); }),
+        reset(head.layer.resets[token]) {
+    squares.start(head.layer.squares, token);
   }
-};
 
-// The same, ready for the recurrence.
-struct Token {
-  float inverse;
-  Keys q, k, v;
-  float q_factor, k_factor, a, b;
-  DeltaGates gates;
-
-  PT_INLINE Token(const Head& head, const Raw& raw)
-      : inverse(inverse_rms(raw.squares.total(), 1.0f / kLayerWidth)),
-        q(widened_keys(raw.vectors[kQ], inverse)),
-        k(widened_keys(raw.vectors[kK], inverse)),
-        v(widened_keys(raw.vectors[kV], inverse)),
-        q_factor(make_unit(q)),
-        k_factor(make_unit(k)),
-        a(raw.gates[0] * inverse),
-        b(raw.gates[1] * inverse),
-        gates(a, b, head.layer.a_log[head.number], head.layer.dt_bias[head.number], raw.reset) {}
+  PT_INLINE DeltaToken prepared(const Head& head) const {
+    return {projection, inverse_rms(squares.total(), 1.0f / kLayerWidth),
+            head.layer.a_log[head.number], head.layer.dt_bias[head.number], reset};
+  }
 };
 
 // A warp's vectors for a group of steps. The padding spreads the steps over the banks.
@@ -114,7 +93,7 @@ struct Board {
   Vectors vectors[7];
   float2 gates[kGroup];  // decay and beta
 
-  PT_INLINE void set_gates(const Token& token) {
+  PT_INLINE void set_gates(const DeltaToken& token) {
     if (lane() % 4 == 0) gates[lane() / 4] = {token.gates.decay, token.gates.beta};
   }
 };
@@ -136,11 +115,7 @@ PT_RUN_KERNEL_WITH(__launch_bounds__(kDeltaThreads), delta_act, DeltaLayer a) {
   DeltaState state;
   state.load(head.state());
   const u32 own = head.sequence;
-  const uint2 raw_v =
-      *reinterpret_cast<uint2*>(a.projected.element(own, head.column(kV) + first_value()));
-  const Token token(head, Raw(head, own));
-  Values v = widened_values(raw_v, token.inverse);
-  const Values out = state.step(token.q, token.k, v, token.gates.decay, token.gates.beta);
+  const Values out = state.step(Raw(head, own).prepared(head));
   if (a.advances) state.store(head.state());
   if (lane() % 4 == 0) {
     *reinterpret_cast<uint2*>(a.out.element(own, head.column(0) + first_value())) = {
@@ -163,7 +138,7 @@ PT_RUN_KERNEL_WITH(__launch_bounds__(kDeltaThreads, 4), delta_forward, DeltaLaye
   Raw raw(head, token_at(0));
 #pragma unroll 1
   for (int first = 0; first < steps; first += kGroup) {
-    const Token token(head, raw);
+    const DeltaToken token = raw.prepared(head);
     q.own() = token.q, k.own() = token.k, v.own() = token.v;
     board.set_gates(token);
     if (first + kGroup < steps) raw = Raw(head, token_at(first + kGroup));
@@ -192,7 +167,7 @@ PT_INLINE DeltaState run_backward(const Head& head, Board& board) {
     const u32 own = a.tokens.token(head.sequence, first + lane() / 4);
     const uint4 out_gradient = a.out.octet(own, head.column(0) + first_key());
     const Keys error = head.scratch(a.errors, own);
-    const Token token(head, Raw(head, own));
+    const DeltaToken token = Raw(head, own).prepared(head);
     q.own() = token.q, k.own() = token.k, outs.own() = widened_keys(out_gradient, 1.0f);
     corrections.own() = scaled(error, token.gates.beta);
     board.set_gates(token);
@@ -241,7 +216,7 @@ PT_RUN_KERNEL_WITH(__launch_bounds__(kDeltaThreads, 4), delta_backward, DeltaLay
     const uint4 out_gradient = a.out.octet(own, head.column(0) + first_key());
     const Keys error = head.scratch(a.errors, own), v_gradient = head.scratch(a.v_gradients, own);
     const Raw raw(head, own);
-    const Token token(head, raw);
+    const DeltaToken token = raw.prepared(head);
     k.own() = token.k, outs.own() = widened_keys(out_gradient, 1.0f), dv.own() = v_gradient;
     corrections.own() = scaled(error, token.gates.beta);
     board.vectors[6].own() = token.q;
@@ -279,8 +254,8 @@ PT_RUN_KERNEL_WITH(__launch_bounds__(kDeltaThreads, 4), delta_backward, DeltaLay
     a.gradient.octet(own, head.column(kQ) + first_key()) = rounded(q_gradient, token.inverse);
     a.gradient.octet(own, head.column(kK) + first_key()) = rounded(k_gradient, token.inverse);
     if (lane() % 4 == 0) {
-      store_one(a.gradient.element(own, head.gate_column(0)), a_gradient * token.inverse);
-      store_one(a.gradient.element(own, head.gate_column(1)), b_gradient * token.inverse);
+      store_one(a.gradient.element(own, head.column(kA)), a_gradient * token.inverse);
+      store_one(a.gradient.element(own, head.column(kB)), b_gradient * token.inverse);
       part_of(a.pulls, kHeads, own, head.number) =
           norm_pull(dot, token.inverse, 1.0f / kLayerWidth);
       a_log_gradient += log_decay_gradient * token.gates.log_decay, dt_bias_gradient += a_gradient;

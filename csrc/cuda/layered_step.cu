@@ -17,7 +17,7 @@ struct Patch {
   i64 rows, columns;   // that are no padding
   i64 is_matrix, matrix_rows, matrix_columns;
   i64 tall_panel, turned;  // its place in Muon's copy, which is transposed if the matrix is wide
-  i64 first_tile, tile_stride;  // among the resident kernels' tiles
+  i64 first_tile, tile_stride;  // in `Step::tiles`
 };
 
 // A thread has one column of a patch, in every fourth row.
@@ -110,7 +110,7 @@ struct Step {
   i64 method;
   float* parameters;
   u8* packed;
-  StoredTile* tiles;  // null, unless the resident kernels act
+  StoredTile* tiles;  // null, or a copy for fused/streaming_actor.h
   const float* gradient;
   float *first_moment, *second_moment;
   i64* updates;

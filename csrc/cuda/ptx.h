@@ -73,6 +73,15 @@ PT_INLINE uint4 load_through_l1(const uint4* address) {
   return x;
 }
 
+// The same, for more than L1 can hold.
+PT_INLINE uint4 load_past_l1(const uint4* address) {
+  uint4 x;
+  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+               : "l"(address));
+  return x;
+}
+
 // The warp's matrix instructions. Of an 8 x 8 bfloat16 matrix, lane i holds row i / 4, columns
 // 2 (i % 4) and the next.
 

@@ -1,4 +1,4 @@
-"""The fused engine on a GPU: one kernel for a rollout, and three for an update."""
+"""The fused engine on a GPU, for a policy that fits a block: an update is three kernels."""
 
 from puffer_train.backend import arrays, cuda
 from puffer_train.backend.arguments import pack, rows, view
@@ -6,14 +6,12 @@ from puffer_train.backend.arrays import Array
 from puffer_train.backend.buffers import Decision, HiddenState, Minibatch, Observed, Rollout
 from puffer_train.core.notes import note
 from puffer_train.engines.base import Engine, Optimizer, RngKey
-from puffer_train.engines.fused_cuda_shape import (
-    BUNDLE,
-    CHUNK_STEPS,
-    MOST_AGENTS,
-    SIDE,
-    TILE_BYTES,
-    Collecting,
-    KernelShape,
+from puffer_train.engines.fused_cuda_shape import BUNDLE, CHUNK_STEPS, TILE_BYTES, KernelShape
+from puffer_train.engines.fused_rollout import (
+    RolloutPlan,
+    key_view,
+    policy_constants,
+    policy_view,
     tiles_for,
 )
 from puffer_train.games.environment import GameEnvironment, NativeEnvironment
@@ -30,6 +28,7 @@ class FusedCudaEngine(Engine):
     def __init__(self, weights: Weights, optimizer: Optimizer | None) -> None:
         super().__init__(weights, optimizer)
         self.shape, self.device = KernelShape.of(weights), weights.device
+        self._constants = policy_constants(weights)
         self._packed = self._bytes(self.shape.weight_tiles * TILE_BYTES)
         self._finished = arrays.full((1,), "int32", self.device)
         self._gradient = arrays.full((len(weights.parameters),), "float32", self.device)
@@ -45,7 +44,7 @@ class FusedCudaEngine(Engine):
             observed,
             hidden,
             out.values,
-            rows(out.actions, out.logprobs, observed.masks) + _key(rng),
+            rows(out.actions, out.logprobs, observed.masks) + key_view(rng),
         )
         arrays.advance(rng.step, 1)
 
@@ -54,12 +53,7 @@ class FusedCudaEngine(Engine):
 
     def fuses(self, game: GameEnvironment) -> bool:
         assert isinstance(game, NativeEnvironment)
-        shared = self._collecting(game)[1]
-        fits = (
-            game.agents_per_world <= MOST_AGENTS
-            and not game.is_crowd
-            and shared <= cuda.card(self.device).shared_bytes
-        )
+        fits = self._plan(game).fits(game, self.weights)
         if not fits:
             note(f"A world of {game.name} is too large to fuse: it is stepped apart.")
         return fits
@@ -68,35 +62,13 @@ class FusedCudaEngine(Engine):
         self, game: GameEnvironment, hidden: HiddenState, rng: RngKey, rollout: Rollout
     ) -> None:
         assert isinstance(game, NativeEnvironment)
-        shape, agents, (plan, shared) = self.shape, game.agents_per_world, self._collecting(game)
-        module = cuda.module(
-            "fused_collect.cu",
-            **shape.constants,
-            **game.kernel_constants,
-            PT_AGENTS=agents,
-            PT_TIME_LIMIT=game.truncates,
-            PT_SCOUTS=plan.trials > 0,
-            PT_TILES=plan.tiles,
-            PT_HELD=plan.held,
-            PT_BLOCKS=plan.blocks,
-            PT_SHARED_BYTES=shared,
-        )
-        if rollout.magnitudes is None:
-            rollout.magnitudes = arrays.full((shape.layout.features,), "float32", self.device)
-        own = pack(game.num_worlds, rollout.horizon) + view(hidden) + _key(rng)
-        own += pack(game.episode_quota)
-        blocks = -(-game.num_worlds // (plan.tiles * SIDE // agents))
-        arguments = (self._policy_view(), game.batch, view(rollout), own)
-        module.launch(
-            "fused_collect", self.device, blocks, plan.threads, *arguments, shared_bytes=shared
-        )
-        arrays.advance(rng.step, rollout.horizon)
+        self._plan(game).play(game, self.weights, self._packed, hidden, rng, rollout)
 
     def gradient(self, rollout: Rollout, minibatch: Minibatch) -> Array:
         shape, sequences = self.shape, len(minibatch.rows)
         module = cuda.module(
             "fused_gradient.cu",
-            **shape.constants,
+            **self._constants,
             PT_HORIZON=rollout.horizon,
             PT_STAGES=shape.stages,
             PT_CHUNK_BYTES=shape.chunk_bytes,
@@ -105,7 +77,7 @@ class FusedCudaEngine(Engine):
         )
         chunks, shares = self._scratch_for(sequences, rollout.horizon)
         batch = view(minibatch) + pack(sequences, self.optimizer.settings.data, chunks, shares)
-        arguments = (self._policy_view(), view(rollout), batch)
+        arguments = (policy_view(self.weights, self._packed), view(rollout), batch)
         module.launch(
             "fused_gradient",
             self.device,
@@ -132,11 +104,8 @@ class FusedCudaEngine(Engine):
         )
         self._launch_step("kMuon" if optimizer.kind == "muon" else "kAdam", arguments)
 
-    def _collecting(self, game: NativeEnvironment) -> tuple[Collecting, int]:
-        """With the bytes of shared memory that it takes."""
-        worlds = (game.num_worlds, game.agents_per_world, game.worlds.shape[1])
-        plan = self.shape.collecting(*worlds, cuda.card(self.device))
-        return plan, self.shape.collect_shared_bytes(plan, worlds[2], game.truncates)
+    def _plan(self, game: NativeEnvironment) -> RolloutPlan:
+        return self.shape.rollout_plan(game, cuda.card(self.device))
 
     def _bytes(self, *shape: int) -> Array:
         return arrays.full(shape, "uint8", self.device)
@@ -154,30 +123,22 @@ class FusedCudaEngine(Engine):
             )
         return self._scratch[sequences, horizon]
 
-    def _policy_view(self) -> bytes:
-        scaler = self.weights.scaling
-        return pack(self._packed, scaler.center, scaler.scale, scaler.limit, self.weights.log_std)
-
     def _launch_act(
         self, observed: Observed, hidden: HiddenState, values: Array, rest: bytes
     ) -> None:
         agents = len(values)
         own = pack(agents) + rows(observed.features, hidden.state, hidden.resets, values) + rest
-        arguments = (self._policy_view(), own)
-        module = cuda.module("fused_act.cu", **self.shape.constants)
+        arguments = (policy_view(self.weights, self._packed), own)
+        module = cuda.module("fused_act.cu", **self._constants)
         module.launch("fused_act", self.device, tiles_for(agents), self.shape.team, *arguments)
 
     def _launch_step(self, method: str, arguments: bytes) -> None:
         shape = self.shape
         shared = shape.step_shared_bytes
         module = cuda.module(
-            "fused_step.cu", **shape.constants, PT_METHOD=method, PT_SHARED_BYTES=shared
+            "fused_step.cu", **self._constants, PT_METHOD=method, PT_SHARED_BYTES=shared
         )
         blocks = shape.layers + 2 + (shape.layout.continuous > 0)
         module.launch(
             "fused_step", self.device, blocks, _STEP_THREADS, arguments, shared_bytes=shared
         )
-
-
-def _key(rng: RngKey) -> bytes:
-    return pack(rng.step, rng.seed, rng.first_agent, rng.greedy)

@@ -13,6 +13,7 @@ from engine_cases import (
     by_weight,
     converted,
     minibatch_for,
+    optimizer_of,
     reference_of,
     weights_of,
     widened,
@@ -27,6 +28,7 @@ from gpu_engines import (
     assert_gradient_is_autograds,
     assert_near,
     lesson_from,
+    minibatch_with_a_lesson,
     mixed_start,
     over,
     policy_of,
@@ -37,7 +39,7 @@ from puffer_train.backend import arrays
 from puffer_train.backend.arrays import on_host, tensor
 from puffer_train.backend.cuda import Card
 from puffer_train.cli.main import main
-from puffer_train.collect.choice import fused_gpu_engine
+from puffer_train.collect.choice import fused_gpu_engine, make_engine
 from puffer_train.collect.device import DeviceCollector, FusedCollector
 from puffer_train.config import load_config
 from puffer_train.core.device import Device
@@ -75,13 +77,13 @@ LAYERED = [
     Case("connect4", 48, 2, "gated_delta", agents=18, horizon=9),
 ]
 MORE_LAYERED = [
-    Case("breakout", 256, 2, agents=600, horizon=64, time_limit=40),  # paired blocks
-    Case("g2048", 1024, 2, agents=64, horizon=32),  # the gates are kept
-    Case("forage", 160, 8, agents=24, horizon=70, time_limit=100),
+    Case("breakout", 256, 2, agents=23, horizon=64, time_limit=40),  # paired blocks
+    Case("g2048", 768, 1, agents=7, horizon=32),  # the gates are kept
+    Case("forage", 32, 8, agents=24, horizon=70, time_limit=100),
     Case("cartpole", 64, 5, horizon=1, time_limit=2),
-    Case("pendulum", 512, 3, "mlp", agents=300),
-    Case("breakout", 64, 2, "gated_delta", agents=300, horizon=64, time_limit=40),
-    Case("drone", 256, 1, "gated_delta", agents=70, horizon=20),
+    Case("pendulum", 512, 2, "mlp", agents=30),
+    Case("breakout", 64, 2, "gated_delta", agents=15, horizon=40, time_limit=25),
+    Case("drone", 256, 1, "gated_delta", agents=9, horizon=12),
 ]
 
 
@@ -114,10 +116,21 @@ def test_a_rollout_is_what_the_reference_makes_of_the_same_actions(where, case):
 
 
 # Not the drone, whose arithmetic the compiler may contract differently in two kernels.
-@over([CASES[0], replace(CASES[3], horizon=9, time_limit=4)], [*CASES[2:], MORE_CASES[4]])
+@over(
+    [
+        CASES[0],
+        replace(CASES[3], horizon=9, time_limit=4),
+        LAYERED[0],
+        replace(LAYERED[1], game="connect4"),
+        LAYERED[2],
+    ],
+    [*CASES[2:], MORE_CASES[4], MORE_LAYERED[0]],
+    ampere=LAYERED[:1],
+)
 def test_collecting_gives_the_same_bits_as_acting_step_by_step(where, case):
     engine = where.engine(policy_of(case))
     whole, single = where.collector(case, engine), where.collector(case, engine, DeviceCollector)
+    assert isinstance(whole, FusedCollector)
     whole.collect()
     single.collect()
     for name in ("actions", "logprobs", "values", "next_values"):
@@ -165,7 +178,7 @@ def test_only_the_action_that_is_drawn_can_raise_though_all_are_tried(where, tmp
     for trap in range(3):  # the draw is the same each time, so it meets one of them
         collector = where.collector(case, engine)
         game = collector.environment
-        assert engine._collecting(game)[0].trials == 3
+        assert engine._plan(game).trials == 3
         game.set_parameter("trap", trap)
         if on_host(collector.collect().actions).item() == trap:
             with pytest.raises(RunError, match=r"trapped\.py.*at step 1"):
@@ -204,6 +217,33 @@ def test_a_whole_minibatch_has_the_gradient_of_plain_float64(where, case):
     )
 
 
+@over(
+    [],
+    [
+        Case("breakout", *size, agents=4096, horizon=64, time_limit=50)
+        for size in [(256, 2), (160, 8), (1024, 2), (512, 2, "mlp"), (64, 2, "gated_delta")]
+    ],
+    gpu_ampere=[Case("breakout", 256, 2, agents=1024, horizon=64, time_limit=50)],
+)
+def test_blocks_that_take_many_products_in_turn_give_the_references_gradient(where, case):
+    """In float32 and on the GPU, as float64 on the host would take minutes."""
+    policy = policy_of(case)
+    engine, weights = where.engine(policy), weights_of(policy, where.device)
+    plain = make_engine("reference", weights, precision="float32", optimizer=optimizer_of(weights))
+    collector = where.collector(case, engine)
+    collector.collect()
+    rollout = collector.collect()
+    ours = where(minibatch_with_a_lesson(converted(rollout, torch.Tensor.cpu), 1000))
+    theirs = where(ours)
+    first = arrays.clone(engine.gradient(rollout, ours))
+    assert all(same_bits(engine.gradient(rollout, ours), first) for _ in range(5))
+    assert on_host(ours.statistics)[-1] < 1e-4  # replay_error
+    expected = by_weight(policy, plain.gradient(rollout, theirs))
+    assert on_host(theirs.statistics)[-1] < TOLERANCE
+    for name, own in by_weight(policy, first).items():
+        assert_near(own, expected[name], name)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("game", [case.game for case in CASES])
 def test_a_trained_policy_is_as_near_to_float64_as_under_the_bfloat16_reference(game):
@@ -235,7 +275,7 @@ def test_a_trained_policy_is_as_near_to_float64_as_under_the_bfloat16_reference(
 @pytest.mark.parametrize("greedy", [False, True])
 @over(
     [(MIXED, 32), (MIXED, 48), (replace(MIXED, heads=(3, 150, 40)), 64)],
-    [(replace(MIXED, features=8192, heads=(4096,)), 256), (replace(MIXED, heads=(9,) * 40), 64)],
+    [(replace(MIXED, features=8192, heads=(4096,)), 32), (replace(MIXED, heads=(9,) * 40), 64)],
 )
 def test_mixed_masked_actions_are_drawn_and_learned_as_the_reference_does(where, case, greedy):
     policy, start = mixed_start(*case)

@@ -16,6 +16,8 @@ struct ActorShared {
 template <int kTiles, bool kHeld>
 class Actor {
  public:
+  using Shared = ActorShared<kTiles>;
+
   PT_INLINE Actor(const PolicyView& policy, ActorShared<kTiles>& shared)
       : scaling_(policy), shared_(shared) {
     encoder_.load(policy.weights, warp());

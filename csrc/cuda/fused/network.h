@@ -4,12 +4,11 @@
 #pragma once
 
 #include "cuda/fused/shape.h"
+#include "cuda/layered/norm.h"
 #include "mingru.h"
 #include "scaling.h"
 
 namespace pt {
-
-constexpr float kNormEps = 1e-5f;
 
 // The kRows by kColumns tiles of a matrix that one warp multiplies by: every kRowStep'th row of
 // tiles from `first_row`. They are held in registers, or else read each time.
@@ -85,7 +84,7 @@ class InputScaling {
     PT_UNROLL
     for (int e = 0; e < kOwn; ++e) {
       const int index = feature(share, e);
-      if ((share + 1) * kHidden <= kFeatures || index < kFeatures) raw[e] = row(e)[index];
+      if ((share + 1) * kWarps * kSide <= kFeatures || index < kFeatures) raw[e] = row(e)[index];
     }
     return raw;
   }
@@ -147,7 +146,7 @@ struct Projection {
     PT_UNROLL
     for (int i = 0; i < 4 * kTiles; ++i) {
       const float total = squares[i / 4][element_at(0, i % 4)];
-      inverse_rms[i / 4][i % 4] = fast_rsqrt(total * (1.0f / kHidden) + kNormEps);
+      inverse_rms[i / 4][i % 4] = pt::inverse_rms(total, 1.0f / kHidden);
     }
   }
 

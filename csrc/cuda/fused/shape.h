@@ -3,11 +3,18 @@
 //   PT_MINGRU                           1, or 0 for `cell = mlp`
 //   PT_ACTIONS                          the number of continuous values, then each head's size
 //   PT_MASKED                           whether actions have masks
+//   PT_STREAMED, PT_DELTA               only for streaming_actor.h: its warps, and whether the cell
+//                                       is `gated_delta`
 #pragma once
 
 #include "action_distribution.h"
 #include "cuda/fused/products.h"
 #include "schema.h"
+
+#ifndef PT_STREAMED
+#define PT_STREAMED 0
+#define PT_DELTA 0
+#endif
 
 namespace pt {
 
@@ -15,12 +22,14 @@ using Actions = FixedActions<PT_ACTIONS>;
 
 constexpr int kHidden = PT_HIDDEN, kLayers = PT_LAYERS, kFeatures = PT_FEATURES;
 constexpr bool kMinGru = PT_MINGRU, kMasked = PT_MASKED;
-constexpr int kGates = kMinGru ? 3 : 1, kStateSize = kMinGru ? kLayers * kHidden : 0;
+constexpr int kGates = kMinGru ? 3 : 1, kDeltaHeads = PT_DELTA ? (kHidden + 31) / 32 : 0;
+constexpr int kStateSize = kLayers * (kMinGru ? kHidden : kDeltaHeads * 32 * 32);
 constexpr int kLogits = Actions::logits, kContinuous = Actions::continuous;
 constexpr int kHeadSize = kLogits + kContinuous, kActionSize = Actions::heads + kContinuous;
 
-// Activations are tiles of channels by tokens. Each warp of a team owns 16 of the channels.
-constexpr int kWarps = kHidden / kSide, kTeam = kWarps * kWarp;
+// Activations are tiles of channels by tokens. Each warp of a team owns 16 of the channels, unless
+// the weights are streamed.
+constexpr int kWarps = PT_STREAMED ? PT_STREAMED : kHidden / kSide, kTeam = kWarps * kWarp;
 constexpr int kInputTiles = tiles_for(kFeatures + 1), kHeadTiles = tiles_for(kHeadSize + 1);
 
 // Of the team, with a row of tiles for each warp in every kHidden rows.
@@ -71,10 +80,10 @@ constexpr int kLogStdOffset = decoder_matrix().followed_by(0).offset;
 constexpr int kParameters = kLogStdOffset + kContinuous;
 constexpr int kWeightTiles = decoder_matrix().followed_by(0).first_tile;
 
-// Packed in puffer_train/engines/fused_cuda.py.
+// Packed in puffer_train/engines/fused_rollout.py.
 struct PolicyView {
   const StoredTile* weights;  // kWeightTiles
-  const float *center, *scale, *limit, *log_std;
+  const float *center, *scale, *limit, *log_std, *parameters;
 };
 
 // The mask of one of the rows that begin at `masks`.

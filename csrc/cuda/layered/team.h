@@ -3,7 +3,7 @@
 //   PT_HOPPER   whether Hopper's own instructions are used
 #pragma once
 
-#include "cuda/layered/panels.h"
+#include "cuda/layered/norm.h"
 
 namespace pt {
 
@@ -75,44 +75,6 @@ class Desk {
 
   uint4 parts_[4][kWarp];
 };
-
-// A lane's four columns of a tile, by column slot.
-struct alignas(16) Slots {
-  float at[4];
-  PT_INLINE float operator[](int slot) const { return at[slot]; }
-};
-
-// Gathers a warp's sums down kPanels of columns.
-template <int kPanels>
-class ColumnAdder {
- public:
-  // Tiles come in pairs, 2i and 2i + 1, in either order. `x` is summed over the lane's two rows.
-  PT_INLINE void add(int tile, const Slots& x, bool ends_pair) {
-    PT_UNROLL
-    for (int slot = 0; slot < 4; ++slot) pair_[tile % 2 * 4 + slot] = x[slot];
-    if (ends_pair) sums_[tile / 2] = sum_over_quads(pair_);
-  }
-
-  PT_INLINE void write(float* columns) const {
-    const int own = lane() / 16 * kSide + column_of(element_at(0, lane() / 4 % 4));
-    PT_UNROLL
-    for (int i = 0; i < 2 * kPanels; ++i) columns[2 * kSide * i + own] = sums_[i];
-  }
-
- private:
-  float pair_[8], sums_[2 * kPanels] = {};
-};
-
-// As the resident kernels round them, so that both find the same norm.
-PT_INLINE Slots column_squares(Tile x) {
-  const Sums squares = widened(squared(x));
-  Slots sums;
-  PT_UNROLL
-  for (int slot = 0; slot < 4; ++slot) {
-    sums.at[slot] = squares[element_at(0, slot)] + squares[element_at(1, slot)];
-  }
-  return sums;
-}
 
 struct TeamShared {
   Desk desks[kTeamWarps][2];

@@ -1,13 +1,17 @@
 """The fused engine on a GPU, for a policy that does not fit a block."""
 
 from puffer_train.backend import arrays
-from puffer_train.backend.arguments import pack, rows
+from puffer_train.backend.arguments import rows
 from puffer_train.backend.arrays import Array
 from puffer_train.backend.buffers import Decision, HiddenState, Minibatch, Observed, Rollout
 from puffer_train.engines.base import Engine, Optimizer, RngKey
+from puffer_train.engines.fused_cuda_shape import TILE_BYTES
+from puffer_train.engines.fused_rollout import key_view
 from puffer_train.engines.layered.network import Acting, Learning
 from puffer_train.engines.layered.packing import Packed
 from puffer_train.engines.layered.step import Stepper
+from puffer_train.engines.layered.streaming import may_stream, streaming_plan
+from puffer_train.games.environment import GameEnvironment, NativeEnvironment
 from puffer_train.policy.weights import Weights
 
 WIDTH_UNIT = 16
@@ -33,7 +37,9 @@ class LayeredEngine(Engine):
     def __init__(self, weights: Weights, optimizer: Optimizer | None) -> None:
         super().__init__(weights, optimizer)
         self._packed = Packed(weights)
-        self._stepper = Stepper(self._packed, optimizer, None)
+        size = self._packed.tile_count * TILE_BYTES
+        self._tiles = arrays.full((size,), "uint8", weights.device) if may_stream(weights) else None
+        self._stepper = Stepper(self._packed, optimizer, self._tiles)
         count = len(weights.parameters) if optimizer else 0
         self._gradient = arrays.full((count,), "float32", weights.device)
         self._acting: dict[int, Acting] = {}
@@ -44,8 +50,7 @@ class LayeredEngine(Engine):
         self._stepper.refresh()
 
     def act(self, observed: Observed, hidden: HiddenState, rng: RngKey, out: Decision) -> None:
-        rest = rows(out.actions, out.logprobs, observed.masks)
-        rest += pack(rng.step, rng.seed, rng.first_agent, rng.greedy)
+        rest = rows(out.actions, out.logprobs, observed.masks) + key_view(rng)
         self._acting_for(len(out.values)).decide(observed, hidden, out.values, rest, rng.step)
 
     def value(self, observed: Observed, hidden: HiddenState, out: Array) -> None:
@@ -55,6 +60,18 @@ class LayeredEngine(Engine):
         self, observed: Observed, hidden: HiddenState, out: Array, truncated: Array
     ) -> None:
         self._acting_for(len(out)).value(observed, hidden, out, truncated)
+
+    def fuses(self, game: GameEnvironment) -> bool:
+        assert isinstance(game, NativeEnvironment)
+        return self._tiles is not None and streaming_plan(game, self.weights) is not None
+
+    def collect(
+        self, game: GameEnvironment, hidden: HiddenState, rng: RngKey, rollout: Rollout
+    ) -> None:
+        assert isinstance(game, NativeEnvironment)
+        plan = streaming_plan(game, self.weights)
+        assert plan
+        plan.play(game, self.weights, self._tiles, hidden, rng, rollout)
 
     def gradient(self, rollout: Rollout, minibatch: Minibatch) -> Array:
         shape = len(minibatch.rows), rollout.horizon

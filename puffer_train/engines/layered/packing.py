@@ -7,7 +7,7 @@ import numpy as np
 
 from puffer_train.backend import arrays
 from puffer_train.backend.arrays import Array
-from puffer_train.engines.fused_cuda_shape import SIDE, tiles_for
+from puffer_train.engines.fused_rollout import SIDE, tiles_for
 from puffer_train.engines.layered.panels import PANEL, Panels, panels_for
 from puffer_train.policy.initial import plain_shapes
 from puffer_train.policy.weights import Weights
@@ -20,7 +20,7 @@ class Matrix:
     columns: int
     gates: int  # its rows are so many equal parts, each padded by itself
     first_panel: int
-    first_tile: int  # as the resident kernels pack it
+    first_tile: int  # among the tiles that a rollout in one kernel reads
 
     @property
     def panels(self) -> tuple[int, int]:
@@ -77,6 +77,7 @@ class Packed:
                 starts = range(0, shape[0], PANEL)
                 vectors += [(offset + i, 0, 1, min(PANEL, shape[0] - i), *[0] * 7) for i in starts]
             offset += math.prod(shape)
+        self.tile_count = tiles
         self.whole = Panels.zeros(panels, 1, self.device)
         patches = [matrix.patches() for matrix in self.matrices.values()]
         patches.append(np.array(vectors, np.int64).reshape(-1, patches[0].shape[1]))

@@ -16,7 +16,7 @@ _MOST_PARTS, _PART = 1024, 16 * THREADS  # of the gradient's norm
 
 class Stepper:
     def __init__(self, packed: Packed, optimizer: Optimizer | None, tiles: Array | None) -> None:
-        """`tiles` is a second packed copy to keep, for the resident kernels."""
+        """`tiles` is a second packed copy to keep, for a rollout in one kernel."""
         self._packed, self._optimizer, self._tiles = packed, optimizer, tiles
         self._device, self._module = packed.device, cuda.module("layered_step.cu")
         parts = min(_MOST_PARTS, -(-len(packed.weights.parameters) // _PART))

@@ -69,6 +69,7 @@ inline void await_copy_groups() {
 }
 
 inline uint4 load_through_l1(const uint4* address) { return *address; }
+inline uint4 load_past_l1(const uint4* address) { return *address; }
 
 inline void mma_16x8x16(float* sums, uint4 a, u32 b_left, u32 b_right) {
   const u32 own[6] = {a.x, a.y, a.z, a.w, b_left, b_right};
