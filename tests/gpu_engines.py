@@ -168,7 +168,7 @@ def scratch_of(engine, *shape):
         return engine._scratch[shape]
     learning = engine._learning[shape]
     space = learning.space
-    own = [space.inputs, *space.squares, *(shares for _, shares in space._shares.values())]
+    own = [space.inputs, *space.squares, *space._shares.values()]
     own += space.x if space.width % 64 == 0 else []
     return [space.heads, learning._numbers, *(part.data for part in own)]
 

@@ -28,6 +28,7 @@ PT_INLINE void show(const Runner<::Game>& runner, const GameBatch& batch, const 
 template <class Change>
 PT_INLINE void update_worlds(const GameBatch& batch, i64 count, const Change& change) {
   __shared__ float staged[PT_STAGED + 1];
+  follow_last_kernel();
   const auto runner = device_runner(static_cast<const GameSetup*>(batch.setup), batch.fault);
   const int agents = runner.agents(), features = runner.features();
   const int stride = features | 1;  // odd, to spread the threads over the banks

@@ -110,6 +110,7 @@ PT_INLINE Keys scaled(Keys x, float factor) {
 }
 
 PT_RUN_KERNEL_WITH(__launch_bounds__(kDeltaThreads), delta_act, DeltaLayer a) {
+  follow_last_kernel();
   const Head head(a);
   if (head.sequence >= a.tokens.count()) return;
   DeltaState state;
@@ -124,6 +125,7 @@ PT_RUN_KERNEL_WITH(__launch_bounds__(kDeltaThreads), delta_act, DeltaLayer a) {
 }
 
 PT_RUN_KERNEL_WITH(__launch_bounds__(kDeltaThreads, 4), delta_forward, DeltaLayer a) {
+  follow_last_kernel();
   __shared__ Board boards[kDeltaWarps];
   Board& board = boards[warp()];
   Vectors &q = board.vectors[0], &k = board.vectors[1], &v = board.vectors[2];
@@ -200,6 +202,7 @@ PT_INLINE float through_unit(Keys& gradient, const Keys& unit, float factor, flo
 }
 
 PT_RUN_KERNEL_WITH(__launch_bounds__(kDeltaThreads, 4), delta_backward, DeltaLayer a) {
+  follow_last_kernel();
   __shared__ Board boards[kDeltaWarps];
   Board& board = boards[warp()];
   const Head head(a);

@@ -41,6 +41,7 @@ struct Decisions {
 };
 
 PT_RUN_KERNEL(layered_sample, Decisions a) {
+  follow_last_kernel();
   const i64 token = thread_in_grid() / kTokenThreads;
   if (token >= a.tokens.count()) return;
   const i64 agent = a.tokens.agent_of(int(token));
@@ -99,6 +100,7 @@ PT_INLINE void store_octets(const Loss& a, u32 token, const Row& row, int first,
 
 // The grid has a whole number of panels of tokens.
 PT_RUN_KERNEL(layered_loss, Loss a) {
+  follow_last_kernel();
   const u32 token = u32(thread_in_grid() / kTokenThreads);
   const i64 row = a.tokens.row(token), warps = i64(gridDim.x) * blockDim.x / kWarp;
   const bool real = a.tokens.is_real(token), counts = real & a.rollout.valid[row];

@@ -21,6 +21,7 @@ constexpr int kInputWarps = 8, kWarpTokens = kPanel / kInputWarps;
 
 // A block fills one panel: a lane two features, for eight tokens.
 PT_RUN_KERNEL_WITH(__launch_bounds__(kInputWarps* kWarp), layered_inputs, Inputs a) {
+  follow_last_kernel();
   const int columns = int(a.count + kPanel) / kPanel, panel = blockIdx.x / columns;
   const int first = panel * kPanel + warp() * kWarpTokens;
   const int feature = blockIdx.x % columns * kPanel + 2 * lane();
@@ -54,12 +55,13 @@ PT_RUN_KERNEL_WITH(__launch_bounds__(kInputWarps* kWarp), layered_inputs, Inputs
 
 // One block lists the agents whose flag is set. Their order decides no result.
 PT_RUN_KERNEL(list_flagged, Rows<const bool> flags, i64 agents, i64* listed, i64* count) {
+  follow_last_kernel();
   __shared__ int found;
   if (threadIdx.x == 0) found = 0;
   __syncthreads();
 #pragma unroll 4
   for (int agent = threadIdx.x; agent < agents; agent += blockDim.x) {
-    if (__ldg(reinterpret_cast<const u8*>(flags[agent]))) listed[atomicAdd(&found, 1)] = agent;
+    if (__ldcg(reinterpret_cast<const u8*>(flags[agent]))) listed[atomicAdd(&found, 1)] = agent;
   }
   __syncthreads();
   if (threadIdx.x == 0) *count = found;

@@ -76,6 +76,8 @@ struct Job {
   static constexpr int kLoaderRegisters = 24;
   const MinGruLayer& layer;
 
+  PT_INLINE static bool is_beside_last() { return false; }
+
   PT_INLINE int parts() const {
     return kPass == kAct ? 1 : int(layer.tokens.steps) / (kColumns * kPanelSteps);
   }
@@ -131,6 +133,11 @@ struct Job {
     const PendingNote note(layer, token_of(column));
     const int agent = kPass == kAct ? AgentStates::agent_note(layer.tokens, token_of(column)) : 0;
     Band x = Band::load(layer.x.panel(panel, column));
+    PT_UNROLL
+    for (int i = 0; kPass == kAct && i < kPanel; i += 32) {
+      const int own = panel * kPanel + i;
+      if (agent >= 0 && own < kLayerWidth) prefetch_to_l2(layer.state[agent] + own);
+    }
     Accumulators sums;
     team.multiply<false, true>(sums, kPanels);
     if (kPass == kAct) team.note(kTeamThreads + team.thread(), bits_float(agent));
@@ -142,6 +149,10 @@ struct Job {
     for (int own = 0; real && own < kColumns; ++own) {
       team.desk().put(x);
       u32 before[kPanelTiles];
+      // No load from the desk may pass a store to it, so the stores come last.
+      Tile tiles[kPanelTiles];
+      PT_UNROLL
+      for (int i = 0; i < kPanelTiles; ++i) tiles[i] = team.desk().get(i);
       PT_UNROLL
       for (int i = 0; i < kPanelTiles; ++i) {
         const int tile = own * kPanelTiles + i;
@@ -154,7 +165,7 @@ struct Job {
         if (own + 1 < kColumns && i == 1) x = Band::load(layer.x.panel(panel, column + own + 1));
         const Slots notes = team.notes(tile);
         const Halves halves = halves_of(sums, tile, notes);
-        Sums y = widened(team.desk().get(i)), own_states = states.take(tile);
+        Sums y = widened(tiles[i]), own_states = states.take(tile);
         before[i] = pack_bf16(carry[0], carry[1]);
         PT_UNROLL
         for (int n = 0; n < kOwn; ++n) {
@@ -169,9 +180,12 @@ struct Job {
           const i64 first = layer.band(panel, column + own) * kPanelTiles * kGates;
           layer.kept[first + i * kGates + gate].store(rounded(halves.of[gate]));
         }
-        const Tile stored = rounded(y);
-        team.desk().set(i, stored);
-        adder.add(tile, column_squares(stored), i % 2);
+        tiles[i] = rounded(y);
+      }
+      PT_UNROLL
+      for (int i = 0; i < kPanelTiles; ++i) {
+        team.desk().set(i, tiles[i]);
+        adder.add(own * kPanelTiles + i, column_squares(tiles[i]), i % 2);
       }
       team.desk().send(layer.out.panel(panel, column + own));
       if (kPass == kForward) {

@@ -7,6 +7,7 @@
 using namespace pt;
 
 PT_RUN_KERNEL_WITH(__launch_bounds__(kTeamThreads, 4), layered_mingru_kept, MinGruLayer layer) {
+  follow_last_kernel();
   __shared__ TeamShared shared;
   const ProductTeam team(shared, 0);
   const int item = layer.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;

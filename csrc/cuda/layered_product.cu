@@ -1,7 +1,7 @@
 // Products of matrices in panels, each with the work that follows it done on its sums.
 //   PT_ENDING                        that work
 //   PT_LEFT_ACROSS, PT_RIGHT_ACROSS  whether a factor is transposed, in left times rightᵀ
-//   PT_LISTED                        whether the kernel takes a list of products in memory
+//   PT_LISTED                        whether the kernel takes a list of items of several products
 //   PT_PARTS                         of a column's squares or pull
 // Example constants: PT_PARTS=2 PT_ENDING=kPulled PT_LEFT_ACROSS=1 PT_RIGHT_ACROSS=1 PT_LISTED=0
 // PT_HOPPER=0
@@ -54,6 +54,7 @@ struct Problem {
   // Null, or how many of the agents count. They are the rows of a plain product, else the columns.
   const i64* needed;
   i64 width, outputs, step;
+  i64 beside_last;
 };
 
 // A problem's items, and one of them.
@@ -63,7 +64,9 @@ struct Tiling {
 
   PT_INLINE explicit Tiling(const Problem& p) : problem(p) {
     const auto cut = [&](i64 panels, bool are_agents) {
-      return int(are_agents && p.needed ? min(panels, (*p.needed + kPanel - 1) / kPanel) : panels);
+      return int(!PT_LISTED && are_agents && p.needed
+                     ? min(panels, (__ldcg(p.needed) + kPanel - 1) / kPanel)
+                     : panels);
     };
     rows = (cut(p.rows, kEnding == kPlain) + kBlockRows - 1) / kBlockRows;
     columns = (cut(p.columns, kEnding != kPlain) + kColumns - 1) / kColumns;
@@ -179,14 +182,13 @@ class Work {
   }
 
   PT_INLINE float ending(float p, float a, float b, float note) const {
-    const NewtonSchulz factors = newton_schulz(int(p_.step));
     if (kEnding == kResidual) return a + p;
     if (kEnding == kRelu) return a + maximum(p * note, 0.0f);
     if (kEnding == kReluBack) return p > 0.0f ? a * note : 0.0f;
     if (kEnding == kPulled) return a + p - note * b;
     if (kEnding == kGram) return p * (shrink_ * shrink_);
-    if (kEnding == kPolynomial) return factors.b * a + factors.c * p;
-    if (kEnding == kOrthogonal) return shrink_ * (factors.a * a + p);
+    if (kEnding == kPolynomial) return factors_.b * a + factors_.c * p;
+    if (kEnding == kOrthogonal) return shrink_ * (factors_.a * a + p);
     return p;
   }
 
@@ -240,43 +242,50 @@ class Work {
     }
   }
 
-  const Problem& p_;
+  const Problem p_;
   const Item& item_;
   Multiplier& team_;
   const int row_;
+  const NewtonSchulz factors_ = newton_schulz(int(p_.step));
   Band ahead_[kAhead][kAddends + !kAddends];
   float notes_[kOwnColumns], shrink_ = 1.0f;
 };
 
+struct Listed {
+  Problem problem;
+  i64 number;  // among the problem's items
+};
+
 struct Job {
   static constexpr int kLoaderRegisters = 40;
-  const Problem* problems;
+#if PT_LISTED
+  const Listed* list;
   int count;
 
-  PT_INLINE int items() const {
-    int total = 0;
-    for (int i = 0; i < count; ++i) total += Tiling(problems[i]).items();
-    return total;
+  PT_INLINE int items() const { return count; }
+  PT_INLINE Item item(int number) const {
+    return {Tiling(list[number].problem), int(list[number].number)};
   }
+  PT_INLINE static bool is_beside_last() { return false; }
+#else
+  const Problem& problem;
+
+  PT_INLINE int items() const { return Tiling(problem).items(); }
+  PT_INLINE Item item(int number) const { return {Tiling(problem), number}; }
+  PT_INLINE bool is_beside_last() const { return problem.beside_last; }
+#endif
+
   PT_INLINE static int parts() { return 1; }
   PT_INLINE Factors factors(int number, int) const { return item(number).factors(); }
   PT_INLINE void work(int number, Multiplier& team) const { Work(item(number), team).run(); }
-
-  PT_INLINE Item item(int number) const {
-    int i = 0;
-    for (; i < count - 1 && number >= Tiling(problems[i]).items(); ++i) {
-      number -= Tiling(problems[i]).items();
-    }
-    return {Tiling(problems[i]), number};
-  }
 };
 
 }  // namespace pt
 
 #if PT_LISTED
-PT_PIPELINE_KERNEL(layered_product, const pt::Problem* problems, pt::i64 count) {
-  pt::run_pipeline(pt::Job{problems, int(count)});
+PT_PIPELINE_KERNEL(layered_product, const pt::Listed* list, pt::i64 count) {
+  pt::run_pipeline(pt::Job{list, int(count)});
 }
 #else
-PT_PIPELINE_KERNEL(layered_product, pt::Problem problem) { pt::run_pipeline(pt::Job{&problem, 1}); }
+PT_PIPELINE_KERNEL(layered_product, pt::Problem problem) { pt::run_pipeline(pt::Job{problem}); }
 #endif

@@ -60,14 +60,16 @@ PT_RUN_KERNEL_WITH(__launch_bounds__(kThreads), sum_gradient, const Patch* patch
                    float* statistics) {
   if (blockIdx.x < number_count) {
     const Parts own = numbers[blockIdx.x];
+    follow_last_kernel();
     const float part = sum_column<8>(own.first, 1, threadIdx.x, kThreads, own.count);
     const float total = Team<kThreads>::sum(part);
     if (threadIdx.x == 0) *(own.place < 0 ? statistics + ~own.place : gradient + own.place) = total;
     return;
   }
   const int block = blockIdx.x - int(number_count), top = block % 8 * kSummedRows;
-  const Patch& patch = patches[block / 8];
+  const Patch patch = patches[block / 8];
   const Shares own = shares[block / 8];
+  follow_last_kernel();
   if (top >= patch.rows) return;
   const int octet = threadIdx.x % kOctets, summer = threadIdx.x / kOctets;
   const u8* const first = own.first + octet_offset(top + octet / 8, octet % 8);
@@ -123,6 +125,7 @@ struct Step {
 };
 
 PT_RUN_KERNEL_WITH(__launch_bounds__(kThreads), measure_gradient, Step a) {
+  follow_last_kernel();
   constexpr int kInFlight = 16;
   const i64 apart = i64(gridDim.x) * kThreads;
   float squares = 0;
@@ -149,6 +152,7 @@ PT_INLINE float gradient_clip(const Step& a) {
 // A block for each patch of a matrix.
 PT_RUN_KERNEL_WITH(__launch_bounds__(kThreads), look_ahead, Step a) {
   const Patch patch = a.patches[blockIdx.x];
+  follow_last_kernel();
   float gradient[kOwnRows], moment[kOwnRows], squares = 0;
   PT_UNROLL
   for (int i = 0; i < kOwnRows; ++i) {
@@ -198,6 +202,7 @@ PT_INLINE bf16* in_tiles(const Patch& patch, const Element& e, StoredTile* tiles
 // A block for each patch.
 PT_RUN_KERNEL_WITH(__launch_bounds__(kThreads), move_weights, Step a) {
   const Patch patch = a.patches[blockIdx.x];
+  follow_last_kernel();
   float weights[kOwnRows];
   PT_UNROLL
   for (int i = 0; i < kOwnRows; ++i) weights[i] = Element(patch, i).read(a.parameters);

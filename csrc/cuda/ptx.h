@@ -11,6 +11,25 @@ PT_INLINE u8* dynamic_shared() {
   return dynamic_bytes;
 }
 
+// A kernel that is launched `early` may start while the last one runs. It awaits that one before it
+// touches what that one does, and in any case before it ends. It may then admit the next.
+PT_INLINE void await_last_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+PT_INLINE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+PT_INLINE void follow_last_kernel() {
+  await_last_kernel();
+  admit_next_kernel();
+}
+
 // Two floats rounded to nearest, the first in the low half.
 PT_INLINE u32 pack_bf16(float low, float high) {
   u32 pair;

@@ -43,6 +43,7 @@ PT_RUN_KERNEL(advance, i64* counter, i64 steps) { *counter += steps; }
 
 PT_RUN_KERNEL(end_step, Flags ended, Flags was_truncated, Flags terminated, Flags truncated,
               Flags valid, i64 agents) {
+  follow_last_kernel();
   const i64 agent = thread_in_grid();
   if (agent >= agents) return;
   was_truncated[agent] = truncated[agent];

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import struct
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,6 +22,8 @@ OLDEST_ARCHITECTURE = 80
 WARP = 32
 _PLAIN_SHARED_BYTES = 48 * 1024  # a kernel must ask for more than this
 _MOST_SHARED_BYTES = 8  # of CUfunction_attribute
+_EARLY = (ctypes.c_uint64 * 9)(6, 1)  # a CUlaunchAttribute: programmatic stream serialization
+_EARLY_IN_GRAPHS = (12, 3)  # the first driver that captures it
 Shape = int | Sequence[int]
 AnyDevice = Any  # a Device, or torch's own
 
@@ -49,6 +52,10 @@ def unavailable(device: AnyDevice) -> str | None:
         major = (lazy_torch.build().cuda or "13").split(".")[0]
         return f"{reason}; `pip install 'cuda-bindings=={major}.*'` mends that"
     return None
+
+
+def starts_early(card: Card) -> bool:
+    return card.architecture >= 90
 
 
 def serves(device: Device) -> bool:
@@ -118,10 +125,12 @@ class Module:
         block: Shape,
         *arguments: object,
         shared_bytes: int = 0,
+        early: bool = False,
     ) -> None:
         """Pass an array as a pointer, None as null, an int as i64 and a float as float.
 
-        Bytes and ctypes objects go by value. An empty grid launches nothing.
+        Bytes and ctypes objects go by value. An empty grid launches nothing. An `early` kernel may
+        start before the last one has ended: see `await_last_kernel` in csrc/cuda/ptx.h.
         """
         sizes = (*_three(grid), *_three(block))
         if 0 in sizes:
@@ -132,12 +141,14 @@ class Module:
             _mode.recorded.append(Launch(self, name, sizes, shared_bytes, words))
             return
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        self._launch(name, device, sizes, shared_bytes, ctypes.addressof(pointers))
+        self._launch(name, device, sizes, shared_bytes, ctypes.addressof(pointers), early)
 
-    def launch_over(self, count: int, name: str, device: AnyDevice, *arguments: object) -> None:
+    def launch_over(
+        self, count: int, name: str, device: AnyDevice, *arguments: object, early: bool = False
+    ) -> None:
         """With at least `count` threads, in whole warps."""
         block = min(-(-count // WARP), 4) * WARP
-        self.launch(name, device, count and -(-count // block), block, *arguments)
+        self.launch(name, device, count and -(-count // block), block, *arguments, early=early)
 
     @functools.cached_property
     def in_lockstep(self) -> "Module":
@@ -155,7 +166,13 @@ class Module:
             self._compiling[index].result()
 
     def _launch(
-        self, name: str, device: AnyDevice, sizes: Sequence[int], shared: int, arguments: int
+        self,
+        name: str,
+        device: AnyDevice,
+        sizes: Sequence[int],
+        shared: int,
+        arguments: int,
+        early: bool,
     ) -> None:
         self.compile(device, wait=False)
         if _mode.rehearsing:
@@ -166,8 +183,13 @@ class Module:
             if shared > _PLAIN_SHARED_BYTES // 2:  # its static shared memory counts too
                 limit = (_MOST_SHARED_BYTES, shared)
                 driver.call("cuFuncSetAttribute", function, *limit, doing=f"sizing {name}")
-            launch = (function, *sizes, shared, stream, arguments, 0)
-            driver.call("cuLaunchKernel", *launch, doing=f"launching {name}")
+            doing = f"launching {name}"
+            if early and starts_early(card(device)) and driver.version() >= _EARLY_IN_GRAPHS:
+                config = struct.pack("7IQQQ", *sizes, shared, stream, ctypes.addressof(_EARLY), 1)
+                driver.call("cuLaunchKernelEx", config, function, arguments, 0, doing=doing)
+            else:
+                launch = (function, *sizes, shared, stream, arguments, 0)
+                driver.call("cuLaunchKernel", *launch, doing=doing)
 
     def _function(self, name: str, index: int) -> int:
         if index not in self._loaded:

@@ -109,7 +109,9 @@ class DeviceCollector(Collector):
         said = self.environment.terminated, self.environment.truncated
         if self._kernels:
             flags, agents = (step.ended, step.truncated, *said, step.valid), len(step.ended)
-            self._kernels.launch_over(agents, "end_step", self.device, *map(rows, flags), agents)
+            self._kernels.launch_over(
+                agents, "end_step", self.device, *map(rows, flags), agents, early=True
+            )
         else:
             terminated, truncated = map(arrays.on_host, said) if self.device == "cpu" else said
             step.truncated[...], step.ended[...] = truncated, terminated | truncated | ~step.valid

@@ -272,7 +272,9 @@ class NativeEnvironment(ContractEnvironment):
                 _BLOCK_WORLDS if blocks > cuda.card(self.device).multiprocessors else _MAX_THREADS
             )
             arguments = batch, self.num_worlds
-            self._module.launch(f"game_{function}", self.device, blocks, threads, *arguments)
+            self._module.launch(
+                f"game_{function}", self.device, blocks, threads, *arguments, early=True
+            )
             if self.is_crowd:
                 self._module.launch_over(self.num_agents, "game_show", self.device, *arguments)
         else:

@@ -23,7 +23,11 @@ CARD = cuda.Card(architecture=90, multiprocessors=3, shared_bytes=227 * 1024)
 FLAGS = ["-std=c++17", "-O1", "-fPIC", "-shared", "-w", "-fno-strict-aliasing", "-fno-gnu-unique"]
 FLAGS += ["-ffp-contract=off", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
 FLAGS += ["-Wl,-Bsymbolic"]  # or libc's `advance` would stand in for the kernel of that name
-FAILURES = {1: "its threads wait for each other for ever", 2: "it wrote past its shared memory"}
+FAILURES = {
+    1: "its threads wait for each other for ever",
+    2: "it wrote past its shared memory",
+    3: "it is launched early, and does not await the last kernel",
+}
 
 
 def compiler(*arguments, text):
@@ -65,13 +69,13 @@ def library(source, edit=None):
     return load(f'#include "runtime.h"\n{source.text}', edit=edit)
 
 
-def launch(module, name, device, sizes, shared_bytes, arguments):
+def launch(module, name, device, sizes, shared_bytes, arguments, early):
     assert device.type == "cpu"
     assert shared_bytes <= cuda.card(device).shared_bytes
     assert sizes[3] * sizes[4] * sizes[5] <= 1024 and max(sizes[1:3]) < 65536
     entry = getattr(library(module.source), f"run_{name}")
     sizes = (ctypes.c_uint * 6)(*sizes)
-    status = runtime().emulate(entry, sizes, shared_bytes, ctypes.c_void_p(arguments))
+    status = runtime().emulate(entry, sizes, shared_bytes, ctypes.c_void_p(arguments), early)
     assert status == 0, f"{name}: {FAILURES[status]}"
 
 

@@ -131,6 +131,8 @@ bool run_block(int count, bool backward) {
 
 }  // namespace
 
+bool has_awaited;
+
 unsigned char* dynamic_bytes() { return shared; }
 
 int lane() { return current % 32; }
@@ -160,9 +162,10 @@ const unsigned char (*exchange(unsigned mask, const void* value, int bytes))[64]
 
 }  // namespace emulator
 
-// 0 if all went well, 1 for a deadlock, 2 for a write past the dynamic shared memory.
+// 0 if all went well, 1 for a deadlock, 2 for a write past the dynamic shared memory, 3 for a block
+// of an `early` kernel that has not awaited the last one.
 extern "C" int emulate(void (*entry)(void**), const unsigned* sizes, int shared_bytes,
-                       void** values) {
+                       void** values, int early) {
   using namespace emulator;
   constexpr int kGuardBytes = 4096;
   static bool backward = false;
@@ -173,11 +176,12 @@ extern "C" int emulate(void (*entry)(void**), const unsigned* sizes, int shared_
   for (unsigned i = 0; i < gridDim.x * gridDim.y * gridDim.z; ++i) {
     blockIdx = {i % gridDim.x, i / gridDim.x % gridDim.y, i / gridDim.x / gridDim.y};
     std::memset(shared, 0xFF, shared_bytes + kGuardBytes);  // NaN in every float type
-    backward = !backward;
+    backward = !backward, has_awaited = false;
     if (!run_block(blockDim.x * blockDim.y * blockDim.z, backward)) {
       for (Thread& thread : threads) thread.created = false;
       return 1;
     }
+    if (early && !has_awaited) return 3;
     for (int byte = 0; byte < kGuardBytes; ++byte) {
       if (shared[shared_bytes + byte] != 0xFF) return 2;
     }

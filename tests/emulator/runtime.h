@@ -21,6 +21,8 @@ namespace emulator {
 
 using Word = unsigned long long;
 
+extern bool has_awaited;  // the last kernel
+
 unsigned char* dynamic_bytes();
 int lane();
 // Waits for `threads` threads, or for all that are still running if that is 0.

@@ -31,7 +31,7 @@ class PendingSum {
 
   PT_INLINE void start(const float* sums, u32 column) {
     const float* const first = &part_of(sums, kParts, column, 0);
-    start([&](int i) { return first[i * kPanel]; });
+    start([&](int i) { return __ldcg(first + i * kPanel); });
   }
 
   PT_INLINE float total() const {

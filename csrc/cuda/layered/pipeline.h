@@ -246,15 +246,19 @@ class Multiplier : public ProductTeam {
   Position position_;
 };
 
-// The whole kernel. A `job` has `items()`, each of `parts()` products that one team takes in order;
-// `factors(item, part)`; and `work(item, multiplier)`, which multiplies once for each part. On
-// Hopper the teams have all the registers but the loaders' `kLoaderRegisters`.
+// The whole kernel. A `job` has:
+//   items(), parts()         each item is so many products, which one team takes in order
+//   factors(item, part)      which, like `items`, reads nothing that the last kernel writes
+//   work(item, multiplier)   which multiplies once for each part
+//   is_beside_last()         whether it needs nothing of the last kernel's, and runs beside it
+//   kLoaderRegisters         on Hopper, where the teams have all the others
 template <class Job>
 PT_INLINE void run_pipeline(const Job& job) {
   constexpr int kAtOnce = kTurns ? kTeams : 1, kBlocks = kPaired ? 2 : 1;
   PipelineShared& shared = *reinterpret_cast<PipelineShared*>(dynamic_shared());
   const int items = job.items(), grid = gridDim.x;
-  if (int(blockIdx.x) >= items) return;
+  if (int(blockIdx.x) >= items) return await_last_kernel();
+  const auto begin = [&] { job.is_beside_last() ? admit_next_kernel() : follow_last_kernel(); };
   if (threadIdx.x == 0) {
     if (shared_address(&shared) % (8 * kRowBytes)) __trap();  // the swizzle goes by the address
     for (int i = 0; i < kStages; ++i) {
@@ -280,12 +284,16 @@ PT_INLINE void run_pipeline(const Job& job) {
 #pragma unroll 1
       for (int i = 0; i < kAtOnce * job.parts(); ++i) {
         const int item = first + i % kAtOnce * grid;
-        if (item < items) loader.load(job.factors(item, i / kAtOnce));
+        if (item >= items) continue;
+        const Factors factors = job.factors(item, i / kAtOnce);
+        if (item == int(blockIdx.x) && i == 0) begin();
+        loader.load(factors);
       }
     }
   } else {
     if constexpr (kHopper) take_registers<(504 - Job::kLoaderRegisters) / kTeams>();
     Multiplier multiplier(shared, team);
+    begin();
 #pragma unroll 1
     for (int first = blockIdx.x; first < items; first += kAtOnce * grid) {
       const int item = first + team % kAtOnce * grid;
@@ -295,6 +303,7 @@ PT_INLINE void run_pipeline(const Job& job) {
         for (int part = 0; part < job.parts(); ++part) multiplier.pass();
       }
     }
+    if (job.is_beside_last()) await_last_kernel();
     if constexpr (kPaired) sync_pair();  // the other block may still signal to this one
   }
 }

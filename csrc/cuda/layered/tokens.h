@@ -17,7 +17,7 @@ struct Tokens {
   i64 horizon;
   i64 steps;  // the horizon with its padding; 0 in acting, where a token is a sequence
 
-  PT_INLINE int count() const { return int(needed ? *needed : sequences); }
+  PT_INLINE int count() const { return int(needed ? __ldcg(needed) : sequences); }
 
   PT_INLINE int sequence(u32 token) const {
     return steps ? token / (kBundle * u32(steps)) * kBundle + token % 8 / 2 : token;

@@ -22,6 +22,7 @@ from puffer_train.policy.initial import HEAD_SIZE, delta_heads
 
 # From this width on, reading a MinGRU's gates back costs less than multiplying again.
 KEEPS_GATES_FROM = 768
+PAIRS_FROM = 768  # and from this one, sharing the loads of weights gains more than it costs
 _TEAM_THREADS, _DELTA_WARPS = 128, 4
 
 
@@ -66,8 +67,7 @@ class OneMatrix(Cell):
 
     def _through_weights(self, number: int) -> None:
         space, gradient = self.space, self._gradient
-        space.find_weight_gradient(self._name(number), rows_of(gradient), rows_of(space.x[number]))
-        space.pass_back(number, self._weights(number), columns_of(gradient), self._pulls)
+        space.pass_back(number, self._name(number), rows_of(gradient), self._pulls)
 
 
 class Mlp(OneMatrix):
@@ -130,7 +130,9 @@ class MinGru(OneMatrix):
                 PT_WIDTH=space.width,
             )
             blocks = space.rows * -(-space.tokens.sequences // BUNDLE)
-            module.launch("layered_mingru_kept", space.device, blocks, _TEAM_THREADS, arguments)
+            module.launch(
+                "layered_mingru_kept", space.device, blocks, _TEAM_THREADS, arguments, early=True
+            )
         else:
             self._launch("kBackward", arguments)
         self._through_weights(number)
@@ -153,7 +155,8 @@ class MinGru(OneMatrix):
     def _launch(self, which: str, arguments: bytes) -> None:
         space, card, tokens = self.space, self.space.card, self.space.tokens
         across = space.columns // (tokens.steps // PANEL_STEPS or self._together)
-        paired = tokens.needed is None and tiling.may_pair(card, across, space.rows)
+        even = tokens.needed is None and across % 2 == card.multiprocessors % 2 == 0
+        paired = even and tiling.is_hopper(card) and space.width >= PAIRS_FROM
         cut = Tiling(3, self._together, turns=True, paired=paired)
         module = cuda.module(
             "layered_mingru.cu",
@@ -163,7 +166,9 @@ class MinGru(OneMatrix):
             PT_WIDTH=space.width,
         )
         launch = ("layered_mingru", space.device, cut.blocks(across * space.rows, card))
-        module.launch(*launch, tiling.THREADS, arguments, shared_bytes=cut.shared_bytes(card))
+        module.launch(
+            *launch, tiling.THREADS, arguments, shared_bytes=cut.shared_bytes(card), early=True
+        )
 
 
 class GatedDelta(Cell):
@@ -198,9 +203,7 @@ class GatedDelta(Cell):
         weights = columns_of(space.packed.matrix(name))
         space.multiply(Product(columns_of(space.gradient), weights, out.data))
         self._launch("delta_backward", number, state, False)
-        gradient, x = self._gradient, space.x[number]
-        space.find_weight_gradient(self._name(number), columns_of(gradient), rows_of(x))
-        space.pass_back(number, self._weights(number), rows_of(gradient), self._pulls)
+        space.pass_back(number, self._name(number), columns_of(self._gradient), self._pulls)
 
     def numbers(self) -> dict[str, Array]:
         return {
@@ -226,7 +229,7 @@ class GatedDelta(Cell):
         arguments += pack(advances)
         blocks = self._sequences * self._heads // _DELTA_WARPS
         module = cuda.module("layered_delta.cu", PT_WIDTH=space.width)
-        module.launch(kernel, space.device, blocks, _DELTA_WARPS * cuda.WARP, arguments)
+        module.launch(kernel, space.device, blocks, _DELTA_WARPS * cuda.WARP, arguments, early=True)
 
 
 CELLS: dict[str, type[Cell]] = {"mingru": MinGru, "mlp": Mlp, "gated_delta": GatedDelta}

@@ -67,7 +67,7 @@ class _Pass:
         )
         blocks = space.inputs.rows * space.inputs.columns
         module = cuda.module("layered_inputs.cu")
-        module.launch("layered_inputs", self.device, blocks, _INPUT_THREADS, inputs)
+        module.launch("layered_inputs", self.device, blocks, _INPUT_THREADS, inputs, early=True)
         factors = rows_of(self.packed.matrix(_ENCODER)), rows_of(space.inputs)
         space.multiply(Product(*factors, space.x[0].data, "kMeasured", sums=space.squares[0]))
         for number in range(space.layers):
@@ -96,14 +96,14 @@ class Acting(_Pass):
         if only is not None:
             listing = (rows(only), tokens.sequences, tokens.agents, tokens.needed)
             module = cuda.module("layered_inputs.cu")
-            module.launch("list_flagged", self.device, 1, _LISTING_THREADS, *listing)
+            module.launch("list_flagged", self.device, 1, _LISTING_THREADS, *listing, early=True)
         self._forward(tokens, rows(observed.features, hidden.resets), hidden.state, None)
         self._sample(tokens, rows(out) + pack(*[None] * 10))
 
     def _sample(self, tokens: Tokens, rest: bytes) -> None:
         arguments = tokens.view + pack(self.space.heads, self.weights.log_std) + rest
         threads = tokens.sequences * self._token_threads
-        self._heads.launch_over(threads, "layered_sample", self.device, arguments)
+        self._heads.launch_over(threads, "layered_sample", self.device, arguments, early=True)
 
 
 class Learning(_Pass):
@@ -129,7 +129,7 @@ class Learning(_Pass):
         loss += pack(settings, self.weights.log_std, space.heads) + heads.view
         loss += pack(self._numbers, self._softmaxes)
         blocks = self._threads // PANEL
-        self._heads.launch("layered_loss", self.device, blocks, PANEL, loss)
+        self._heads.launch("layered_loss", self.device, blocks, PANEL, loss, early=True)
 
         space.find_weight_gradient(_DECODER, columns_of(heads), rows_of(space.x[-1]))
         decoder = columns_of(self.packed.matrix(_DECODER))
@@ -142,7 +142,12 @@ class Learning(_Pass):
         sums = (self.packed.patches, shares, numbers, len(numbers), out, minibatch.statistics)
         module = cuda.module("layered_step.cu")
         module.launch(
-            "sum_gradient", self.device, len(numbers) + 8 * len(shares), step.THREADS, *sums
+            "sum_gradient",
+            self.device,
+            len(numbers) + 8 * len(shares),
+            step.THREADS,
+            *sums,
+            early=True,
         )
 
     def _list_sums(self) -> tuple[Array, Array]:

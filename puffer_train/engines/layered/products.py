@@ -8,6 +8,7 @@ import numpy as np
 from puffer_train.backend import arrays, cuda
 from puffer_train.backend.arguments import pack
 from puffer_train.backend.arrays import Array
+from puffer_train.backend.cuda import Card
 from puffer_train.core.device import Device
 from puffer_train.engines.layered import tiling
 from puffer_train.engines.layered.panels import ColumnSums, Panels
@@ -20,6 +21,10 @@ class Factor:
 
     matrix: Panels
     across: bool
+
+    @property
+    def transposed(self) -> "Factor":
+        return Factor(self.matrix, not self.across)
 
     @property
     def lines(self) -> int:
@@ -53,6 +58,7 @@ class Product:
     width: int = 0
     outputs: int = 0
     step: int = 0
+    beside_last: bool = False
 
     @property
     def size(self) -> Size:
@@ -68,34 +74,46 @@ class Product:
                 pack(size.rows, size.columns, size.depth, splits, backwards),
                 self.given.view if self.given else pack(None, 0),
                 pack(self.sums and self.sums.data, self.needed),
-                pack(self.width, self.outputs, self.step),
+                pack(self.width, self.outputs, self.step, self.beside_last),
             ]
         )
 
-    def launch(self, device: Device, backwards: bool, cut: Tiling | None = None) -> None:
-        plain, fixed = self.ending == "kPlain", self.needed is None
-        cut = cut or tiling.best_tiling(cuda.card(device), (self.size,), plain, False, fixed)
-        _launch([self], cut, device, False, self.problem(cut.splits, backwards))
+    def launch(self, device: Device, card: Card, cut: Tiling, backwards: bool) -> None:
+        """On at most so many multiprocessors as `card` has."""
+        items = cut.items(self.size.rows, self.size.columns)
+        _launch(self, device, card, cut, items, False, self.problem(cut.splits, backwards))
 
 
 class ProductList:
     """Products of one kind in one launch."""
 
     def __init__(self, products: Sequence[Product], device: Device) -> None:
-        self._products, self._device = products, device
-        table = b"".join(product.problem() for product in products)
-        self._table = arrays.placed(np.frombuffer(table, np.uint8), device)
+        self._first, self._device, self._card = products[0], device, cuda.card(device)
+        self._cut = tiling.best_tiling(self._card, tuple(product.size for product in products))
+        items = []
+        for product in sorted(products, key=lambda product: -product.size.depth):
+            problem, count = (
+                product.problem(),
+                self._cut.items(product.size.rows, product.size.columns),
+            )
+            items += [problem + pack(number) for number in range(count)]
+        table = np.frombuffer(b"".join(items), np.uint8).reshape(len(items), -1)
+        self._items = arrays.placed(table, device)
 
     def launch(self) -> None:
-        sizes = tuple(product.size for product in self._products)
-        cut = tiling.best_tiling(cuda.card(self._device), sizes, False, False, True)
-        _launch(self._products, cut, self._device, True, self._table, len(sizes))
+        count = len(self._items)
+        _launch(self._first, self._device, self._card, self._cut, count, True, self._items, count)
 
 
 def _launch(
-    products: Sequence[Product], cut: Tiling, device: Device, listed: bool, *arguments: object
+    first: Product,
+    device: Device,
+    card: Card,
+    cut: Tiling,
+    items: int,
+    listed: bool,
+    *arguments: object,
 ) -> None:
-    card, first = cuda.card(device), products[0]
     module = cuda.module(
         "layered_product.cu",
         **cut.constants(card),
@@ -105,8 +123,12 @@ def _launch(
         PT_LISTED=listed,
         PT_PARTS=first.given.parts if first.given and not listed else 0,
     )
-    items = sum(cut.items(x.size.rows, x.size.columns) for x in products)
     sizes = cut.blocks(items, card), tiling.THREADS
     module.launch(
-        "layered_product", device, *sizes, *arguments, shared_bytes=cut.shared_bytes(card)
+        "layered_product",
+        device,
+        *sizes,
+        *arguments,
+        shared_bytes=cut.shared_bytes(card),
+        early=True,
     )

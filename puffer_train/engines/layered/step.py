@@ -60,7 +60,7 @@ class Stepper:
         arguments += pack(optimizer and optimizer.settings.data, len(parameters))
         arguments += pack(self._squares, len(self._squares))
         arguments += pack(tall and tall.data, self._muon and self._muon.squares)
-        self._module.launch(kernel, self._device, blocks, THREADS, arguments)
+        self._module.launch(kernel, self._device, blocks, THREADS, arguments, early=True)
 
 
 class _Muon:

@@ -10,7 +10,7 @@ from puffer_train.engines.layered.panels import PANEL_BYTES
 THREADS = 384
 _OTHER_SHARED_BYTES, _MOST_STAGES = 35 * 1024, 8
 # What the choice goes by, in cycles of one multiprocessor.
-_PANEL_PRODUCT, _PANEL_FROM_CACHE, _PANEL_FROM_MEMORY = 128, 200, 630
+_PANEL_PRODUCT, _PANEL_FROM_CACHE, _PANEL_FROM_MEMORY = 128, 170, 630
 _FINISHING, _FINISHING_A_PANEL = 800, 500
 
 
@@ -55,23 +55,26 @@ class Tiling:
         return -(-rows // self.block_rows) * -(-columns // self.columns) * self.splits
 
     def blocks(self, items: int, card: Card) -> int:
-        return min(items, card.multiprocessors // 2 * 2 if self.paired else card.multiprocessors)
+        return min(items, card.multiprocessors)
 
     def cycles(self, sizes: "tuple[Size, ...]", card: Card) -> float:
         items = sum(self.items(size.rows, size.columns) for size in sizes)
         rounds = -(-items // self.blocks(items, card))
         depth = -(-max(size.depth for size in sizes) // self.splits)
-        fetched = self.block_rows / (1 + self.paired) + self.columns
         multiplying = depth * max(
-            self.block_rows * self.columns * _PANEL_PRODUCT, fetched * _PANEL_FROM_CACHE
+            self.block_rows * self.columns * _PANEL_PRODUCT,
+            (self.block_rows + self.columns) * _PANEL_FROM_CACHE,
         )
         finishing = _FINISHING + self.rows * self.columns * _FINISHING_A_PANEL
+        busy = rounds * (multiplying + finishing)
+        if self.turns:
+            alone = -(-rounds // 2) * (multiplying + finishing)
+            busy = max(rounds * multiplying + finishing, alone)
+        read = sum((size.rows + size.columns) * size.depth for size in sizes)
         written = self.splits * sum(size.rows * size.columns for size in sizes)
-        rest = written * _PANEL_FROM_MEMORY / card.multiprocessors
-        if not self.turns:
-            return rounds * (multiplying + finishing) + rest
-        alone = -(-rounds // 2) * (multiplying + finishing)
-        return max(rounds * multiplying + finishing, alone) + rest
+        each = _PANEL_FROM_MEMORY / card.multiprocessors
+        # Where memory is the limit, the least busy still wins a tie.
+        return max(busy, read * each) + busy / 16 + 2 * written * each
 
 
 @dataclass(frozen=True)
@@ -83,40 +86,26 @@ class Size:
     depth: int
 
 
-def may_pair(card: Card, columns: int, depth: int) -> bool:
-    """For so many items side by side. A short product gains less than the pair's barriers cost."""
-    return is_hopper(card) and card.multiprocessors % 2 == 0 and columns % 2 == 0 and depth >= 4
-
-
-def _candidates(card: Card, plain: bool) -> Iterator[Tiling]:
+def _candidates(card: Card, split: bool) -> Iterator[Tiling]:
     """A team has registers for six panels of sums on Hopper, and for three elsewhere."""
     yield from (Tiling(1, 1, True), Tiling(1, 2, True), Tiling(1, 1, False), Tiling(1, 2, False))
     if is_hopper(card):
         yield from (Tiling(2, 2, True), Tiling(1, 4, True), Tiling(1, 4, False))
-    if plain:
+    if split:
         yield Tiling(3, 2, False) if is_hopper(card) else Tiling(3, 1, False)
 
 
-def tilings(
-    card: Card, sizes: tuple[Size, ...], plain: bool, split: bool, fixed: bool
-) -> Iterator[Tiling]:
-    """`plain` products have no ending, `split` ones may be left in shares, and the sizes of `fixed`
-    ones are known to the host."""
-    for whole in _candidates(card, plain):
+def tilings(card: Card, sizes: tuple[Size, ...], split: bool) -> Iterator[Tiling]:
+    """A `split` product has no ending, and may be left in shares."""
+    for whole in _candidates(card, split):
         if whole.stages(card) < 2:
             continue
         items, depth = whole.items(sizes[0].rows, sizes[0].columns), sizes[0].depth
         counts = {min(max(n * card.multiprocessors // items, 1), depth) for n in (1, 2, 3)}
-        for splits in sorted(counts) if split else [1]:
-            yield replace(whole, splits=splits)
-            across = [-(-size.columns // whole.columns) for size in sizes]
-            if fixed and all(may_pair(card, columns, depth // splits) for columns in across):
-                yield replace(whole, splits=splits, paired=True)
+        yield from (replace(whole, splits=splits) for splits in (sorted(counts) if split else [1]))
 
 
 @functools.cache
-def best_tiling(
-    card: Card, sizes: tuple[Size, ...], plain: bool, split: bool, fixed: bool
-) -> Tiling:
+def best_tiling(card: Card, sizes: tuple[Size, ...], split: bool = False) -> Tiling:
     """By a fixed rule and never by timing, as the shares decide the bits of a sum."""
-    return min(tilings(card, sizes, plain, split, fixed), key=lambda x: x.cycles(sizes, card))
+    return min(tilings(card, sizes, split), key=lambda x: x.cycles(sizes, card))

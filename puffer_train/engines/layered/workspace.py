@@ -6,6 +6,7 @@ import numpy as np
 
 from puffer_train.backend import arrays, cuda
 from puffer_train.backend.arrays import Array
+from puffer_train.backend.cuda import Card
 from puffer_train.engines.layered import tiling
 from puffer_train.engines.layered.packing import Packed
 from puffer_train.engines.layered.panels import (
@@ -16,8 +17,11 @@ from puffer_train.engines.layered.panels import (
     Tokens,
     panels_for,
 )
-from puffer_train.engines.layered.products import Factor, Product, columns_of
-from puffer_train.engines.layered.tiling import Size, Tiling
+from puffer_train.engines.layered.products import Factor, Product, columns_of, rows_of
+from puffer_train.engines.layered.tiling import Size
+
+BESIDE_UP_TO = 512
+WEIGHTS_PART = 0.42
 
 
 class Workspace:
@@ -46,7 +50,7 @@ class Workspace:
         self.squares = [squares[number % kept] for number in range(self.layers + 1)]
         self.heads = self.floats(columns * PANEL * self.outputs)
         self._backwards = False
-        self._shares: dict[str, tuple[Tiling, Panels]] = {}
+        self._shares: dict[str, Panels] = {}
 
     @property
     def gradient(self) -> Panels:
@@ -74,30 +78,48 @@ class Workspace:
         return self._backwards
 
     def multiply(self, product: Product) -> None:
-        replace(product, needed=self.tokens.needed).launch(self.device, self.turn())
+        cut = tiling.best_tiling(self.card, (product.size,))
+        replace(product, needed=self.tokens.needed).launch(self.device, self.card, cut, self.turn())
 
     def find_weight_gradient(self, name: str, left: Factor, right: Factor) -> None:
-        """Leave it in shares, each of some of the tokens."""
-        if name not in self._shares:
-            size = Size(left.lines, right.lines, left.depth)
-            cut = tiling.best_tiling(self.card, (size,), True, True, True)
-            shares = Panels.zeros(size.rows * size.columns, cut.splits, self.device)
-            self._shares[name] = cut, shares
-        cut, shares = self._shares[name]
-        Product(left, right, shares.data).launch(self.device, self.turn(), cut)
+        self._leave_shares(name, left, right, self.card, self.turn())
 
-    def pass_back(self, number: int, weights: Panels, gradient: Factor, pulls: ColumnSums) -> None:
-        """From the gradient of a layer's product to that of its input."""
+    def pass_back(self, number: int, name: str, gradient: Factor, pulls: ColumnSums) -> None:
+        """From the gradient of a layer's product, whose lines are its outputs, to those of its
+        weights and its input.
+
+        Where memory is the limit the two run side by side, so that one reads it from the cache.
+        """
         addends = (self.gradient, self.x[number])
-        self.multiply(
-            Product(columns_of(weights), gradient, self.gradient.data, "kPulled", addends, pulls)
-        )
+        factors = columns_of(self.packed.matrix(name)), gradient.transposed
+        product = Product(*factors, self.gradient.data, "kPulled", addends, pulls)
+        if not cuda.starts_early(self.card) or self.width > BESIDE_UP_TO:
+            self.find_weight_gradient(name, gradient, rows_of(self.x[number]))
+            self.multiply(product)
+            return
+        whole, backwards = self.card.multiprocessors, self.turn()
+        part = self.card._replace(multiprocessors=max(round(whole * WEIGHTS_PART), 1))
+        used = self._leave_shares(name, gradient, rows_of(self.x[number]), part, backwards)
+        rest = self.card._replace(multiprocessors=max(whole - used, 1))
+        cut = tiling.best_tiling(rest, (product.size,))
+        replace(product, beside_last=True).launch(self.device, rest, cut, backwards)
+
+    def _leave_shares(
+        self, name: str, left: Factor, right: Factor, card: Card, backwards: bool
+    ) -> int:
+        """Of a matrix's gradient, each from some of the tokens. Gives the blocks that it takes."""
+        size = Size(left.lines, right.lines, left.depth)
+        cut = tiling.best_tiling(card, (size,), split=True)
+        if name not in self._shares:
+            self._shares[name] = Panels.zeros(size.rows * size.columns, cut.splits, self.device)
+        Product(left, right, self._shares[name].data).launch(self.device, card, cut, backwards)
+        return cut.blocks(cut.items(size.rows, size.columns), card)
 
     def share_table(self) -> np.ndarray:
         """A `Shares` of csrc/cuda/layered_step.cu for each panel of the weights."""
         tables = []
         for name in self.packed.matrices:
-            shares = self._shares[name][1]
+            shares = self._shares[name]
             firsts = arrays.address(shares.data) + PANEL_BYTES * np.arange(shares.rows)
             members = np.broadcast_arrays(firsts, shares.columns, shares.rows * PANEL_BYTES)
             tables.append(np.stack(members, axis=1))

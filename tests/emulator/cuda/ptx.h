@@ -7,6 +7,10 @@ namespace pt {
 
 inline u8* dynamic_shared() { return emulator::dynamic_bytes(); }
 
+inline void await_last_kernel() { emulator::has_awaited = true; }
+inline void admit_next_kernel() {}
+inline void follow_last_kernel() { await_last_kernel(); }
+
 inline u32 round_to_bf16(float x) {
   const u32 bits = float_bits(x);
   return x != x ? 0x7FFFu : (bits + 0x7FFFu + (bits >> 16 & 1)) >> 16;
