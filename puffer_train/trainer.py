@@ -388,6 +388,7 @@ class Trainer:
             "sps": run.step / seconds if seconds else None,
             "episode_return": run.latest.get("episode_return"),
             "engine": self._parts.engine.name,
+            "precision": self._parts.engine.precision,
             "device": str(self._device),
             "run_dir": self.run_dir and str(self.run_dir),
             "checkpoint": checkpoint and str(checkpoint),
@@ -469,6 +470,7 @@ class Trainer:
             run_dir=self.run_dir,
             config=storable(self.config.to_flat()),
             figure_names=environment.metric_names,
+            precision=self._parts.engine.precision,
         )
 
     def _check_usable(self) -> None:

@@ -55,6 +55,7 @@ PT_INLINE void store_partials(const float (&sums)[kSlots][kVector], float* parti
 
 extern "C" __global__ void __launch_bounds__(PT_THREADS) rmsnorm(NormArguments a) {
   fix_types(a);
+  follow_last_kernel();
   float sums[kSlots][kVector] = {};
   float* partial = a.weight_partials.as<float>(a.weight_partials.at(blockIdx.x));
   const i64 begin = i64(blockIdx.x) * kTeams;

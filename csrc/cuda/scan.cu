@@ -174,6 +174,7 @@ class Channels {
 extern "C" __global__ void scan(ScanArguments a) {
   if (PT_WIDTH) a.width = PT_WIDTH;
   const i64 vectors = a.width / kVector, row = u64(thread_in_grid()) / u64(vectors);
+  follow_last_kernel();
   if (row >= a.batch) return;
   const Channels channels(a, row, (thread_in_grid() - row * vectors) * kVector);
   if (PT_BACKWARD) {

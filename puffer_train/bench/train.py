@@ -4,7 +4,6 @@ A ratio is of two timings made one right after the other.
 """
 
 import argparse
-import gc
 import multiprocessing
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -18,10 +17,10 @@ import psutil
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from puffer_train.backend import cpu, driver
+from puffer_train.backend import cpu
 from puffer_train.backend.devices import choose_device, selected
 from puffer_train.backend.group import Group
-from puffer_train.bench import startup
+from puffer_train.bench import sizes, startup
 from puffer_train.bench.measuring import (
     add_seed_arguments,
     bare_trainer,
@@ -36,6 +35,7 @@ from puffer_train.core import paths
 from puffer_train.core.device import Device
 from puffer_train.core.environment import EnvOptions
 from puffer_train.core.notes import note
+from puffer_train.engines.fused_cpu import arithmetics
 from puffer_train.environments import bundled_names
 from puffer_train.evaluation.scoring import evaluate
 from puffer_train.games.environment import open_game
@@ -82,6 +82,7 @@ class Setup:
             "train.minibatch_size": minibatch_size,
             "train.replay_ratio": replay_ratio,
             "train.total_timesteps": TIMED_STEPS,
+            "train.precision": "float32",
         }
         return self.bundled(engine).replace(keys)
 
@@ -113,6 +114,7 @@ def run(args: argparse.Namespace) -> dict[str, list[Any]]:
         parts, chosen = GPU_PARTS, args.gpu_parts or list(GPU_PARTS)
     else:
         results |= {"threads": [threads], "instruction set": [cpu.isa()]}
+        results["fastest products"] = [arithmetics()[-1]]
         parts, chosen = CPU_PARTS, list(CPU_PARTS) if args.cpu_parts is None else args.cpu_parts
         if args.cpu_parts is None and find_spec("sb3_contrib") is None:
             note("Leaving out the comparison with sb3, which needs the `benchmarks` extra.")
@@ -195,8 +197,50 @@ def _threads(setup: Setup) -> dict[str, Any]:
     return {"gain of two": ours, "torch.mm's gain": theirs, "share of that": ours / theirs}
 
 
+def _yardstick_for(setup: Setup, threads: int, iterations: int, **keys: Any) -> Config:
+    steps = iterations * SHAPES["yardstick"][0] * SHAPES["yardstick"][1]
+    return setup.yardstick(
+        "fused", keys | {"vec.num_threads": threads, "train.total_timesteps": steps}
+    )
+
+
+def _cores(setup: Setup) -> dict[str, Any]:
+    """Beside as many runs of one thread each at once, which share only the machine."""
+    found: dict[str, Any] = {}
+    count = setup.threads
+    for precision in ("float32", "bfloat16")[: 1 + (len(arithmetics()) > 1)]:
+        keys = {"train.precision": precision}
+        alone = _yardstick_for(setup, 1, 3, **keys)
+        one, whole = map(steps_per_second, (alone, _yardstick_for(setup, count, 2 * count, **keys)))
+        context = multiprocessing.get_context("spawn")
+        with ProcessPoolExecutor(count, context, context.Barrier(count).wait) as pool:
+            apart = sum(pool.map(steps_per_second, [alone] * count))
+        found |= {
+            f"{precision}, one thread, steps/s": one,
+            f"{precision}, all threads, steps/s": whole,
+            f"{precision}, gain": whole / one,
+            f"{precision}, gain of separate runs": apart / one,
+        }
+    return found
+
+
+def _precision(setup: Setup) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for width in (64, 256):
+        config = _yardstick_for(setup, setup.threads, 2 + setup.threads // 4)
+        config = config.replace({"policy.hidden_size": width})
+        slow, fast = (
+            steps_per_second(config.replace({"train.precision": x}))
+            for x in ("float32", "bfloat16")
+        )
+        found |= {f"{width} × 2, float32, steps/s": slow, f"{width} × 2, bfloat16, steps/s": fast}
+        found[f"{width} × 2, ratio"] = fast / slow
+    return found
+
+
 def _cpu_bits(setup: Setup) -> dict[str, Any]:
-    config = setup.shaped("recipe").replace({"train.total_timesteps": TIMED_STEPS // 5})
+    keys = {"train.total_timesteps": TIMED_STEPS // 5, "train.precision": "bfloat16"}
+    config = setup.shaped("recipe").replace(keys)
     one, *others = (_weights(config.replace({"vec.num_threads": n})) for n in (1, 2, 5))
     return {"the same on 1, 2 and 5 threads": all(torch.equal(one, other) for other in others)}
 
@@ -234,6 +278,8 @@ CPU_PARTS: dict[str, Part] = {
     "arithmetic": _arithmetic,
     "engines": _engines,
     "threads": _threads,
+    "cores": _cores,
+    "precision": _precision,
     "bits": _cpu_bits,
     "agents": _cpu_agents,
     "solve": _cpu_solve,
@@ -287,16 +333,6 @@ def _limits(device: Device) -> dict[str, float]:
     return rates
 
 
-def _widths(setup: Setup) -> dict[str, Any]:
-    found = {}
-    for width, layers in ((32, 2), (64, 2), (64, 4), (128, 2), (128, 4)):
-        keys = {"policy.hidden_size": width, "policy.num_layers": layers}
-        for engine in ENGINES:
-            config = setup.yardstick(engine, keys | {"train.total_timesteps": 10_000_000})
-            found[f"{width} × {layers}, {engine}, steps/s"] = steps_per_second(config)
-    return found
-
-
 def _games(setup: Setup) -> dict[str, Any]:
     """Each game's own config, cut to a tenth of its steps. `puffer bench games` has the scores."""
     found: dict[str, Any] = {}
@@ -310,16 +346,11 @@ def _games(setup: Setup) -> dict[str, Any]:
 
 
 def _gpu_agents(setup: Setup) -> dict[str, Any]:
-    """The memory is by how much the GPU's free memory falls, so no other program may be on it."""
-    found = {}
+    found: dict[str, Any] = {}
     for agents in (SHAPES["yardstick"][0], 10 * SHAPES["yardstick"][0]):
-        gc.collect()  # an earlier Trainer holds its memory in cycles
-        before = driver.free_and_total_bytes(setup.device.index)[0]
-        with bare_trainer(setup.yardstick("fused", {"vec.total_agents": agents})) as trainer:
-            found[f"{agents:,}, steps/s"] = trainer.run().sps or 0.0
-            after = driver.free_and_total_bytes(setup.device.index)[0]
-        found[f"{agents:,}, MB"] = (before - after) / 1e6
-        del trainer
+        config = setup.yardstick("fused", {"vec.total_agents": agents})
+        speed, size, _ = sizes.speed_and_memory(config, setup.device)
+        found |= {f"{agents:,}, steps/s": speed, f"{agents:,}, MB": size / 1e6}
     return found
 
 
@@ -332,7 +363,7 @@ GPU_PARTS: dict[str, Part] = {
     "solve": lambda setup: _gpu_solve(setup.bundled),
     "yardstick": lambda setup: _gpu_solve(setup.yardstick),
     "kernels": lambda setup: kernel_times(setup.yardstick("fused"), setup.device),
-    "widths": _widths,
+    "widths": lambda setup: sizes.compare(setup.yardstick, setup.device),
     "games": _games,
     "agents": _gpu_agents,
     "bits": _gpu_bits,

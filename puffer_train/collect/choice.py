@@ -35,11 +35,15 @@ def make_engine(
     choice: str,
     weights: Weights,
     *,
-    precision: str = "bfloat16",
+    precision: str | None = None,
     optimizer: Optimizer | None = None,
     loss: Loss | None = None,
 ) -> Engine:
-    """An engine on the policy's device. Without an optimizer it only acts."""
+    """An engine on the policy's device. Without an optimizer it only acts.
+
+    Without a `precision` it has bfloat16 on a GPU, and float32 on the CPU.
+    """
+    precision = precision or ("float32" if weights.device.type == "cpu" else "bfloat16")
     if isinstance(weights, TeamWeights):
         return TeamsEngine(weights, [make_engine(choice, own) for own in weights.each])
     if choice == "auto":
@@ -49,7 +53,7 @@ def make_engine(
     if choice == "fused" and weights.device.type == "cuda":
         return fused_gpu_engine(weights, optimizer)
     if choice == "fused":
-        return fused_cpu.FusedCpuEngine(weights, optimizer)
+        return fused_cpu.FusedCpuEngine(weights, optimizer, precision)
     if loss is not None and optimizer:
         from puffer_train.engines.own_loss import OwnLossEngine
 

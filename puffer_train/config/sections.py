@@ -216,7 +216,8 @@ class TrainConfig(Section):
     vtrace_rho_clip: float | None = key(or_none(_POSITIVE), "Caps V-trace's weight on an error.")
     vtrace_c_clip: float | None = key(or_none(_NOT_NEGATIVE), "Caps V-trace's weight on the trace.")
     precision: str = key(
-        choice("bfloat16", "float32"), "Of matrix products on a GPU; a CPU always uses float32."
+        choice("bfloat16", "float32"),
+        "Of matrix products. A CPU has bfloat16 only under `fused`, with AMX or AVX-512 BF16.",
     )
 
 

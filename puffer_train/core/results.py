@@ -22,6 +22,7 @@ class Summary(Result):
     sps: float | None
     episode_return: float | None
     engine: str
+    precision: str  # that the engine's matrix products really have
     device: str
     run_dir: str | None
     checkpoint: str | None

@@ -104,6 +104,8 @@ class ActingEngine(ABC):
 class Engine(ActingEngine):
     """What the learner needs too. Without an optimizer it only acts."""
 
+    precision = "bfloat16"  # of its matrix products
+
     def __init__(self, weights: Weights, optimizer: Optimizer | None) -> None:
         self.weights, self._optimizer = weights, optimizer
 

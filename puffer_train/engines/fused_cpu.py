@@ -29,7 +29,13 @@ WIDTH_UNIT = 16  # the floats in the widest vector
 # Python's signal handlers run between native calls, so one call gets about this many
 # multiply-adds a thread: a tenth of a second or two.
 WORK_PER_CALL = 4e9
+_ARITHMETICS = ("float32", "AVX-512 BF16", "AMX")
 _KEY = struct.Struct("2Q2q")  # RngKey, which is packed at every step
+
+
+def arithmetics() -> tuple[str, ...]:
+    """The ways to multiply that the processor and `cpu.isa()` have, the fastest last."""
+    return _ARITHMETICS[: cpu.kernel("fused_fastest_arithmetic")() + 1]
 
 
 def unsupported(weights: Weights) -> str | None:
@@ -54,10 +60,14 @@ class FusedCpuEngine(Engine):
 
     name, uses_torch = "fused", False
 
-    def __init__(self, weights: Weights, optimizer: Optimizer | None) -> None:
+    def __init__(
+        self, weights: Weights, optimizer: Optimizer | None, precision: str = "float32"
+    ) -> None:
         super().__init__(weights, optimizer)
         layout, config, scaling = weights.layout, weights.config, weights.scaling
         self.isa, self._sizes = cpu.isa(), layout.sizes(state=weights.state_size)
+        self.arithmetic = arithmetics()[-1] if precision == "bfloat16" else "float32"
+        self.precision = "float32" if self.arithmetic == "float32" else "bfloat16"
         self._size = len(weights.parameters)
         self._gradient = np.zeros(self._size, np.float32)
         self._ratios = np.zeros((0, 0), np.float32)
@@ -70,6 +80,7 @@ class FusedCpuEngine(Engine):
             *(layout.features, config.hidden_size, config.num_layers, config.cell == "mingru"),
             *(layout.masked, len(layout.heads), layout.continuous, self._head_sizes),
             *self._numbers,
+            _ARITHMETICS.index(self.arithmetic),
         )
         self.handle = self.kernel("create")(description)
         weakref.finalize(self, self.kernel("destroy"), self.handle).atexit = False

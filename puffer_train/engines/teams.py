@@ -22,6 +22,7 @@ class TeamsEngine(Engine):
         super().__init__(weights, None)
         self.each, self.uses_torch = each, any(engine.uses_torch for engine in each)
         self.name = " and ".join(dict.fromkeys(engine.name for engine in each))
+        self.precision = " and ".join(dict.fromkeys(engine.precision for engine in each))
 
     def act(self, observed: Observed, hidden: HiddenState, rng: RngKey, out: Decision) -> None:
         out = out.map(arrays.on_host)

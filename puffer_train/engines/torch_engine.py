@@ -35,7 +35,10 @@ class TorchEngine(Engine):
         if dtype and not torch.cuda.is_bf16_supported(including_emulation=False):
             dtype = None
             note("Computing in float32, as this GPU has no bfloat16 arithmetic.")
-        self.arithmetic = Arithmetic(self.ops, dtype)
+        self.arithmetic, self.precision = (
+            Arithmetic(self.ops, dtype),
+            precision if dtype else "float32",
+        )
         # The user's modules may wait for the host, or do more than a graph would repeat.
         self.capturable = name == "ops" and not weights.own_code
 

@@ -55,7 +55,9 @@ class Player:
             step = arrays.full((1,), "int64", options.device)
             self._rng = RngKey(options.seed, step, greedy=greedy)
             with own_defaults(), cuda.rehearsal():
-                self.engine = make_engine(engine, weights, precision=agent.config.train.precision)
+                # On the CPU it plays as `Agent.act` does.
+                precision = None if options.device.type == "cpu" else agent.config.train.precision
+                self.engine = make_engine(engine, weights, precision=precision)
             self._connect()
             if lockstep:
                 assert isinstance(self.collector, DeviceCollector)

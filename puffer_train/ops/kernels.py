@@ -22,6 +22,7 @@ TYPES = {
 }
 CUDA_NAMES = {torch.float32: "float", torch.bfloat16: "bf16", torch.float16: "f16"}
 WARP = 32
+EARLY = True  # of a kernel that awaits the last one itself
 
 MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
 
@@ -99,13 +100,15 @@ class Call:
     def on_cpu(self, kernel: str) -> None:
         cpu.kernel(kernel)(self.packed)
 
-    def on_cuda(self, kernel: str, blocks: int, threads: int, **constants: int | str) -> None:
+    def on_cuda(
+        self, kernel: str, blocks: int, threads: int, early: bool = False, /, **constants: int | str
+    ) -> None:
         """`kernel` is the name of its file too."""
         first = self.arrays[0]
         assert first is not None
         if blocks:
             module = cuda.module(f"{kernel}.cu", **constants)
-            module.launch(kernel, first.device, blocks, threads, self.packed)
+            module.launch(kernel, first.device, blocks, threads, self.packed, early=early)
 
 
 def sum_rows(partials: Tensor, dtype: torch.dtype) -> Tensor:

@@ -60,6 +60,7 @@ def run_scan(
         "scan",
         parts_of(batch * width // vector, THREADS),
         THREADS,
+        kernels.EARLY,
         PT_CELL=cell,
         PT_BACKWARD=int(backward),
         PT_FLOAT=kernels.CUDA_NAMES[inputs[0].dtype],

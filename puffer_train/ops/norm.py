@@ -47,6 +47,7 @@ def _run(
             "rmsnorm",
             parts,
             THREADS,
+            kernels.EARLY,
             PT_BACKWARD=int(x_gradient is not None),
             PT_TYPES=call.types,
             PT_WIDTH=width,

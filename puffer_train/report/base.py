@@ -21,6 +21,7 @@ class RunInfo:
     run_dir: Path | None
     config: Mapping[str, Any]  # by "SECTION.KEY"
     figure_names: tuple[str, ...] = ()  # the environment's own metrics, as far as they are known
+    precision: str = "float32"  # of the engine's matrix products
 
 
 class Reporter(Protocol):

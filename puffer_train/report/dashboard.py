@@ -132,7 +132,9 @@ def draw(progress: Progress, gauges: Sequence[Gauge], width: int, height: int, h
         Text(),
         _columns(progress, gauges, inner),
     )
-    machine = Text(f"{info.engine} · {info.device} · {count(info.agents)} agents", WARM)
+    machine = Text(
+        f"{info.engine} · {info.device} · {info.precision} · {count(info.agents)} agents", WARM
+    )
     foot = Text(hint, LABEL)
     if info.run_dir:
         foot = _ends(_text([short_path(Path(info.run_dir))], LABEL), foot, inner - 2, "─")

@@ -134,7 +134,7 @@ class PlainLines:
         self._printed_at = time.monotonic()
         _say(
             f"Training {short_name(info.env_name)} to {count(info.total_steps)} steps: "
-            f"{info.engine} engine on {info.device}, {info.agents} agents, "
+            f"{info.engine} engine on {info.device}, {info.precision}, {info.agents} agents, "
             f"{count(info.parameters)} weights" + (f", in {info.run_dir}" if info.run_dir else "")
         )
 

@@ -83,7 +83,10 @@ class Parts:
         if size := config.selfplay.pool_size:
             choice = config.base.engine if weights.device == CPU else "auto"
             with notes.only(lambda *_: False):  # the learner's engine has said why it is slow
-                engines = [make_engine(choice, weights.copy_to(CPU)) for _ in range(size + 1)]
+                engines = [
+                    make_engine(choice, weights.copy_to(CPU), precision=train.precision)
+                    for _ in range(size + 1)
+                ]
             opponents = Opponents(environment, engines, config.selfplay.latest_share, rng)
             self.pool = OpponentPool(config.selfplay, weights, opponents, group)
         state = weights.initial_state(agents)

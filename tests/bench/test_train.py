@@ -40,4 +40,4 @@ def test_each_result_is_shown_as_a_median_and_a_range_over_seeds(monkeypatch, ca
     assert main(["bench", "train", *flags, "--cpu-parts", "made up"]) == 0
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert lines[1] == f"instruction set {cpu.isa()}"
-    assert lines[2:] == ["made up: square 4 (1 to 9)", "made up: odd 2 of 3"]
+    assert lines[3:] == ["made up: square 4 (1 to 9)", "made up: odd 2 of 3"]

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -29,6 +30,7 @@ from puffer_train.core.errors import UsageError
 from puffer_train.core.schema import Layout
 from puffer_train.core.spaces import Spaces
 from puffer_train.engines import fused_cpu
+from puffer_train.policy.arithmetic import Arithmetic
 from puffer_train.policy.weights import Weights
 from puffer_train.trainer import Trainer
 
@@ -160,8 +162,74 @@ def test_the_gradient_is_that_of_autograd(isa, case):
         assert_near(minibatch.statistics, expected.statistics, "statistics")
 
 
+@pytest.fixture(params=["AVX-512 BF16", "AMX"])
+def in_bfloat16(request, monkeypatch):
+    """Makes an engine that multiplies in that way."""
+    if request.param not in fused_cpu.arithmetics():
+        pytest.skip(f"needs a processor with {request.param}")
+    monkeypatch.setattr(fused_cpu, "arithmetics", lambda: (request.param,))
+
+    def make(policy):
+        weights = weights_of(policy)
+        return make_engine("fused", weights, precision="bfloat16", optimizer=optimizer_of(weights))
+
+    return make
+
+
+class RoundedFactors(Arithmetic):
+    """Float64, but for each factor of each product, forward and backward."""
+
+    def linear(self, x, weight):
+        def rounded(factor):
+            return factor + (factor.bfloat16() - factor).detach()
+
+        product = super().linear(rounded(x), rounded(weight))
+        if product.requires_grad:
+            product.register_hook(lambda gradient: gradient.bfloat16().double())
+        return product
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_in_bfloat16_only_the_factors_of_products_are_rounded(in_bfloat16, case):
+    policy = case.policy(case.open().spaces)
+    engine, reference = in_bfloat16(policy), reference_of(policy)
+    rollout = collector_of(case, engine).collect().tensors()
+    minibatch = minibatch_for(rollout, 2 * rollout.agents + 1)
+    ours = engine.gradient(rollout, minibatch)
+    assert minibatch.statistics[-1] < 1e-6  # replay_error
+    plain = reference.gradient(widened(rollout), widened(minibatch))
+    reference.arithmetic = RoundedFactors()
+    rounded = reference.gradient(widened(rollout), widened(minibatch))
+    # A number that float32 leaves on the other side of a tie is rounded the other way.
+    for name, own in by_weight(policy, ours).items():
+        expected, unrounded = (by_weight(policy, x)[name] for x in (rounded, plain))
+        assert (own - expected).norm() < 0.3 * (unrounded - expected).norm(), name
+
+
+@pytest.mark.parametrize(("features", "hidden"), [(118, 64), (4, 48), (300, 144)])
+def test_in_bfloat16_muon_is_within_rounding_of_its_definition(in_bfloat16, features, hidden):
+    policy = Case("", hidden, 2).policy(Spaces.from_layout(Layout(features, heads=(3,))))
+    sides = in_bfloat16(policy), reference_of(policy)
+    start = sides[1].weights.parameters.clone()
+    gradient = torch.randn(len(start))
+    sides[0].step(gradient)
+    sides[1].step(gradient.double())
+    moved, exact = (by_weight(policy, tensor(side.weights.parameters) - start) for side in sides)
+    for name, own in moved.items():
+        assert (own - exact[name]).norm() < 1e-2 * exact[name].norm(), name
+
+
+@pytest.mark.parametrize("asked", ["float32", "bfloat16"])
+def test_a_run_says_which_precision_it_really_has(isa, asked):
+    keys = {"base.device": "cpu", "train.total_timesteps": 1, "train.precision": asked}
+    with Trainer(load_config("cartpole", keys), reporters=[], run_folder=False) as trainer:
+        summary = trainer.run()
+    flags = Path("/proc/cpuinfo").read_text() if cpu.isa() == "avx512" else ""
+    assert summary.precision == (asked if "avx512_bf16" in flags else "float32")
+
+
 @pytest.mark.parametrize("kind", ["muon", "adam"])
-@pytest.mark.parametrize(("features", "hidden"), [(118, 64), (4, 48)])
+@pytest.mark.parametrize(("features", "hidden"), [(118, 64), (4, 48), (300, 144)])
 def test_steps_move_the_weights_as_the_optimizer_defines(isa, kind, features, hidden):
     layout = Layout(features, heads=(3,), continuous=2)
     policy = Case("", hidden, 2).policy(Spaces.from_layout(layout))

@@ -7,15 +7,15 @@ Engine* create(const Description* description) { return new Engine(*description)
 
 void destroy(Engine* engine) { delete engine; }
 
-void refresh(Engine* engine) {
-  Network& network = engine->network;
-  parallel_for(i64(network.weights.size()), [&](i64 number, int) { network.pack(number); });
-}
+void refresh(Engine* engine) { engine->network.pack(); }
+
+i64 fastest() { return i64(fastest_arithmetic()); }
 
 }  // namespace
 
 PT_KERNEL("fused_create", create);
 PT_KERNEL("fused_destroy", destroy);
 PT_KERNEL("fused_refresh", refresh);
+PT_KERNEL("fused_fastest_arithmetic", fastest);
 
 }  // namespace pt::PT_ISA

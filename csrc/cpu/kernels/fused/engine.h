@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <vector>
 
-#include "cpu/threads.h"
 #include "network.h"
 #include "schema.h"
+#include "tiles.h"
 
 namespace pt::PT_ISA {
 
@@ -105,26 +105,5 @@ struct Engine {
   std::vector<TileSums> tiles;
   std::vector<Orthogonalizer> orthogonalizers;
 };
-
-// Intel's processors take a hundred cycles over a subnormal number, and saturated gates make many.
-class FlushSubnormals {
-#ifdef __x86_64__
- public:
-  FlushSubnormals() { __builtin_ia32_ldmxcsr(before_ | 0x8040); }
-  ~FlushSubnormals() { __builtin_ia32_ldmxcsr(before_); }
-
- private:
-  unsigned before_ = __builtin_ia32_stmxcsr();
-#endif
-};
-
-// As `parallel_for`, over tiles [first, last).
-template <class Body>
-PT_INLINE void for_each_tile(i64 first, i64 last, const Body& body) {
-  parallel_for(last - first, [&](i64 tile, int worker) {
-    [[maybe_unused]] const FlushSubnormals flush;
-    body(first + tile, worker);
-  });
-}
 
 }  // namespace pt::PT_ISA

@@ -12,17 +12,19 @@ struct Minibatch : MinibatchView {
   i64 sequences;
 };
 
-// Short sequences go through the network together, in blocks of about this many rows.
-constexpr i64 kRowsAtOnce = 64;
-
-i64 sequences_at_once(i64 horizon) { return std::max<i64>(kRowsAtOnce / horizon, 1); }
+// Short sequences go through the network together. Each block of them reads all the weights and
+// their gradients, which a fast product of wide ones would wait for.
+i64 sequences_at_once(const Network& network, i64 horizon) {
+  const bool waits = network.arithmetic != Arithmetic::float32 && network.hidden > 128;
+  return std::max<i64>((waits ? 128 : 64) / horizon, 1);
+}
 
 // Depends on sizes alone, never on the threads. A tile costs a gradient's worth of memory and of
 // traffic, and more tiles feed more threads.
 i64 count_tiles(const Network& network, i64 sequences, i64 horizon) {
   const i64 affordable = (i64(16) << 20) / network.log_std_offset();
   const i64 wanted = std::clamp<i64>(std::min(sequences * horizon / 256, affordable), 8, 64);
-  return std::min(wanted, divide_up(sequences, sequences_at_once(horizon)));
+  return std::min(wanted, divide_up(sequences, sequences_at_once(network, horizon)));
 }
 
 // Makes room for the minibatch, and gives the number of its tiles.
@@ -33,7 +35,7 @@ i64 prepare(Engine* engine, const Rollout* rollout, const Minibatch* minibatch) 
     throw std::invalid_argument("a minibatch's rows must be one or more of the rollout's agents");
   }
   const Network& network = engine->network;
-  engine->training.reserve(network, sequences_at_once(horizon) * horizon, true);
+  engine->training.reserve(network, sequences_at_once(network, horizon) * horizon, true);
   const i64 tiles = count_tiles(network, sequences, horizon);
   while (i64(engine->tiles.size()) < tiles) {
     WeightGradients gradients;
@@ -110,7 +112,7 @@ struct Pass {
   void run(i64 first, i64 last) const {
     std::fill_n(sums.statistics.columns(), kStatistics, Vec{});
     std::fill_n(sums.log_std.columns(), network.continuous, Vec{});
-    const i64 horizon = rollout.horizon, at_once = sequences_at_once(horizon);
+    const i64 horizon = rollout.horizon, at_once = sequences_at_once(network, horizon);
     for (i64 begin = first; begin < last; begin += at_once) {
       const i64 end = std::min(begin + at_once, last), rows = (end - begin) * horizon;
       set_rows(begin, end);
@@ -153,12 +155,9 @@ void sum_rows(const Engine& engine, i64 tiles, i64 number, i64 first, i64 last, 
 // In tile order, so that the sums have the same bits on any number of threads.
 void sum_tiles(Engine* engine, const Minibatch* minibatch, i64 tiles, float* gradient) {
   const Network& network = engine->network;
-  constexpr i64 kPieces = 4;
-  for_each_tile(0, i64(network.weights.size()) * kPieces, [&](i64 task, int) {
-    const i64 number = task / kPieces, piece = task % kPieces;
-    const i64 rows = engine->tiles[0].weights[number].rows();
-    sum_rows(*engine, tiles, number, rows * piece / kPieces, rows * (piece + 1) / kPieces,
-             gradient);
+  const auto rows = [&](i64 number) { return engine->tiles[0].weights[number].rows(); };
+  for_each_block(network.weights.size(), rows, kLine, [&](i64 number, i64 first, i64 last) {
+    sum_rows(*engine, tiles, number, first, last, gradient);
   });
   const auto total = [&](Lanes TileSums::* lanes, i64 column) {
     Vec sum{};

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "bfloat16.h"
+
 namespace pt::PT_ISA {
 namespace {
 
@@ -65,7 +67,10 @@ PT_INLINE void multiply_panel(Product size, Left left, Right right, float* out, 
 
 }  // namespace
 
-void multiply(Product size, Left left, Right right, float* out, i64 out_stride, bool add) {
+void multiply(Arithmetic arithmetic, Product size, Left left, Right right, float* out,
+              i64 out_stride, bool add) {
+  if (arithmetic != Arithmetic::float32)
+    return multiply_pairs(arithmetic, size, left, right, out, out_stride, add);
   for (i64 k = 0; k < size.depth; k += kDepthBlock) {
     for (i64 row = 0; row < size.rows; row += kRowBlock) {
       Left rows = left;
@@ -93,9 +98,19 @@ void transpose(i64 rows, i64 columns, const float* from, i64 from_stride, float*
   }
 }
 
-void Packed::fill(const float* from, i64 depth_stride, i64 column_stride) {
-  for (i64 first = 0; first < columns_; first += kPanel) {
-    const i64 width = std::min<i64>(kPanel, columns_ - first);
+Packed::Packed(Arithmetic arithmetic, i64 depth, i64 columns)
+    : depth_(depth),
+      in_pairs_(arithmetic != Arithmetic::float32),
+      panels_(Matrix::dense(divide_up(columns, kPanel),
+                            (in_pairs_ ? pair_depth(depth) : depth) * kPanel)) {}
+
+void Packed::fill(const float* from, i64 depth_stride, i64 column_stride, i64 first, i64 last) {
+  if (in_pairs_) {
+    return pack_pairs(depth_, last - first, from + first * column_stride, depth_stride,
+                      column_stride, panels_[first / kPanel]);
+  }
+  for (; first < last; first += kPanel) {
+    const i64 width = std::min<i64>(kPanel, last - first);
     float* panel = panels_[first / kPanel];
     for (i64 k = 0; k < depth_; ++k) {
       for (i64 j = 0; j < width; ++j) {

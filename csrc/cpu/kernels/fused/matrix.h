@@ -27,6 +27,12 @@ PT_INLINE void prefetch(const float* start, i64 count) {
   for (i64 i = 0; i < count; i += kLine) __builtin_prefetch(start + i, 0, 2);
 }
 
+// Of products. The later two are in bfloat16.h. Mirrored in puffer_train/engines/fused_cpu.py.
+enum class Arithmetic : i64 { float32, avx512_bf16, amx };
+
+// That this processor and this instruction set have. With each, they have those before it.
+Arithmetic fastest_arithmetic();
+
 // A product's left factor, read one number at a time and so at any strides.
 struct Left {
   const float* data;
@@ -37,6 +43,7 @@ struct Left {
 struct Right {
   const float* data;
   i64 depth_stride, panel_stride;
+  bool in_pairs = false;  // of bfloat16, which have an order of their own
 };
 
 // Zeros at first. Rows are whole cache lines, so a vector may run past the last column.
@@ -71,20 +78,19 @@ class Matrix {
   std::unique_ptr<float, Free> data_;
 };
 
-// A right factor with each panel in one piece.
+// A right factor as that arithmetic reads it fastest.
 class Packed {
  public:
   Packed() = default;
-  Packed(i64 depth, i64 columns)
-      : depth_(depth),
-        columns_(columns),
-        panels_(Matrix::dense(divide_up(columns, kPanel), round_up(depth * kPanel, kLine))) {}
+  Packed(Arithmetic arithmetic, i64 depth, i64 columns);
 
-  void fill(const float* from, i64 depth_stride, i64 column_stride);
-  Right right() const { return {panels_[0], kPanel, panels_.stride()}; }
+  // Columns [first, last), where `first` begins a panel.
+  void fill(const float* from, i64 depth_stride, i64 column_stride, i64 first, i64 last);
+  Right right() const { return {panels_[0], kPanel, panels_.stride(), in_pairs_}; }
 
  private:
-  i64 depth_ = 0, columns_ = 0;
+  i64 depth_ = 0;
+  bool in_pairs_ = false;
   Matrix panels_;
 };
 
@@ -94,10 +100,12 @@ struct Product {
 
 // out = left · right, or with `add`, out += left · right. Columns are rounded up to whole vectors.
 // An element is summed in order of depth, so its bits do not depend on the rows around it.
-void multiply(Product size, Left left, Right right, float* out, i64 out_stride, bool add = false);
+void multiply(Arithmetic arithmetic, Product size, Left left, Right right, float* out,
+              i64 out_stride, bool add = false);
 
-PT_INLINE void multiply(Product size, Left left, Right right, const Matrix& out, bool add = false) {
-  multiply(size, left, right, out[0], out.stride(), add);
+PT_INLINE void multiply(Arithmetic arithmetic, Product size, Left left, Right right,
+                        const Matrix& out, bool add = false) {
+  multiply(arithmetic, size, left, right, out[0], out.stride(), add);
 }
 
 // to[column][row] = from[row][column].

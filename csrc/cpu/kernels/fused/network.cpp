@@ -4,6 +4,7 @@
 
 #include "mingru.h"
 #include "scaling.h"
+#include "tiles.h"
 
 namespace pt::PT_ISA {
 namespace {
@@ -106,17 +107,20 @@ void rectify_backward(const Activations& a, const Matrix& combined, i64 rows, i6
   }
 }
 
-void apply(const Weight& weight, const Matrix& in, const Matrix& out, i64 rows) {
-  multiply({rows, weight.rows, weight.columns}, in.left(), weight.forward.right(), out);
+void apply(const Network& network, const Weight& weight, const Matrix& in, const Matrix& out,
+           i64 rows) {
+  multiply(network.arithmetic, {rows, weight.rows, weight.columns}, in.left(),
+           weight.forward.right(), out);
 }
 
 // Both gradients of `apply`.
-void apply_backward(const Weight& weight, const Matrix& in, const Matrix& out_gradient, i64 rows,
-                    const Matrix& in_gradient, const Matrix& weight_gradient, bool add) {
-  multiply({weight.rows, weight.columns, rows}, out_gradient.transposed(), in.right(),
-           weight_gradient, add);
-  multiply({rows, weight.columns, weight.rows}, out_gradient.left(), weight.backward.right(),
-           in_gradient);
+void apply_backward(const Network& network, const Weight& weight, const Matrix& in,
+                    const Matrix& out_gradient, i64 rows, const Matrix& in_gradient,
+                    const Matrix& weight_gradient, bool add) {
+  multiply(network.arithmetic, {weight.rows, weight.columns, rows}, out_gradient.transposed(),
+           in.right(), weight_gradient, add);
+  multiply(network.arithmetic, {rows, weight.columns, weight.rows}, out_gradient.left(),
+           weight.backward.right(), in_gradient);
 }
 
 }  // namespace
@@ -126,8 +130,8 @@ Network::Network(const Description& description)
   for (i64 i = 0; i < heads; ++i) actions.logits += head_sizes[i];
   i64 offset = 0;
   const auto add = [&](i64 rows, i64 columns) {
-    weights.push_back({offset, rows, columns, Packed(columns, rows),
-                       weights.empty() ? Packed() : Packed(rows, columns)});
+    weights.push_back({offset, rows, columns, Packed(arithmetic, columns, rows),
+                       weights.empty() ? Packed() : Packed(arithmetic, rows, columns)});
     offset += rows * columns;
   };
   add(hidden, features + 1);
@@ -135,10 +139,16 @@ Network::Network(const Description& description)
   add(head_size() + 1, hidden);
 }
 
-void Network::pack(i64 number) {
-  Weight& weight = weights[number];
-  weight.forward.fill(parameters + weight.offset, 1, weight.columns);
-  weight.backward.fill(parameters + weight.offset, weight.columns, 1);
+void Network::pack() {
+  const auto sides = [&](i64 i) {
+    return i % 2 ? (i > 1) * weights[i / 2].columns : weights[i / 2].rows;
+  };
+  for_each_block(2 * weights.size(), sides, kPanel, [&](i64 i, i64 first, i64 last) {
+    Weight& weight = weights[i / 2];
+    if (i % 2)
+      return weight.backward.fill(parameters + weight.offset, weight.columns, 1, first, last);
+    weight.forward.fill(parameters + weight.offset, 1, weight.columns, first, last);
+  });
 }
 
 Activations::Activations(const Network& network, i64 rows, bool training)
@@ -183,25 +193,25 @@ void Activations::set_row(const Network& network, i64 row, const float* features
 
 void forward(const Network& network, Activations& a, i64 rows) {
   const i64 hidden = network.hidden;
-  apply(network.encoder(), a.input, a.stream, rows);
+  apply(network, network.encoder(), a.input, a.stream, rows);
   for (i64 number = 0; number < network.layers; ++number) {
     const LayerActivations& layer = a.layers[a.training ? number : 0];
     normalize(a.stream, layer.normed, rows, hidden);
-    apply(network.layer(number), layer.normed, layer.combined, rows);
+    apply(network, network.layer(number), layer.normed, layer.combined, rows);
     if (!network.recurrent) {
       rectify(a, layer.combined, rows, hidden);
     } else {
       (a.training ? mingru<true> : mingru<false>)(network, a, layer.combined, number, rows);
     }
   }
-  apply(network.decoder(), a.stream, a.head, rows);
+  apply(network, network.decoder(), a.stream, a.head, rows);
 }
 
 void backward(const Network& network, Activations& a, i64 rows, const WeightGradients& gradients,
               bool add) {
   const i64 hidden = network.hidden;
-  apply_backward(network.decoder(), a.stream, a.head, rows, a.stream_gradient, gradients.back(),
-                 add);
+  apply_backward(network, network.decoder(), a.stream, a.head, rows, a.stream_gradient,
+                 gradients.back(), add);
   for (i64 number = network.layers - 1; number >= 0; --number) {
     const LayerActivations& layer = a.layers[number];
     if (network.recurrent) {
@@ -209,12 +219,12 @@ void backward(const Network& network, Activations& a, i64 rows, const WeightGrad
     } else {
       rectify_backward(a, layer.combined, rows, hidden);
     }
-    apply_backward(network.layer(number), layer.normed, layer.combined, rows, a.normed_gradient,
-                   gradients[number + 1], add);
+    apply_backward(network, network.layer(number), layer.normed, layer.combined, rows,
+                   a.normed_gradient, gradients[number + 1], add);
     normalize_backward(a, layer.normed, rows, hidden);
   }
-  multiply({network.features + 1, hidden, rows}, a.input.transposed(), a.stream_gradient.right(),
-           gradients.front(), add);
+  multiply(network.arithmetic, {network.features + 1, hidden, rows}, a.input.transposed(),
+           a.stream_gradient.right(), gradients.front(), add);
 }
 
 }  // namespace pt::PT_ISA

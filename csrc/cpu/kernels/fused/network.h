@@ -20,6 +20,7 @@ struct Description {
   const i32* head_sizes;
   float* parameters;
   const float *center, *scale, *limit;
+  Arithmetic arithmetic;
 };
 
 struct Network : Description {
@@ -35,8 +36,8 @@ struct Network : Description {
   i64 log_std_offset() const { return decoder().offset + decoder().rows * hidden; }
   const float* log_std() const { return parameters + log_std_offset(); }
 
-  // Copies a weight from the flat parameters.
-  void pack(i64 number);
+  // Copies the weights from the flat parameters.
+  void pack();
 
   RuntimeActions actions;
   std::vector<Weight> weights;

@@ -21,33 +21,52 @@ float sum_of_squares(const float* x, i64 count) {
   return float(total);
 }
 
-// out = xᵀ · x, for x of this depth. Only the panels on and above the diagonal are multiplied.
-void multiply_gram(const Matrix& x, i64 depth, const Matrix& out) {
-  const i64 size = x.columns();
-  for (i64 first = 0; first < size; first += kPanel) {
-    const i64 width = std::min<i64>(kPanel, size - first);
-    multiply({first + width, width, depth}, x.transposed(), {x[0] + first, x.stride(), kPanel},
-             out[0] + first, out.stride());
-    transpose(first, width, out[0] + first, out.stride(), out[first], out.stride());
-  }
+// Columns [first, last) of xᵀ · x, down to the diagonal.
+void multiply_gram(Arithmetic arithmetic, const Matrix& x, const Matrix& out, i64 first, i64 last) {
+  multiply(arithmetic, {last, last - first, x.rows()}, x.transposed(),
+           {x[0] + first, x.stride(), kPanel}, out[0] + first, out.stride());
+}
+
+void mirror(const Matrix& x, i64 first, i64 last) {
+  transpose(first, last - first, x[0] + first, x.stride(), x[first], x.stride());
 }
 
 // Held tall, X = a·X + (b·G + c·G²)·X becomes X · (a + b·G + c·G²), and needs no transposed copy.
-void orthogonalize(Orthogonalizer& o) {
-  const i64 length = o.direction.rows(), size = o.direction.columns();
+// Each product is cut into blocks for the threads, which changes none of its sums.
+void orthogonalize(Arithmetic arithmetic, Orthogonalizer* each, i64 count) {
+  constexpr i64 kRowsAtOnce = 96;
+  const bool apart = arithmetic != Arithmetic::float32;  // a·X, which rounding would spoil
+  const auto size = [&](i64 i) { return each[i].gram.rows(); };
+  const auto length = [&](i64 i) { return each[i].direction.rows(); };
   for (int step = 0; step < kNewtonSchulzSteps; ++step) {
-    const auto [a, b, c] = newton_schulz(step);
-    multiply_gram(o.direction, length, o.gram);
-    multiply_gram(o.gram, size, o.polynomial);
-    for (i64 row = 0; row < size; ++row) {
-      float* sum = o.polynomial[row];
-      for (i64 i = 0; i < size; i += kLanes) {
-        store(sum + i, b * load(o.gram[row] + i) + c * load(sum + i));
+    const NewtonSchulz factors = newton_schulz(step);
+    for_each_block(count, size, kPanel, [&](i64 i, i64 first, i64 last) {
+      multiply_gram(arithmetic, each[i].direction, each[i].gram, first, last);
+      mirror(each[i].gram, first, last);
+    });
+    for_each_block(count, size, kPanel, [&](i64 i, i64 first, i64 last) {
+      const Orthogonalizer& o = each[i];
+      multiply_gram(arithmetic, o.gram, o.polynomial, first, last);
+      for (i64 row = 0; row < last; ++row) {
+        float* sum = o.polynomial[row];
+        for (i64 j = first; j < last; j += kLanes) {
+          store(sum + j, factors.b * load(o.gram[row] + j) + factors.c * load(sum + j));
+        }
+        if (row >= first && !apart) sum[row] += factors.a;
       }
-      sum[row] += a;
-    }
-    multiply({length, size, size}, o.direction.left(), o.polynomial.right(), o.product);
-    std::swap(o.direction, o.product);
+      mirror(o.polynomial, first, last);
+    });
+    for_each_block(count, length, kRowsAtOnce, [&](i64 i, i64 first, i64 last) {
+      const Orthogonalizer& o = each[i];
+      for (i64 row = first; apart && row < last; ++row) {
+        for (i64 j = 0; j < size(i); j += kLanes)
+          store(o.product[row] + j, factors.a * load(o.direction[row] + j));
+      }
+      multiply(arithmetic, {last - first, size(i), size(i)},
+               {o.direction[first], o.direction.stride(), 1}, o.polynomial.right(),
+               o.product[first], o.product.stride(), apart);
+    });
+    for (i64 i = 0; i < count; ++i) std::swap(each[i].direction, each[i].product);
   }
 }
 
@@ -59,7 +78,7 @@ struct Step {
   float clip;
   i64 updates;  // this one included
 
-  void muon(const Weight& weight, Orthogonalizer& o) const {
+  void look_ahead(const Weight& weight, const Orthogonalizer& o) const {
     const i64 rows = weight.rows, columns = weight.columns, count = rows * columns;
     const float momentum = settings.momentum, factor = clip, *g = gradient + weight.offset;
     float *m = first_moment + weight.offset, *flat = o.product[0];
@@ -73,10 +92,12 @@ struct Step {
     } else {
       transpose(rows, columns, flat, columns, o.direction[0], o.direction.stride());
     }
+  }
 
-    orthogonalize(o);
-
-    flat = o.product[0];
+  void move(const Weight& weight, const Orthogonalizer& o) const {
+    const i64 rows = weight.rows, columns = weight.columns;
+    const bool tall = rows >= columns;
+    float* const flat = o.product[0];
     if (!tall) transpose(columns, rows, o.direction[0], o.direction.stride(), flat, columns);
     const float rate = settings.learning_rate * muon_gain(rows, columns);
     for (i64 row = 0; row < rows; ++row) {
@@ -110,16 +131,24 @@ void step(Engine* engine, const float* gradient, float* first_moment, float* sec
   const float clip = clip_factor(squares, settings->max_grad_norm);
   const Step step{network.parameters, gradient, first_moment, second_moment,
                   *settings,          clip,     ++*updates};
+  Orthogonalizer* const each = engine->orthogonalizers.data();
+  // A small matrix is done sooner than threads could share it.
+  const bool shared = muon && network.hidden >= 128;
   for_each_tile(0, weights, [&](i64 task, int) {
     const i64 number = (task + 1) % weights;  // the layers first, as they tend to take longest
     const Weight& weight = network.weights[number];
-    if (muon) {
-      step.muon(weight, engine->orthogonalizers[number]);
-    } else {
-      step.adam(weight.offset, weight.rows * weight.columns, settings->learning_rate);
-    }
-    network.pack(number);
+    if (!muon)
+      return step.adam(weight.offset, weight.rows * weight.columns, settings->learning_rate);
+    step.look_ahead(weight, each[number]);
+    if (shared) return;
+    orthogonalize(network.arithmetic, each + number, 1);
+    step.move(weight, each[number]);
   });
+  if (shared) {
+    orthogonalize(network.arithmetic, each, weights);
+    for_each_tile(0, weights, [&](i64 i, int) { step.move(network.weights[i], each[i]); });
+  }
+  network.pack();
   step.adam(vectors, network.continuous, settings->vector_learning_rate);
 }
 
