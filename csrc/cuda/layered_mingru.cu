@@ -2,12 +2,10 @@
 // channels of all three gates, for a bundle's steps in order or, in acting, for as many agents.
 //   PT_PASS    kAct, kForward, or kBackward, which multiplies again instead of reading the gates
 //   PT_KEEPS   whether kForward keeps the gates for layered_mingru_kept.cu
-// Example constants: PT_WIDTH=96 PT_PASS=kAct PT_KEEPS=0 PT_HOPPER=0 PT_ROWS=3 PT_COLUMNS=1
-// PT_TURNS=1
-//   PT_PAIRED=0 PT_STAGES=2 PT_SHARED_BYTES=101376
-// Example constants: PT_WIDTH=96 PT_PASS=kBackward PT_KEEPS=0 PT_HOPPER=0 PT_ROWS=3 PT_COLUMNS=1
-// PT_TURNS=1
-//   PT_PAIRED=0 PT_STAGES=2 PT_SHARED_BYTES=101376
+// Example constants: PT_PASS=kAct PT_KEEPS=0 PT_WIDTH=96 PT_HOPPER=0 PT_ROWS=3 PT_COLUMNS=1
+//   PT_TURNS=1 PT_PAIRED=0 PT_STAGES=2 PT_SHARED_BYTES=101376
+// Example constants: PT_PASS=kBackward PT_KEEPS=0 PT_WIDTH=96 PT_HOPPER=0 PT_ROWS=3 PT_COLUMNS=1
+//   PT_TURNS=1 PT_PAIRED=0 PT_STAGES=2 PT_SHARED_BYTES=101376
 #include "cuda/layered/mingru_layer.h"
 #include "cuda/layered/pipeline.h"
 

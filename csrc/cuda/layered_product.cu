@@ -3,12 +3,10 @@
 //   PT_LEFT_ACROSS, PT_RIGHT_ACROSS  whether a factor is transposed, in left times rightᵀ
 //   PT_LISTED                        whether the kernel takes a list of items of several products
 //   PT_PARTS                         of a column's squares or pull
-// Example constants: PT_PARTS=2 PT_ENDING=kPulled PT_LEFT_ACROSS=1 PT_RIGHT_ACROSS=1 PT_LISTED=0
-// PT_HOPPER=0
-//   PT_ROWS=1 PT_COLUMNS=2 PT_TURNS=0 PT_PAIRED=0 PT_STAGES=2 PT_SHARED_BYTES=101376
-// Example constants: PT_PARTS=2 PT_ENDING=kGram PT_LEFT_ACROSS=1 PT_RIGHT_ACROSS=1 PT_LISTED=1
-// PT_HOPPER=0
-//   PT_ROWS=1 PT_COLUMNS=1 PT_TURNS=1 PT_PAIRED=0 PT_STAGES=4 PT_SHARED_BYTES=101376
+// Example constants: PT_ENDING=kPulled PT_LEFT_ACROSS=1 PT_RIGHT_ACROSS=1 PT_LISTED=0 PT_PARTS=2
+//   PT_HOPPER=0 PT_ROWS=1 PT_COLUMNS=2 PT_TURNS=0 PT_PAIRED=0 PT_STAGES=2 PT_SHARED_BYTES=101376
+// Example constants: PT_ENDING=kGram PT_LEFT_ACROSS=1 PT_RIGHT_ACROSS=1 PT_LISTED=1 PT_PARTS=0
+//   PT_HOPPER=0 PT_ROWS=1 PT_COLUMNS=1 PT_TURNS=1 PT_PAIRED=0 PT_STAGES=4 PT_SHARED_BYTES=101376
 #include "cuda/layered/norm.h"
 #include "cuda/layered/pipeline.h"
 #include "optimizer.h"

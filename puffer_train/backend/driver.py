@@ -57,7 +57,6 @@ def result(function: str, *arguments: Any, doing: str | None = None) -> int:
     return found.value
 
 
-@functools.cache
 def version() -> tuple[int, int]:
     """The newest CUDA that it runs. Raises OSError if there is no driver."""
     major, rest = divmod(result("cuDriverGetVersion"), 1000)

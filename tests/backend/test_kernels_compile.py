@@ -38,6 +38,21 @@ def test_kernel_compiles_without_warnings_for_every_architecture(file):
             assert messages == ""
 
 
+@pytest.mark.parametrize(
+    ("file", "own"),
+    [
+        ("layered_mingru.cu", {"PT_COLUMNS": 2, "PT_PAIRED": 1, "PT_KEEPS": 1}),
+        ("layered_product.cu", {"PT_COLUMNS": 4}),
+    ],
+)
+def test_hoppers_own_instructions_compile_without_warnings(file, own):
+    """One of which would say that its products have been made to wait for each other."""
+    hopper = {"PT_HOPPER": 1, "PT_STAGES": 4, "PT_SHARED_BYTES": 232_448}
+    for example in examples(file):
+        source = nvrtc.Source.of(file, dict(example.constants) | hopper | own)
+        assert nvrtc.compile_source(source, 90)[1] == ""
+
+
 def test_a_header_that_uses_all_of_version_1_of_the_contract_compiles_for_a_gpu():
     game = CompiledGame(str(Path(__file__).parents[1] / "fixtures/release-0.1.0/tour/tour.h"), {})
     source = nvrtc.Source.of("game.cu", game.kernel_constants | {"PT_STAGED": 0})

@@ -271,6 +271,7 @@ def trained(env, engine, device="cpu", **train):
     small |= {"policy.hidden_size": 32, "policy.num_layers": 1, "train.horizon": 12}
     small |= {"train.minibatch_size": 48, "train.replay_ratio": 2, "train.total_timesteps": 192}
     small |= {"base.engine": engine, "base.device": str(device)}
+    small |= {"train.precision": "float32"} if device == "cpu" else {}
     with pt.Trainer(pt.load_config(None, small | settings), env, run_folder=False) as trainer:
         summary = trainer.run()
         return summary, nn.utils.parameters_to_vector(trainer.agent().policy.parameters())

@@ -6,10 +6,10 @@ import pytest
 
 from puffer_train import Trainer, evaluate, load_config
 from puffer_train.backend import arrays, cuda, lockstep
+from puffer_train.collect.choice import fused_gpu_engine
 from puffer_train.core.errors import RunError, UsageError
 from puffer_train.core.stopping import StopRequest
 from puffer_train.engines import fused_cpu
-from puffer_train.engines.fused_cuda import FusedCudaEngine
 from puffer_train.many.wave import train_wave
 from puffer_train.sweep import search, worker
 from puffer_train.sweep.records import Options
@@ -26,7 +26,7 @@ def device(request, monkeypatch):
     if request.param == "cuda":
         return "cuda"
     emulator.install(monkeypatch)
-    monkeypatch.setattr(fused_cpu, "FusedCpuEngine", FusedCudaEngine)
+    monkeypatch.setattr(fused_cpu, "FusedCpuEngine", lambda *parts: fused_gpu_engine(*parts[:2]))
     return "cpu"
 
 
@@ -70,7 +70,13 @@ def assert_as_alone(entrant):
 
 
 @pytest.mark.parametrize(
-    ("game", "own"), [("cartpole", {}), ("pendulum", EVERYTHING), ("connect4_selfplay", {})]
+    ("game", "own"),
+    [
+        ("cartpole", {}),
+        ("pendulum", EVERYTHING),
+        ("connect4_selfplay", {}),
+        ("pendulum", EVERYTHING | {"policy.hidden_size": 48}),
+    ],
 )
 def test_runs_with_their_own_seeds_settings_and_lengths_are_as_alone(device, game, own):
     changes = [

@@ -12,7 +12,7 @@ from puffer_train.backend.cuda import Card
 from puffer_train.core.device import Device
 from puffer_train.engines.layered import tiling
 from puffer_train.engines.layered.panels import ColumnSums, Panels
-from puffer_train.engines.layered.tiling import Size, Tiling
+from puffer_train.engines.layered.tiling import ProductSize, Tiling
 
 
 @dataclass(frozen=True)
@@ -61,9 +61,9 @@ class Product:
     beside_last: bool = False
 
     @property
-    def size(self) -> Size:
+    def size(self) -> ProductSize:
         assert self.left.depth == self.right.depth
-        return Size(self.left.lines, self.right.lines, self.left.depth)
+        return ProductSize(self.left.lines, self.right.lines, self.left.depth)
 
     def problem(self, splits: int = 1, backwards: bool = False) -> bytes:
         first, second, *_ = [*(addend.data for addend in self.addends), None, None]

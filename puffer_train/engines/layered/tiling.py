@@ -57,7 +57,7 @@ class Tiling:
     def blocks(self, items: int, card: Card) -> int:
         return min(items, card.multiprocessors)
 
-    def cycles(self, sizes: "tuple[Size, ...]", card: Card) -> float:
+    def cycles(self, sizes: "tuple[ProductSize, ...]", card: Card) -> float:
         items = sum(self.items(size.rows, size.columns) for size in sizes)
         rounds = -(-items // self.blocks(items, card))
         depth = -(-max(size.depth for size in sizes) // self.splits)
@@ -78,7 +78,7 @@ class Tiling:
 
 
 @dataclass(frozen=True)
-class Size:
+class ProductSize:
     """Of a product, in panels."""
 
     rows: int
@@ -95,7 +95,7 @@ def _candidates(card: Card, split: bool) -> Iterator[Tiling]:
         yield Tiling(3, 2, False) if is_hopper(card) else Tiling(3, 1, False)
 
 
-def tilings(card: Card, sizes: tuple[Size, ...], split: bool) -> Iterator[Tiling]:
+def tilings(card: Card, sizes: tuple[ProductSize, ...], split: bool) -> Iterator[Tiling]:
     """A `split` product has no ending, and may be left in shares."""
     for whole in _candidates(card, split):
         if whole.stages(card) < 2:
@@ -106,6 +106,6 @@ def tilings(card: Card, sizes: tuple[Size, ...], split: bool) -> Iterator[Tiling
 
 
 @functools.cache
-def best_tiling(card: Card, sizes: tuple[Size, ...], split: bool = False) -> Tiling:
+def best_tiling(card: Card, sizes: tuple[ProductSize, ...], split: bool = False) -> Tiling:
     """By a fixed rule and never by timing, as the shares decide the bits of a sum."""
     return min(tilings(card, sizes, split), key=lambda x: x.cycles(sizes, card))

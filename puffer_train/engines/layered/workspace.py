@@ -18,7 +18,7 @@ from puffer_train.engines.layered.panels import (
     panels_for,
 )
 from puffer_train.engines.layered.products import Factor, Product, columns_of, rows_of
-from puffer_train.engines.layered.tiling import Size
+from puffer_train.engines.layered.tiling import ProductSize
 
 BESIDE_UP_TO = 512
 WEIGHTS_PART = 0.42
@@ -108,7 +108,7 @@ class Workspace:
         self, name: str, left: Factor, right: Factor, card: Card, backwards: bool
     ) -> int:
         """Of a matrix's gradient, each from some of the tokens. Gives the blocks that it takes."""
-        size = Size(left.lines, right.lines, left.depth)
+        size = ProductSize(left.lines, right.lines, left.depth)
         cut = tiling.best_tiling(card, (size,), split=True)
         if name not in self._shares:
             self._shares[name] = Panels.zeros(size.rows * size.columns, cut.splits, self.device)
