@@ -92,9 +92,10 @@ def full(shape: tuple[int, ...], dtype: str, device: Device, value: float = 0) -
 
 
 def placed(values: Array, device: Device) -> Array:
-    """A copy on the device."""
+    """A copy on the device, made now even if launches are being recorded."""
     array = full(tuple(values.shape), dtype_name(values), device)
-    copy(array, values)
+    with cuda.off_the_record():
+        copy(array, values)
     return array
 
 

@@ -89,6 +89,15 @@ def recording() -> Iterator[list[Launch]]:
         _mode.recorded = None
 
 
+@contextlib.contextmanager
+def off_the_record() -> Iterator[None]:
+    recorded, _mode.recorded = _mode.recorded, None
+    try:
+        yield
+    finally:
+        _mode.recorded = recorded
+
+
 def is_recording() -> bool:
     return _mode.recorded is not None
 

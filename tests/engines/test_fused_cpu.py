@@ -207,18 +207,16 @@ def test_in_bfloat16_only_the_factors_of_products_are_rounded(in_bfloat16, case)
 
 
 @pytest.mark.parametrize(("features", "hidden"), [(118, 64), (4, 48), (300, 144)])
-def test_in_bfloat16_muon_is_as_near_to_float64_as_torch_is(in_bfloat16, features, hidden):
+def test_in_bfloat16_muon_is_within_rounding_of_its_definition(in_bfloat16, features, hidden):
     policy = Case("", hidden, 2).policy(Spaces.from_layout(Layout(features, heads=(3,))))
-    sides = ours, theirs, exact = in_bfloat16(policy), reference_of(policy), reference_of(policy)
-    start, gradient = exact.weights.parameters.clone(), torch.randn(len(ours.weights.parameters))
-    ours.step(gradient)
-    theirs._stepper.step(gradient.double(), torch.bfloat16)
-    exact.step(gradient.double())
-    *found, truth = (by_weight(policy, tensor(side.weights.parameters) - start) for side in sides)
-    errors = [
-        {name: (side[name] - x).norm() / x.norm() for name, x in truth.items()} for side in found
-    ]
-    assert max(errors[0].values()) < max(errors[1].values()) < 0.05
+    sides = in_bfloat16(policy), reference_of(policy)
+    start = sides[1].weights.parameters.clone()
+    gradient = torch.randn(len(start))
+    sides[0].step(gradient)
+    sides[1].step(gradient.double())
+    moved, exact = (by_weight(policy, tensor(side.weights.parameters) - start) for side in sides)
+    for name, own in moved.items():
+        assert (own - exact[name]).norm() < 1e-2 * exact[name].norm(), name
 
 
 @pytest.mark.parametrize("asked", ["float32", "bfloat16"])

@@ -35,7 +35,13 @@ void mirror(const Matrix& x, i64 first, i64 last) {
 // Each product is cut into blocks for the threads, which changes none of its sums.
 void orthogonalize(Arithmetic arithmetic, Orthogonalizer* each, i64 count) {
   constexpr i64 kRowsAtOnce = 96;
-  const bool apart = arithmetic != Arithmetic::float32;  // a·X, which rounding would spoil
+  // The terms all but cancel. So in bfloat16 a·X is added apart, and a term that is also a factor
+  // is rounded as that is.
+  const bool apart = arithmetic != Arithmetic::float32;
+  const auto term = [&](const float* x) {
+    bf16 rounded[kLanes];
+    return apart ? (store(rounded, load(x)), load(rounded)) : load(x);
+  };
   const auto size = [&](i64 i) { return each[i].gram.rows(); };
   const auto length = [&](i64 i) { return each[i].direction.rows(); };
   for (int step = 0; step < kNewtonSchulzSteps; ++step) {
@@ -50,7 +56,7 @@ void orthogonalize(Arithmetic arithmetic, Orthogonalizer* each, i64 count) {
       for (i64 row = 0; row < last; ++row) {
         float* sum = o.polynomial[row];
         for (i64 j = first; j < last; j += kLanes) {
-          store(sum + j, factors.b * load(o.gram[row] + j) + factors.c * load(sum + j));
+          store(sum + j, factors.b * term(o.gram[row] + j) + factors.c * load(sum + j));
         }
         if (row >= first && !apart) sum[row] += factors.a;
       }
@@ -60,7 +66,7 @@ void orthogonalize(Arithmetic arithmetic, Orthogonalizer* each, i64 count) {
       const Orthogonalizer& o = each[i];
       for (i64 row = first; apart && row < last; ++row) {
         for (i64 j = 0; j < size(i); j += kLanes)
-          store(o.product[row] + j, factors.a * load(o.direction[row] + j));
+          store(o.product[row] + j, factors.a * term(o.direction[row] + j));
       }
       multiply(arithmetic, {last - first, size(i), size(i)},
                {o.direction[first], o.direction.stride(), 1}, o.polynomial.right(),
