@@ -51,6 +51,28 @@ PT_RUN_KERNEL(apply_schedule, const float* terms, i64 count, const i64* iteratio
   settings[i] = terms[i] + terms[count + i] * cospif(progress) + terms[2 * count + i] * progress;
 }
 
+PT_RUN_KERNEL(scale_rates, Settings* settings, const float* factor) {
+  settings->learning_rate *= *factor, settings->vector_learning_rate *= *factor;
+}
+
+struct HeldKl {
+  const float* statistics;
+  i64 updates;
+  const float* terms;  // the target, and the first rate
+  const Settings* settings;
+  float* factor;
+};
+
+PT_RUN_KERNEL(hold_kl, HeldKl a, float power, float largest_change, float lowest, float highest) {
+  float total = 0;
+  for (i64 i = 0; i < a.updates; ++i) total += a.statistics[i * kStatistics + kApproxKl];
+  const float annealed = a.settings->learning_rate / (*a.factor * a.terms[1]);
+  const float change = powf(a.terms[0] * annealed * annealed / fmaxf(total / a.updates, 0), power);
+  if (change != change) return;
+  const float moved = *a.factor * fminf(fmaxf(change, 1 / largest_change), largest_change);
+  *a.factor = fminf(fmaxf(moved, lowest), highest);
+}
+
 // A warp takes an agent.
 PT_RUN_KERNEL(mean_rewards, RolloutView rollout, i64 agents, i64 steps, const Settings* settings,
               float* means) {

@@ -27,6 +27,8 @@ ADDED_KEYS = {
     "selfplay.latest_share": 0.5,
     "selfplay.teams": "shared",
     "play.keys": None,
+    "train.target_kl": None,
+    "policy.initial_log_std": 0.0,
 }
 
 _DEFAULT = object()
@@ -151,6 +153,10 @@ class PolicyConfig(Section):
     factory: str | None = key(
         _CODE, "Your own whole policy, called as (observation_space, action_space)."
     )
+    initial_log_std: float = key(
+        real("a number from -20 to 20", lambda x: abs(x) <= 20),
+        "Where the logarithm of a continuous action's deviation starts; its bounds are ±1.",
+    )
 
 
 @dataclass(frozen=True)
@@ -218,6 +224,10 @@ class TrainConfig(Section):
     precision: str = key(
         choice("bfloat16", "float32"),
         "Of matrix products. A CPU has bfloat16 only under `fused`, with AMX or AVX-512 BF16.",
+    )
+    target_kl: float | None = key(
+        or_none(_POSITIVE),
+        "Scales both rates so that approx_kl stays near this; annealing lowers it with them.",
     )
 
 

@@ -144,6 +144,9 @@ LEARNER_STATE: Table = {
     "policy_steps": Field(INT64, (1,), saved_in="learner"),  # keys the sampled actions
 }
 
+# What `train.target_kl` multiplies the rates by. A checkpoint holds it only while that is set.
+RATE_CONTROL: Table = {"rate_factor": Field(FLOAT32, (1,), fill=1, saved_in="learner")}
+
 REWARD_SCALING: Table = {
     "reward_scale": Field(FLOAT32, fill=1, saved_in="learner"),  # rewards are multiplied by it
     "return_moments": Field(FLOAT64, (3,), saved_in="learner"),  # count, sum, sum of squares

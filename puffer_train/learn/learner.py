@@ -17,6 +17,7 @@ from puffer_train.core.errors import UsageError
 from puffer_train.engines.base import Engine
 from puffer_train.learn.minibatches import Minibatches
 from puffer_train.learn.observation_scaling import ObservationStatistics
+from puffer_train.learn.rate_control import RateControl
 from puffer_train.learn.reward_scaling import RewardScaler
 from puffer_train.learn.ring import MetricsRing
 from puffer_train.learn.schedule import Plan, Schedule
@@ -35,6 +36,7 @@ class Learner:
         self.environment, self.group = environment, group
         self.settings, device = engine.optimizer.settings, engine.weights.device
         self.schedule, self.state = Schedule(self.settings), LearnerState.of_sizes({}, device)
+        self.rate_control = RateControl(self.settings, group)
         self.reward_scaler = RewardScaler(plan.agents, plan.horizon, device, group)
         self.reward_scale = self.reward_scaler.state.reward_scale
         self.targets = Targets(plan.agents, plan.horizon, self.settings, self.reward_scale, group)
@@ -60,9 +62,11 @@ class Learner:
         if not train.normalize_rewards:
             arrays.fill(self.reward_scale, 1.0)
         self.schedule.configure(train, self.total_iterations)
+        self.rate_control.configure(train)
 
     def saved(self) -> dict[str, Array]:
         own = self.state.saved() | self.reward_scaler.state.saved()
+        own |= self.rate_control.state.saved() if self.train.target_kl else {}
         return self.engine.saved() | own
 
     def warm_up(self, rollout: Rollout) -> None:
@@ -79,11 +83,15 @@ class Learner:
     def iterate(self, rollout: Rollout) -> None:
         """What `update` repeats."""
         self.schedule.apply(self.state.iteration)
+        if self.train.target_kl:
+            self.rate_control.apply()
         if self.train.center_rewards:
             self.targets.find_center(rollout)
         self._optimize(rollout)
         units = (self.settings["learning_rate"], self.reward_scale, self.targets.value_offset)
         self.ring.record(self.state.iteration, rollout, *units)
+        if self.train.target_kl:
+            self.rate_control.observe(self.minibatches.statistics)
         self._adapt_scales(rollout)
         arrays.advance(self.state.iteration, 1)
 
@@ -113,4 +121,4 @@ class Learner:
 def _structure(train: TrainConfig) -> tuple[bool, ...]:
     """What decides which operations an update is made of."""
     flags = (train.vtrace, train.normalize_advantages, train.normalize_rewards)
-    return (*flags, train.prio_alpha > 0, bool(train.center_rewards))
+    return (*flags, train.prio_alpha > 0, bool(train.center_rewards), bool(train.target_kl))

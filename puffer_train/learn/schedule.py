@@ -17,7 +17,14 @@ from puffer_train.core.errors import UsageError
 from puffer_train.core.notes import note
 from puffer_train.core.schema import SETTINGS
 
-_SCHEDULE = ("total_timesteps", "anneal_lr", "min_lr_ratio", "min_ent_ratio", "prio_beta0")
+_SCHEDULE = (
+    "total_timesteps",
+    "anneal_lr",
+    "min_lr_ratio",
+    "min_ent_ratio",
+    "prio_beta0",
+    "target_kl",
+)
 CHANGEABLE = sorted({f"train.{key}" for key in (*SETTINGS, *_SCHEDULE)} & KEYS.keys())
 
 

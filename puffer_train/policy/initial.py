@@ -58,12 +58,13 @@ def plain_shapes(layout: schema.Layout, config: PolicyConfig) -> dict[str, tuple
     return shapes | ({"log_std": (layout.continuous,)} if layout.continuous else {})
 
 
-def plain_parameters(shapes: dict[str, tuple[int, ...]], seed: int) -> np.ndarray:
+def plain_parameters(layout: schema.Layout, config: PolicyConfig, seed: int) -> np.ndarray:
     """End to end. They are what the module's own `matrix` draws from torch's generator."""
     twister, parts = np.random.RandomState(seed % 2**32), []
-    for number, (name, shape) in enumerate(shapes.items()):
+    starts = {"A_log": 0.0, "dt_bias": DT_BIAS, "log_std": config.initial_log_std}
+    for number, (name, shape) in enumerate(plain_shapes(layout, config).items()):
         if len(shape) == 1:
-            parts.append(np.full(shape, DT_BIAS if name.endswith("dt_bias") else 0, np.float32))
+            parts.append(np.full(shape, starts[name.rpartition(".")[2]], np.float32))
             continue
         bound = float(np.float32((1 if number else ENCODER_GAIN) / math.sqrt(shape[1])))
         words = twister.randint(2**32, size=math.prod(shape), dtype=np.uint32)

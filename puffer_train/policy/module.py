@@ -31,7 +31,9 @@ class Policy(nn.Module):
         self.scaler = ObservationScaler(config.normalize_observations, spaces.scaled_features)
         self.network = network
         continuous = self.layout.continuous
-        self.log_std = nn.Parameter(torch.zeros(continuous)) if continuous else None
+        self.log_std = (
+            nn.Parameter(torch.full((continuous,), config.initial_log_std)) if continuous else None
+        )
 
     @property
     def state_size(self) -> int:

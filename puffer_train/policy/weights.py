@@ -161,5 +161,5 @@ def new_weights(
             module = build_policy(spaces, policy, seed, encoder=encoder, factory=factory)
         return Weights.of(module.to(device), spaces)
     scaling = Scaling.initial(policy.normalize_observations, spaces.scaled_features)
-    parameters = plain_parameters(plain_shapes(spaces.layout, policy), seed)
+    parameters = plain_parameters(spaces.layout, policy, seed)
     return Weights(spaces, policy, scaling, parameters).copy_to(device)

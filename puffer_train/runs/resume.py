@@ -13,7 +13,7 @@ from puffer_train.config.sections import USUAL
 from puffer_train.core.errors import UsageError
 from puffer_train.core.hooks import RunState
 from puffer_train.core.notes import note
-from puffer_train.core.schema import PER_AGENT
+from puffer_train.core.schema import PER_AGENT, RATE_CONTROL
 from puffer_train.runs.assembly import Parts
 from puffer_train.runs.checkpoint import storable
 from puffer_train.runs.folder import CONFIG, RunFolder
@@ -125,6 +125,9 @@ def restore(parts: Parts, run: RunState, plan: Resumption, ranks: Ranks) -> None
             "counts from the start of the run. Set it higher than that step."
         )
     (live_shared, live_own), (shared, own) = _split(parts.saved()), _split(checkpoint.tensors)
+    for name in live_shared.keys() ^ shared.keys():
+        if name.rpartition(".")[2] in RATE_CONTROL:  # train.target_kl has been turned on or off
+            del (shared if name in shared else live_shared)[name]
     if problem := mismatch(live_shared, shared):
         raise UsageError(f"{path} does not fit this run: {problem}.")
     if plan.saved.config.train.gamma is None and checkpoint.step:
