@@ -40,7 +40,8 @@ class Outputs:
     probabilities: np.ndarray | None  # laid out alike, and 0 where illegal
     mean: np.ndarray | None  # of each continuous action, in its own units, before it is bounded
     std: np.ndarray | None
-    value: float  # on the scale of the rewards as the learner saw them
+    # On the scale of the rewards as the learner saw them. None after a separate critic.
+    value: float | None
 
 
 _ACTING = threading.RLock()  # an agent's rows serve one call at a time
@@ -130,7 +131,8 @@ class Agent(TrainedPolicy):
             center, radius = self.spaces.center_and_radius
             mean = (center + radius * row[layout.logits : -1]).astype(np.float32)
             std = (radius * np.exp(standalone.log_std)).astype(np.float32)
-        return Outputs(logits, probabilities, mean, std, float(row[-1])), state
+        value = None if self.config.policy.critic == "separate" else float(row[-1])
+        return Outputs(logits, probabilities, mean, std, value), state
 
     def _current(self) -> Standalone:
         standalone = self._standalone

@@ -121,6 +121,9 @@ class Trainer:
             code = OwnCode(encoder, policy, loss)
             parts = assemble(in_force, source, code, device, ranks, initial, plan.saved, lockstep)
             self._parts = parts
+            config = config.replace(
+                {k: parts.config[k] for k in parts.config.differs_from(in_force)}
+            )
             self._close_parts = weakref.finalize(self, parts.close)
             on_failure.callback(self._close_parts)
             self._run = RunState(parts.learner.plan.steps, parts.learner.total_iterations)

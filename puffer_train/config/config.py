@@ -46,6 +46,11 @@ class Config:
             values[name] = getattr(getattr(self, section), key)
         return values | {f"env.{key}": value for key, value in self.env.items()}
 
+    def differs_from(self, other: "Config") -> list[str]:
+        """In which keys, those of [env] apart."""
+        ours, theirs = self.to_flat(), other.to_flat()
+        return [name for name in KEYS if ours[name] != theirs[name]]
+
     @classmethod
     def from_flat(cls, values: Mapping[str, Any]) -> "Config":
         """The inverse of `to_flat`. No bundled config is laid under it."""

@@ -14,6 +14,7 @@ from typing import Any
 from puffer_train.config import ini
 from puffer_train.config.config import Config, respelt
 from puffer_train.config.kinds import LITERAL, BadValueError, without_arrays
+from puffer_train.config.sections import ADDED_KEYS
 from puffer_train.core.errors import UsageError
 from puffer_train.core.notes import note
 
@@ -74,6 +75,7 @@ def read(
             whole, named = _parse(text, file)
             given |= {key for key in named & before.keys() if _same(whole[key], before[key])}
         defaults = Config().to_flat()
+        given |= {key for key, x in ADDED_KEYS.items() if _same(x, before[key])}
         given |= {f"env.{key}" for key in re.findall(r"^# (\S+) was a Python ", text, re.MULTILINE)}
         if lost := [
             key for key, x in before.items() if key not in given and not _same(defaults.get(key), x)

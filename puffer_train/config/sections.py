@@ -29,6 +29,8 @@ ADDED_KEYS = {
     "play.keys": None,
     "train.target_kl": None,
     "policy.initial_log_std": 0.0,
+    "policy.critic": "shared",
+    **dict.fromkeys(("policy.actor_observations", "policy.critic_observations")),
 }
 
 _DEFAULT = object()
@@ -37,6 +39,7 @@ _POSITIVE = real("a number above 0", lambda x: x > 0)
 _NOT_NEGATIVE = real("a number of at least 0", lambda x: x >= 0)
 _BELOW_ONE = real("a number from 0 to below 1", lambda x: 0 <= x < 1)
 _REPLAYS = real("a number above 0, up to 1000", lambda x: 0 < x <= 1000)
+_KEYS = or_none(text("keys, parted by commas"), "auto")
 _CODE = or_none(text("package.module:name or path/to/file.py:name"))
 
 
@@ -157,6 +160,14 @@ class PolicyConfig(Section):
         real("a number from -20 to 20", lambda x: abs(x) <= 20),
         "Where the logarithm of a continuous action's deviation starts; its bounds are ±1.",
     )
+    critic: str = key(
+        choice("auto", "shared", "separate"),
+        "Whether values have a network of their own; auto gives one where it has more to see.",
+    )
+    actor_observations: str | None = key(
+        _KEYS, "The keys of a Dict observation that the actor sees; auto is all but the privileged."
+    )
+    critic_observations: str | None = key(_KEYS, "Those that a separate critic sees; auto is all.")
 
 
 @dataclass(frozen=True)

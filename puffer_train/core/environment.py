@@ -12,6 +12,7 @@ import numpy as np
 
 from puffer_train.core.device import Device
 from puffer_train.core.spaces import Spaces
+from puffer_train.core.spaces.groups import ObservationKeys
 from puffer_train.core.teams import Team
 
 
@@ -33,6 +34,7 @@ class EnvOptions:
     summed_metrics: str | None = None  # as in [vec]
     trained_for: Spaces | None = None  # a stored policy's, which decide how observations are read
     by_team: bool = False  # each team has its own policy, so their spaces may differ
+    observations: ObservationKeys = ObservationKeys()  # noqa: RUF009 (it is frozen)
 
     def episode_quota(self, agents: int) -> int | None:
         """Each agent's share of `episodes`, once it is known how many there are."""
@@ -64,6 +66,11 @@ class Environment(ABC):
     @abstractmethod
     def board_game(self) -> bool:
         """Whether several players take turns, and choose among legal moves."""
+
+    @property
+    def actor_spaces(self) -> Spaces:
+        """Without what only a separate critic sees of `spaces`."""
+        return self.spaces
 
     @property
     def teams(self) -> tuple[Team, ...]:

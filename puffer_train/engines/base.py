@@ -114,6 +114,9 @@ class Engine(ActingEngine):
         assert self._optimizer is not None, "this engine was made to act only"
         return self._optimizer
 
+    def initial_state(self, agents: int) -> Array:
+        return self.weights.initial_state(agents)
+
     def threads(self) -> AbstractContextManager[object]:
         """The threads that suit a part of an iteration in which this engine does most work."""
         return nullcontext()

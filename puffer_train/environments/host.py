@@ -46,6 +46,8 @@ class EnvDescription:
     frames_per_second: float
     reset_seconds: float
     teams: tuple[Team, ...]
+    whole_spaces: Spaces  # with the privileged parts that `spaces` withholds
+    actor_spaces: Spaces | None = None  # once `spaces` has what a separate critic sees too
 
 
 def copy_seed(seed: int, first_agent: int) -> int:
@@ -85,7 +87,7 @@ class Host:
         metadata = getattr(adapter.env, "metadata", None) or {}
         return EnvDescription(
             kind=adapter.kind,
-            spaces=adapter.describe(),
+            spaces=(spaces := adapter.describe()),
             agents=adapter.agents,
             batched=adapter.batched,
             turn_based=adapter.turn_based,
@@ -94,6 +96,9 @@ class Host:
             frames_per_second=metadata.get("render_fps") or 30,
             reset_seconds=reset_seconds,
             teams=adapter.teams,
+            whole_spaces=adapter.describe_whole()
+            if spaces.unused and not adapter.by_team
+            else spaces,
         )
 
     def open(self, copies: list[int]) -> None:

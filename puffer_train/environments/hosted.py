@@ -9,6 +9,7 @@ from puffer_train.core.device import CPU, Device
 from puffer_train.core.environment import Environment, EnvOptions
 from puffer_train.core.notes import note
 from puffer_train.core.schema import TOTALS
+from puffer_train.core.spaces import Spaces
 from puffer_train.core.spaces.values import Notice
 from puffer_train.core.teams import Team
 from puffer_train.environments.episode_sums import SummedNames
@@ -36,6 +37,7 @@ class PythonEnvironment(Environment):
         on: Device,
     ) -> None:
         self.pool, self.name, self.spaces = pool, pool.name, description.spaces
+        self._actor_spaces = description.actor_spaces or description.spaces
         self.kind, self._teams = description.kind, description.teams
         self.num_agents, self.agents_per_world = agents, description.agents
         self.frames_per_second, self.renders = description.frames_per_second, env_options.render
@@ -59,6 +61,10 @@ class PythonEnvironment(Environment):
         layout = self.spaces.layout
         take_turns = self.steps_by == "turns" and self.agents_per_world > 1
         return take_turns and layout.masked and not layout.continuous
+
+    @property
+    def actor_spaces(self) -> Spaces:
+        return self._actor_spaces
 
     @property
     def teams(self) -> tuple[Team, ...]:

@@ -89,9 +89,9 @@ def _open(recipe: Recipe, env_options: EnvOptions, workers: int, cores: int) -> 
                 recipe.parameters["num_envs"] = env_options.agents
             else:
                 oversized.close()
-        if env_options.trained_for is not None:
-            spaces = description.spaces.as_trained(env_options.trained_for)
-            description = replace(description, spaces=spaces)
+        known = description.spaces, description.whole_spaces, env_options.trained_for
+        actor, seen = env_options.observations.divide(*known)
+        description = replace(description, spaces=seen, actor_spaces=actor)
         environment: PythonEnvironment
         if not description.gives_tensors:
             _fill(pool, recipe, description, env_options, cores)
@@ -105,8 +105,9 @@ def _open(recipe: Recipe, env_options: EnvOptions, workers: int, cores: int) -> 
     except BaseException:
         pool.close()
         raise
-    for part in description.spaces.unused:
-        note(f"{recipe.name}: the policy does not see {part}.")
+    for part in actor.unused:
+        but = "" if part in seen.unused else ", but its critic does"
+        note(f"{recipe.name}: the policy does not see {part}{but}.")
     return environment
 
 

@@ -28,7 +28,8 @@ class _GreedyStep(nn.Module):
         self.layout = layout = agent.spaces.layout
         self.center, self.radius = torch.tensor(agent.spaces.center_and_radius).float()
         present = {"logits": layout.heads, "mean": layout.continuous, "std": layout.continuous}
-        self.extras = [*filter(present.get, present), "value"] if with_outputs else []
+        present["value"] = agent.config.policy.critic != "separate"
+        self.extras = [*filter(present.get, present)] if with_outputs else []
 
     def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
         layout, parts = self.layout, list(inputs)

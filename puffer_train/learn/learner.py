@@ -69,6 +69,10 @@ class Learner:
         own |= self.rate_control.state.saved() if self.train.target_kl else {}
         return self.engine.saved() | own
 
+    def learned_from(self, rollout: Rollout) -> Rollout:
+        """What its policy sees of a collector's rollout."""
+        return rollout
+
     def warm_up(self, rollout: Rollout) -> None:
         self.graph.capture(partial(self.iterate, rollout))
 
@@ -107,7 +111,11 @@ class Learner:
                 minibatches.prioritize(number)
             if not self.environment.all_rows_valid:
                 minibatches.count_valid(number, rollout)
-            self.engine.step(self.group.mean_(self.engine.gradient(rollout, batch)))
+            self._update(rollout, number)
+
+    def _update(self, rollout: Rollout, number: int) -> None:
+        gradient = self.engine.gradient(rollout, self.minibatches.each[number])
+        self.engine.step(self.group.mean_(gradient))
 
     def _adapt_scales(self, rollout: Rollout) -> None:
         """Only after the updates, so that they replay exactly what acting did."""

@@ -19,9 +19,12 @@ from puffer_train.core import notes, schema
 from puffer_train.core.device import CPU, Device
 from puffer_train.core.environment import Environment, EnvOptions
 from puffer_train.core.errors import UsageError
+from puffer_train.core.spaces.groups import critic_spaces
 from puffer_train.engines.base import Engine, Optimizer, RngKey
+from puffer_train.engines.critic import CriticEngine
 from puffer_train.engines.teams import TeamsEngine
 from puffer_train.environments import is_native, open_environment
+from puffer_train.learn.critic import CriticLearner
 from puffer_train.learn.learner import Learner
 from puffer_train.learn.schedule import Plan
 from puffer_train.learn.teams import TeamsLearner
@@ -29,10 +32,13 @@ from puffer_train.policy import Code, Loss
 from puffer_train.policy.teams import TeamWeights
 from puffer_train.policy.weights import Weights, new_weights
 from puffer_train.runs.ranks import Ranks
-from puffer_train.runs.saved import POLICY_SHAPE, RUN_SHAPE, SavedRun
+from puffer_train.runs.saved import POLICY_SHAPE, RUN_SHAPE, SavedRun, mismatch
+from puffer_train.runs.settling import observation_keys, settled
 
 if TYPE_CHECKING:
     from puffer_train.policy.module import Policy, PolicyTensors
+
+_CRITIC_SEED = 0x5EED
 
 
 class OwnCode(NamedTuple):
@@ -51,14 +57,15 @@ class Parts:
         weights: Weights,
         group: Group,
         loss: Loss | None = None,
+        critic: Weights | None = None,
     ) -> None:
-        self.environment, self.weights = environment, weights
+        self.config, self.environment, self.weights = config, environment, weights
         self._tensors: PolicyTensors | None = None
         self._lent = self.in_lockstep = False
         train, agents = config.train, environment.num_agents
         self.own_code = weights.own_code + ["loss"] * (loss is not None)
 
-        def engine_for(own: Weights) -> Engine:
+        def engine_for(own: Weights, loss: Loss | None = loss) -> Engine:
             optimizer, choice = Optimizer(train.optimizer, own), config.base.engine
             engine = make_engine(
                 choice, own, precision=train.precision, optimizer=optimizer, loss=loss
@@ -72,6 +79,14 @@ class Parts:
             with notes.only(notes.first_of_its_kind()):
                 self.engine = TeamsEngine(weights, [*map(engine_for, weights.each)])
             self.learner = TeamsLearner(train, self.engine, environment, group)
+        elif critic:
+            with notes.only(notes.first_of_its_kind()):
+                sides = engine_for(weights), engine_for(critic, None)
+            self.engine, plan = (
+                CriticEngine(*sides, environment.spaces),
+                Plan.of(train, agents, group.size),
+            )
+            self.learner = CriticLearner(train, plan, self.engine, environment, group)
         else:
             self.engine = engine_for(weights)
             plan = Plan.of(train, agents, group.size)
@@ -89,7 +104,7 @@ class Parts:
                 ]
             opponents = Opponents(environment, engines, config.selfplay.latest_share, rng)
             self.pool = OpponentPool(config.selfplay, weights, opponents, group)
-        state = weights.initial_state(agents)
+        state = self.engine.initial_state(agents)
         self.collector = make_collector(
             environment, self.engine, rng, state, train.horizon, opponents
         )
@@ -98,7 +113,7 @@ class Parts:
     def learners(self) -> list[tuple[Learner, Rollout]]:
         """Each policy's, with what it learns from."""
         learner = self.learner
-        own = [(learner, self.collector.rollout)]
+        own = [(learner, learner.learned_from(self.collector.rollout))]
         return learner.each if isinstance(learner, TeamsLearner) else own
 
     def warm_up(self) -> None:
@@ -210,11 +225,12 @@ def assemble(
         with cuda.rehearsal() if is_native(source) else contextlib.nullcontext():
             environment = _open(config, source, device, ranks, step, saved)
         on_failure.callback(environment.close)
+        config = config.replace(settled(config, environment, resumed))
         if saved:
             saved.check_fit(environment, config, RUN_SHAPE if resumed else POLICY_SHAPE)
         weights: Weights
         if config.selfplay.teams == "shared":
-            weights = new_weights(environment.spaces, config, device, encoder, factory)
+            weights = new_weights(environment.actor_spaces, config, device, encoder, factory)
         elif len(environment.teams) > 1:
             weights = TeamWeights.new(environment.teams, config, encoder, factory)
         else:
@@ -224,15 +240,40 @@ def assemble(
             )
         if init:
             init.load_weights(weights)
+        critic = _new_critic(config, environment, device, init)
         with own_defaults():
             with cuda.rehearsal():
-                parts = Parts(config, environment, weights, ranks.gradient_group(device), loss)
+                group = ranks.gradient_group(device)
+                parts = Parts(config, environment, weights, group, loss, critic)
             if lockstep and parts.can_share_launches:
                 parts.join(lockstep)
             else:
                 parts.warm_up()
         on_failure.pop_all()
     return parts
+
+
+def _new_critic(
+    config: Config, environment: Environment, device: Device, init: SavedRun | None
+) -> Weights | None:
+    if config.policy.critic != "separate":
+        return None
+    if environment.native:
+        notes.note(
+            "With a separate critic the game is stepped apart from the policy, which is slower."
+        )
+    own = {
+        "base.seed": config.base.seed ^ _CRITIC_SEED,
+        "policy.encoder": None,
+        "policy.factory": None,
+    }
+    spaces = critic_spaces(environment.spaces, config.policy.critic_observations)
+    critic = new_weights(spaces, config.replace(own), device)
+    if init and not mismatch(critic.saved(), init.critic_tensors):
+        critic.load(init.critic_tensors)
+    elif init:
+        notes.note(f"{init.path} has no critic of this shape, so the critic starts afresh.")
+    return critic
 
 
 def _open(
@@ -265,6 +306,7 @@ def _open(
         summed_metrics=config.vec.summed_metrics,
         trained_for=saved.spaces if saved else None,
         by_team=config.selfplay.teams == "separate",
+        observations=observation_keys(config, source),
     )
     environment = open_environment(source, options)
     if ranks.size > 1 and environment.num_agents != agents:

@@ -202,7 +202,7 @@ class Recorder(Hook):
             step=self._run.step,
             seconds=self._clock.seconds,
             config=storable(values),
-            spaces=json.loads(parts.environment.spaces.to_json()),
+            spaces=json.loads(parts.environment.actor_spaces.to_json()),
             environment=parts.environment.name,
             state_layout=parts.environment.state_layout,
             changes=storable(self._changes),

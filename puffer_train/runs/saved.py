@@ -14,12 +14,14 @@ from puffer_train.backend import arrays
 from puffer_train.backend.arrays import Array
 from puffer_train.collect.opponent_pool import slot_section
 from puffer_train.config import Config, load_config, recorded
+from puffer_train.config.sections import ADDED_KEYS
 from puffer_train.core.device import CPU, Device
 from puffer_train.core.environment import Environment
 from puffer_train.core.errors import UsageError
 from puffer_train.core.notes import note
 from puffer_train.core.spaces import Spaces
 from puffer_train.core.teams import Team, check_teams
+from puffer_train.engines.critic import CRITIC
 from puffer_train.environments import names_user_code
 from puffer_train.policy import Code, with_code
 from puffer_train.policy.teams import TeamWeights
@@ -45,7 +47,9 @@ POLICY_SHAPE += ("selfplay.teams",)
 # The step count and the optimiser's moments mean something only under these.
 RUN_SHAPE = (*POLICY_SHAPE, "vec.total_agents", "train.horizon", "train.optimizer")
 RUN_SHAPE += ("selfplay.pool_size", "selfplay.latest_share")
+RUN_SHAPE += ("policy.critic", "policy.actor_observations", "policy.critic_observations")
 CODE_KEYS = ("base.env_name", "policy.encoder", "policy.factory")
+_BEFORE_CRITICS = {"policy.critic": ADDED_KEYS["policy.critic"]}
 _POLICY_CODE = {"encoder": "encoder", "factory": "policy"}  # [policy] key: Python argument
 
 
@@ -168,6 +172,12 @@ class SavedRun:
             raise UsageError(f"The weights in {self.path} are for another policy: {problem}.")
         weights.load(stored)
 
+    @property
+    def critic_tensors(self) -> dict[str, Array]:
+        """A separate critic's weights, named as a policy's are."""
+        own = self.checkpoint.section(CRITIC.rstrip("."))
+        return {name: x for name, x in own.items() if name.startswith("policy.")}
+
     def _check_size(self, spaces: Spaces) -> None:
         """A policy far larger than the file's tensors must not be built just to find that out."""
         own, shape = _POLICY_CODE.keys() & self.checkpoint.own_code, self.config.policy
@@ -197,12 +207,14 @@ def announce(name: str | None, config_file: Path | None) -> None:
 
 
 def check_spaces(trained_for: Spaces, source: object, environment: Environment) -> None:
-    if not trained_for.fits(environment.spaces):
+    if not trained_for.fits(environment.actor_spaces):
         raise UsageError(
             f"{source} was trained for other spaces than {environment.name} has.\n"
-            f"  trained for: {trained_for}\n  environment: {environment.spaces}"
+            f"  trained for: {trained_for}\n  environment: {environment.actor_spaces}"
         )
-    for old, new in zip(trained_for.action_parts, environment.spaces.action_parts, strict=False):
+    for old, new in zip(
+        trained_for.action_parts, environment.actor_spaces.action_parts, strict=False
+    ):
         ranges = [np.stack([part.leaf.low, part.leaf.high]).ravel() for part in (old, new)]
         if not np.array_equal(ranges[0], ranges[1]):
             note(
@@ -210,7 +222,7 @@ def check_spaces(trained_for: Spaces, source: object, environment: Environment) 
                 "its actions are mapped onto the new ones."
             )
             break
-    if trained_for.layout.masked and not environment.spaces.layout.masked:
+    if trained_for.layout.masked and not environment.actor_spaces.layout.masked:
         note(f"{source} was trained with action masks, and {environment.name} gives none.")
 
 
@@ -274,7 +286,7 @@ def find_saved(path: Path) -> SavedRun | None:
 def _decode(path: Path, checkpoint: Checkpoint, config_file: Path | None) -> SavedRun:
     try:
         typed = {key: untagged(data) for key, data in checkpoint.typed.items()}
-        config = Config.from_flat(checkpoint.config | typed)
+        config = Config.from_flat(_BEFORE_CRITICS | checkpoint.config | typed)
         config.replace(checkpoint.changes)
         spaces = Spaces.from_json(json.dumps(checkpoint.spaces))
         teams = Team.all_from(checkpoint.teams)

@@ -48,10 +48,11 @@ class Spaces:
 
     @classmethod
     def from_gymnasium(
-        cls, observation_space: Any, action_space: Any, masked: bool = False
+        cls, observation_space: Any, action_space: Any, masked: bool = False, *, whole: bool = False
     ) -> "Spaces":
-        """`masked`: masks come by another way than in the observation."""
-        observation = description.withhold_privileged(description.describe(observation_space))
+        """`masked`: masks come by another way than in the observation. `whole` withholds none."""
+        observation = description.describe(observation_space)
+        observation = observation if whole else description.withhold_privileged(observation)
         return cls._choose_uses(observation, description.describe(action_space), masked)
 
     @classmethod

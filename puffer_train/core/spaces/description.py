@@ -281,18 +281,19 @@ def image_shape(leaf: Leaf) -> tuple[int, int, int, int] | None:
 
 def withhold_privileged(node: Node) -> Node:
     """Simulators for robots give, beside the actor's group, what no real robot could measure."""
-    if not isinstance(node, Branch) or not node.children.keys() & {"policy", "actor"}:
+    if not isinstance(node, Branch):
         return node
-    children = dict(node.children)
-    for key in children:
-        if {*str(key).lower().split("_")} & {"critic", "privileged", "teacher"}:
-            children[key] = unusable(PRIVILEGED)
-    return Branch(node.kind, children)
+    keys, marks = node.children.keys(), {"critic", "privileged", "teacher"}
+    marked = {key for key in keys if {*str(key).lower().split("_")} & marks}
+    if marked == keys or not keys & {"policy", "actor", "critic", "privileged_state"}:
+        return node
+    withheld = dict.fromkeys(marked, unusable(PRIVILEGED))
+    return Branch(node.kind, node.children | withheld)
 
 
 def as_trained(node: Node, trained: Node) -> Node:
     """`node`, with each part put to the use that it had in training, as far as the two agree."""
-    if isinstance(node, Leaf) and node.kind == PRIVILEGED:
+    if any(isinstance(x, Leaf) and x.kind == PRIVILEGED for x in (node, trained)):
         return trained
     if isinstance(node, Branch) and isinstance(trained, Branch):
         old = trained.children

@@ -86,6 +86,9 @@ class Adapter(ABC):
     def describe(self) -> Spaces:
         return Spaces.from_gymnasium(*self.own_spaces(), masked=self.has_masks)
 
+    def describe_whole(self) -> Spaces:
+        return Spaces.from_gymnasium(*self.own_spaces(), masked=self.has_masks, whole=True)
+
     def attach(
         self, spaces: Spaces, out: StepArrays, converter: Converter, logs: list[dict[str, float]]
     ) -> None:
