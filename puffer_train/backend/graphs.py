@@ -83,7 +83,9 @@ class _Graph:
 
 
 def capture(
-    function: Callable[[], object], preserved: Iterable[Array] | None = None
+    function: Callable[[], object],
+    preserved: Iterable[Array] | None = None,
+    generators: Iterable[Any] = (),
 ) -> Callable[[], None]:
     """A callable that repeats `function`'s work on the current device, torch's own included.
 
@@ -94,6 +96,8 @@ def capture(
 
     ambient, stream = torch.cuda.current_stream(), _torch_stream(torch.cuda.current_device())
     graph = torch.cuda.CUDAGraph()
+    for generator in generators:  # beside torch's default one
+        graph.register_generator_state(generator)
     stream.wait_stream(ambient)
     with torch.cuda.stream(stream):
         if preserved is not None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from puffer_train.backend import devices
 from puffer_train.backend.arrays import Array
 from puffer_train.backend.buffers import Decision, HiddenState, Observed
 from puffer_train.check import CheckReport
@@ -18,6 +19,7 @@ from puffer_train.core.errors import RunError
 from puffer_train.core.spaces import Layout, Spaces
 from puffer_train.core.spaces.description import UNBOUNDED, spell
 from puffer_train.engines.base import ActingEngine, RngKey
+from puffer_train.environments.bridges import may_be_in_jax
 from puffer_train.environments.hosted import PythonEnvironment
 from puffer_train.environments.placement import open_python_environment
 from puffer_train.environments.recipe import Recipe
@@ -30,6 +32,7 @@ SLOW_STEPS_PER_SECOND = 1000
 
 # By a phrase of the fault: its topic and its fix.
 _FIXES = {
+    "captured": ("capture", "Give tensors on the GPU, and keep all state in them."),
     "raised an exception": (
         "exception",
         "Mend the line above. If an action was illegal there, say so with an action mask.",
@@ -79,11 +82,13 @@ class _Play:
     steps_per_second: float
 
 
-def check_python(source: Any, parameters: Mapping[str, Any], steps: int, seed: int) -> CheckReport:
+def check_python(
+    source: Any, parameters: Mapping[str, Any], steps: int, seed: int, capture: bool | None = None
+) -> CheckReport:
     recipe = Recipe(source, parameters)
     report = CheckReport(recipe.name)
     # A fresh process for each play, so that a crash is reported and no state is carried over.
-    workers = 0 if recipe.ready or recipe.asks_for("num_envs") else 1
+    workers = 0 if recipe.ready or recipe.asks_for("num_envs") or may_be_in_jax() else 1
     env_options = EnvOptions(AGENTS, seed, CPU, parameters, num_workers=workers)
     try:
         play = _play(source, env_options, steps)
@@ -94,12 +99,24 @@ def check_python(source: Any, parameters: Mapping[str, Any], steps: int, seed: i
         _check_observations(report, play)
         _check_rewards_and_speed(report, play, steps)
         _check_seeding(report, source, env_options, play)
+        if getattr(play.environment, "asks_for_capture", False) if capture is None else capture:
+            _check_capture(report, source, env_options, steps)
     except RunError as error:
         problem = str(error).removesuffix(FAULT_ADVICE).rstrip()
         headline = problem.splitlines()[0].removeprefix(recipe.name)
         topic, fix = next(entry for phrase, entry in _FIXES.items() if phrase in headline)
         report.error(topic, problem, fix)
     return report
+
+
+def _check_capture(report: CheckReport, source: Any, env_options: EnvOptions, steps: int) -> None:
+    if not devices.count_gpus():
+        report.facts["capture"] = "not checked, as there is no GPU"
+        return
+    from puffer_train.check.capture import check_capture
+
+    on_gpu = replace(env_options, device=devices.choose_device("cuda"), num_workers=0)
+    check_capture(report, source, on_gpu, steps)
 
 
 def _play(source: Any, env_options: EnvOptions, steps: int) -> _Play:

@@ -22,6 +22,7 @@ BENCHMARKS = {
     "python": "Games in Python: speed beside headers, the wait after an edit, and MinAtar.",
     "sb3": "The time to a return on Gymnasium's tasks, beside Stable-Baselines3.",
     "selfplay": "How near self-play comes to the best play, and what a pool of opponents costs.",
+    "simulators": "Tensor simulators, Brax and Atari: training's cost, and what it learns.",
     "startup": "The whole of `puffer train` on Breakout, from Enter to its exit.",
     "train": "Breakout on each engine, beside the machine's own limits.",
     "workers": "Training's speed on a Python environment, beside stepping it at random.",

@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     else:
         from puffer_train.check.python import check_python
 
-        report = check_python(name, config.env, args.steps, config.base.seed)
+        report = check_python(name, config.env, args.steps, config.base.seed, config.vec.capture)
     ok = not any(finding.level == "error" for finding in report.findings)
     args.exit_status = 0 if ok else 1
     return dataclasses.asdict(report) | {"ok": ok}

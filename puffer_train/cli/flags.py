@@ -18,7 +18,8 @@ from puffer_train.config.sections import KEYS
 from puffer_train.core.errors import UsageError, did_you_mean
 
 ENV_HELP = (
-    "a bundled game, GAME.h, FILE.py:Class, an Ocean game's folder, gym:ID or FILE.py:callable"
+    "a bundled game, GAME.h, FILE.py:Class, an Ocean game's folder, gym:ID, brax:NAME, "
+    "gymnax:NAME, envpool:NAME, atari:NAME or FILE.py:callable"
 )
 _KEY_FLAG = re.compile(r"--([\w-]+(?:\.[\w-]+)*)\.([\w-]+)(?:=(.*))?", re.DOTALL)
 _SHORT_FLAGS = {

@@ -3,7 +3,7 @@
 from puffer_train.backend import arrays, cpu, cuda
 from puffer_train.backend.arrays import Array
 from puffer_train.collect.base import Collector
-from puffer_train.collect.device import DeviceCollector, FusedCollector
+from puffer_train.collect.device import CapturingCollector, DeviceCollector, FusedCollector
 from puffer_train.collect.exchange import ExchangeCollector
 from puffer_train.collect.host import LockstepCollector, TurnCollector
 from puffer_train.collect.opponents import Opponents
@@ -87,6 +87,11 @@ def make_collector(
         note("The pool's opponents act on the CPU, which is slower: the GPU waits at every step.")
     elif kind is DeviceCollector and isinstance(environment, GameEnvironment):
         kind = FusedCollector if engine.fuses(environment) else kind
+    elif environment.captures and engine.capturable and not opponents:
+        kind = CapturingCollector
+    elif environment.captures:
+        note(f"{environment.name} is not captured, as this policy's own steps cannot be.")
+        environment.captures = False
     return kind(environment, engine, rng, state, horizon, opponents)
 
 

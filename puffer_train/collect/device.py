@@ -136,6 +136,17 @@ class DeviceCollector(Collector):
         return columns
 
 
+class CapturingCollector(DeviceCollector):
+    """A simulator's steps are in the graph too, which it makes itself, as it knows their state."""
+
+    environment: "Simulator"
+
+    def _play(self, restarted: bool) -> None:
+        if restarted:
+            arrays.fill(self.hidden.resets, True)
+        self.environment.play(self._take_steps, self.rollout.horizon)
+
+
 class FusedCollector(DeviceCollector):
     """The engine plays a native game's whole rollout in one call."""
 

@@ -33,6 +33,8 @@ class Config:
     eval: sections.EvalConfig = field(default_factory=sections.EvalConfig)
     selfplay: sections.SelfplayConfig = field(default_factory=sections.SelfplayConfig)
     play: sections.PlayConfig = field(default_factory=sections.PlayConfig)
+    # The keys that a layer has set. The others may follow the kind of environment.
+    chosen: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 
     def __getitem__(self, name: str) -> Any:
         """The value of "SECTION.KEY"."""
@@ -64,12 +66,16 @@ class Config:
         """Fold in the sections of "cpu" or "cuda" (or a torch.device), and drop the other's."""
         kind = str(device).partition(":")[0]
         own = {name: value for (on, name), value in self.device_values.items() if on == kind}
-        return _build(self.to_flat() | own, self.sweep.ranges, {})
+        return _build(self.to_flat() | own, self.sweep.ranges, {}, self.chosen | own.keys())
+
+    def taken_whole(self) -> "Config":
+        """With every key as it stands, whatever the environment."""
+        return dataclasses.replace(self, chosen=frozenset(KEYS))
 
     def layered(self, entries: Iterable[Entry]) -> "Config":
         """Lay one file, or the flags, over this config."""
         values, device_values = self.to_flat(), dict(self.device_values)
-        own_device_values = {}
+        own_device_values, chosen = {}, set(self.chosen)
         ranges: dict[str, dict[str, Entry]] = {}
         for entry in respelt(entries, self.base.env_name):
             names.check_known(entry)
@@ -83,12 +89,13 @@ class Config:
                 own_device_values[rest, name] = value
                 continue
             values[name] = value
+            chosen.add(name)
             for device in names.DEVICES:  # a later layer wins over an earlier one's device section
                 device_values.pop((device, name), None)
         all_ranges = dict(self.sweep.ranges)
         for name, parts in ranges.items():
             all_ranges[name] = _read_range(name, parts, all_ranges.get(name))
-        return _build(values, all_ranges, device_values | own_device_values)
+        return _build(values, all_ranges, device_values | own_device_values, chosen)
 
     def to_ini(self, *, without: Iterable[str] = ()) -> str:
         """Text that loads as this config, but for the keys named in `without`."""
@@ -167,13 +174,16 @@ def _build(
     values: Mapping[str, Any],
     ranges: Mapping[str, SweepRange],
     device_values: dict[tuple[str, str], Any],
+    chosen: Iterable[str],
 ) -> Config:
     grouped: dict[str, dict[str, Any]] = {"env": {}, "sweep": {"ranges": ranges}}
     for name, value in values.items():
         section, key = name.split(".")
         grouped.setdefault(section, {})[key] = value
     checked: dict[str, Any] = {name: kind(**grouped[name]) for name, kind in SECTIONS.items()}
-    return Config(**checked, env=grouped["env"], device_values=device_values)
+    return Config(
+        **checked, env=grouped["env"], device_values=device_values, chosen=frozenset(chosen)
+    )
 
 
 def _read_range(name: str, parts: dict[str, Entry], earlier: SweepRange | None) -> SweepRange:

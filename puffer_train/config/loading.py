@@ -1,5 +1,6 @@
 """Finds a config's layers: the defaults, the environment's own config, a file, and overrides."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Iterable, Mapping
@@ -52,16 +53,23 @@ def load_config(
         if own.parent.parent != paths.CONFIGS and file is None:
             game = Path(str(env_name)).name.partition(":")[0]
             note(f"Using {own.name}, which lies beside {game}.")
-        config = config.layered(ini.read_file(own))
+        config = _with_file(config, ini.read_file(own))
     if env_name:  # first, as it decides how [env] keys are spelt
         config = config.replace({"base.env_name": env_name})
     from_file, last = respelt(from_file, env_name), respelt(last, env_name)
     if preset := pufferlib.choose_preset(preset, from_file):
-        config = config.replace(VERSIONS[preset].defaults)
+        config = config.replace(VERSIONS[preset].defaults).taken_whole()
         theirs = [e for e in last if pufferlib.is_foreign(e) or e.name == "env.num_envs"]
         last = [entry for entry in last if entry not in theirs]
         from_file = pufferlib.translate(preset, from_file + theirs, is_bundled(env_name))
-    return config.layered(from_file).layered(last)
+    return _with_file(config, from_file).layered(last)
+
+
+def _with_file(config: Config, entries: list[Entry]) -> Config:
+    """A file with a learning rate has been tuned, and with the values that it leaves out."""
+    config = config.layered(entries)
+    is_tuned = any(name == "train.learning_rate" for _, name in config.device_values)
+    return config.taken_whole() if is_tuned or "train.learning_rate" in config.chosen else config
 
 
 def _of_ocean_game(
@@ -89,7 +97,7 @@ def parse_config(text: str, source: str = "config") -> Config:
 
 
 def defaults() -> Config:
-    return Config().layered(default_entries())
+    return dataclasses.replace(Config().layered(default_entries()), chosen=frozenset())
 
 
 def find_file(name: str) -> Path:

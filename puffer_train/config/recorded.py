@@ -23,10 +23,10 @@ _REMARK = "# Training from this file does not repeat the run: "
 _LAST_KEY = "sweep.target"  # of those that every release writes
 
 
-def text_of(config: Config, folder: Path) -> str:
+def text_of(config: Config, folder: Path, without: Iterable[str] = ()) -> str:
     values = config.to_flat() | {"base.run_dir": None}
     origin = _comment(_ORIGIN, str(folder)) if any(map(_path_in, values.values())) else ""
-    return origin + config.to_ini(without=["base.run_dir"])
+    return origin + config.to_ini(without=["base.run_dir", *without])
 
 
 def holds(value: Any) -> bool:

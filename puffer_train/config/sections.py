@@ -28,6 +28,7 @@ ADDED_KEYS = {
     "selfplay.teams": "shared",
     "play.keys": None,
     "train.target_kl": None,
+    "vec.capture": False,
     "policy.initial_log_std": 0.0,
     "policy.critic": "shared",
     **dict.fromkeys(("policy.actor_observations", "policy.critic_observations")),
@@ -90,8 +91,8 @@ class BaseConfig(Section):
 
     env_name: str | None = key(
         or_none(text("an environment's name")),
-        "The environment: a bundled game, GAME.h, FILE.py:Class, gym:ID, module:callable or "
-        "FILE.py:callable.",
+        "The environment: a bundled game, GAME.h, FILE.py:Class, gym:ID, brax:, gymnax:, envpool: "
+        "or atari:NAME, module:callable or FILE.py:callable.",
     )
     seed: int = key(integer(0, 2**63 - 1), "Decides the weights, the actions and the episodes.")
     device: str = key(kinds.DEVICE, "Where to train; auto takes a GPU if there is one.")
@@ -133,6 +134,10 @@ class VecConfig(Section):
     summed_metrics: str | None = key(
         or_none(text("keys of an info, parted by commas, in which * stands for any text")),
         "A Python environment's per-step numbers to report as sums over the episode.",
+    )
+    capture: bool | None = key(
+        or_none(kinds.FLAG, "auto"),
+        "Puts a GPU simulator's steps in a CUDA graph; auto does if it has `capturable = True`.",
     )
 
 

@@ -35,6 +35,8 @@ class EnvOptions:
     trained_for: Spaces | None = None  # a stored policy's, which decide how observations are read
     by_team: bool = False  # each team has its own policy, so their spaces may differ
     observations: ObservationKeys = ObservationKeys()  # noqa: RUF009 (it is frozen)
+    simulator_agents: int | None = None  # in place of `agents`, for a simulator on the GPU
+    capture: bool | None = False  # as in [vec]
 
     def episode_quota(self, agents: int) -> int | None:
         """Each agent's share of `episodes`, once it is known how many there are."""
@@ -56,6 +58,8 @@ class Environment(ABC):
     # in a graph, and all of its state is in `saved`.
     native: bool
     state_layout: str = ""  # equal for two environments if one can go on from the other's `saved`
+    kinds: tuple[str, ...] = ()  # of configs/kinds/, whose defaults suit it
+    captures = False  # a simulator whose steps are to be put in a graph
     all_rows_valid: bool
     metric_names: tuple[str, ...]  # its own; a Python environment's may grow as it runs
     # (num_agents, columns) float64: schema.TOTALS, then see `metric_sums`. Its reader may zero it.

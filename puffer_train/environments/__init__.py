@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from puffer_train.core import paths
 from puffer_train.core.ocean import names_a_folder
+from puffer_train.core.registries import is_registered
 from puffer_train.games.naming import is_python_game
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ def is_native(source: Any) -> bool:
     if isinstance(source, str):
         if source.endswith(".h") or source.removeprefix("puffer_") in bundled_names():
             return True
-        if source.startswith(GYM):
+        if source.startswith(GYM) or is_registered(source):
             return False
         if names_a_folder(source):
             return True
@@ -38,6 +39,8 @@ def is_ready(source: Any) -> bool:
 
 def names_user_code(name: str) -> bool:
     """Whether opening it would import or compile something that the name itself chooses."""
+    if is_registered(name):
+        return False
     return name.endswith(".h") or ":" in name.removeprefix(GYM) or names_a_folder(name)
 
 

@@ -23,6 +23,7 @@ from puffer_train.environments.shard import RAISED, Rules, Shard, users_tracebac
 from puffer_train.environments.wrappers import (
     call_attribute,
     has_attribute,
+    is_a,
     layers,
     set_attribute,
 )
@@ -43,6 +44,8 @@ class EnvDescription:
     turn_based: bool
     always_acting: bool
     gives_tensors: bool
+    on_gpu: bool  # its tensors are
+    is_atari: bool
     frames_per_second: float
     reset_seconds: float
     teams: tuple[Team, ...]
@@ -59,10 +62,19 @@ def copy_seed(seed: int, first_agent: int) -> int:
     return int.from_bytes(digest[:4], "little") >> 2
 
 
-def _holds_tensor(value: Any) -> bool:
+def _tensors_in(value: Any) -> list[Any]:
     if isinstance(value, dict | tuple):
-        return any(map(_holds_tensor, value.values() if isinstance(value, dict) else value))
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+        parts = value.values() if isinstance(value, dict) else value
+        return [tensor for part in parts for tensor in _tensors_in(part)]
+    return [value] * ("torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor))
+
+
+def _is_atari(env: Any) -> bool:
+    modules = (base.__module__ for layer in layers(env) for base in type(layer).__mro__)
+    return any(module.startswith("ale_py.") for module in modules) or any(
+        type(layer).__name__.startswith("Atari") and is_a(layer, "EnvPoolMixin")
+        for layer in layers(env)
+    )
 
 
 class Host:
@@ -85,6 +97,7 @@ class Host:
         self._reset(0)
         reset_seconds = time.perf_counter() - start
         metadata = getattr(adapter.env, "metadata", None) or {}
+        tensors = _tensors_in(adapter.first[0]) if isinstance(adapter, VectorAdapter) else []
         return EnvDescription(
             kind=adapter.kind,
             spaces=(spaces := adapter.describe()),
@@ -92,7 +105,9 @@ class Host:
             batched=adapter.batched,
             turn_based=adapter.turn_based,
             always_acting=adapter.always_acting,
-            gives_tensors=isinstance(adapter, VectorAdapter) and _holds_tensor(adapter.first[0]),
+            gives_tensors=bool(tensors),
+            on_gpu=any(tensor.is_cuda for tensor in tensors),
+            is_atari=_is_atari(adapter.env) and spaces.layout.pixels > 0,
             frames_per_second=metadata.get("render_fps") or 30,
             reset_seconds=reset_seconds,
             teams=adapter.teams,

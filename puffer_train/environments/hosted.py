@@ -17,6 +17,7 @@ from puffer_train.environments.host import EnvDescription
 from puffer_train.environments.pool import Pool
 from puffer_train.environments.shard import FAULT_METRIC
 
+FEWEST_OF_A_SIMULATOR = 64  # agents, for its defaults
 MOST_ALIKE = 5  # notices with one fix: the keys of an info may be new in every episode
 
 
@@ -39,6 +40,12 @@ class PythonEnvironment(Environment):
         self.pool, self.name, self.spaces = pool, pool.name, description.spaces
         self._actor_spaces = description.actor_spaces or description.spaces
         self.kind, self._teams = description.kind, description.teams
+        is_of = {
+            "continuous": bool(self.spaces.layout.continuous),
+            "simulator": description.on_gpu and on != CPU and agents >= FEWEST_OF_A_SIMULATOR,
+            "atari": description.is_atari,
+        }
+        self.kinds = tuple(kind for kind, it_is in is_of.items() if it_is)
         self.num_agents, self.agents_per_world = agents, description.agents
         self.frames_per_second, self.renders = description.frames_per_second, env_options.render
         self.survives_faults = env_options.on_fault == "reset"

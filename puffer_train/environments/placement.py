@@ -10,6 +10,7 @@ from puffer_train.config import Config
 from puffer_train.core.environment import EnvOptions
 from puffer_train.core.errors import UsageError
 from puffer_train.core.notes import note
+from puffer_train.environments.bridges import Batch, may_be_in_jax
 from puffer_train.environments.host import EnvDescription, OnlyOnceError
 from puffer_train.environments.hosted import HostEnvironment, PythonEnvironment
 from puffer_train.environments.pool import Pool
@@ -33,6 +34,10 @@ def open_python_environment(source: Any, env_options: EnvOptions) -> PythonEnvir
     cores = allowed_cores()  # first, as many an environment's import sets OMP_NUM_THREADS
     recipe = Recipe(source, env_options.parameters)
     recipe.by_team = env_options.by_team
+    many = env_options.simulator_agents
+    recipe.batch = Batch(many or env_options.agents, str(env_options.device))
+    if many and recipe.asks_for("num_envs") and recipe.asks_for("device"):
+        env_options = replace(env_options, agents=many)  # some can be made only once
     recipe.offer("num_envs", env_options.agents)
     recipe.offer("device", str(env_options.device))
     workers = _choose_workers(recipe, env_options, cores)
@@ -60,6 +65,8 @@ def _choose_workers(recipe: Recipe, env_options: EnvOptions, cores: int) -> int:
             why = "is made already" if recipe.ready else "holds all the agents itself"
             note(f"{recipe.name} {why}, so it steps in this process, without workers.")
         return 0
+    if may_be_in_jax() and not env_options.num_workers:
+        return 0  # it brings its own threads, and a whole batch
     if env_options.num_workers is not None:
         return min(env_options.num_workers, env_options.agents)
     if recipe.asks_for("device"):
@@ -81,14 +88,15 @@ def _open(recipe: Recipe, env_options: EnvOptions, workers: int, cores: int) -> 
     try:
         each, spare = divmod(description.agents, env_options.agents)
         offered = recipe.asks_for("num_envs") and "num_envs" not in env_options.parameters
-        if offered and description.batched and each > 1 and not spare:
-            recipe.parameters["num_envs"] = -(-env_options.agents // each)  # it counts worlds
+        wanted = (description.on_gpu and env_options.simulator_agents) or env_options.agents
+        if offered and description.batched and not spare and description.agents != wanted:
+            recipe.parameters["num_envs"] = -(-wanted // each)  # it counts worlds
             try:
-                oversized, (pool, description) = pool, _first_copy(recipe, env_options, workers)
-            except Exception:  # it can be made only once, or not so small
+                misfit, (pool, description) = pool, _first_copy(recipe, env_options, workers)
+            except Exception:  # it can be made only once, or not in that size
                 recipe.parameters["num_envs"] = env_options.agents
             else:
-                oversized.close()
+                misfit.close()
         known = description.spaces, description.whole_spaces, env_options.trained_for
         actor, seen = env_options.observations.divide(*known)
         description = replace(description, spaces=seen, actor_spaces=actor)
@@ -128,7 +136,11 @@ def note_another_size(environment: PythonEnvironment, env_options: EnvOptions) -
     set_by_user = "num_envs" in env_options.parameters
     offered = recipe.asks_for("num_envs") and not set_by_user
     is_rounded_up = 0 <= agents - asked <= asked // 8
-    if is_rounded_up or (asked == Config().vec.total_agents and not offered):
+    if (
+        is_rounded_up
+        or agents == env_options.simulator_agents
+        or (asked == Config().vec.total_agents and not offered)
+    ):
         return
     if recipe.ready:
         why = "It is made already. Give a callable with a parameter `num_envs` instead."

@@ -14,10 +14,14 @@ import cloudpickle
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
+from puffer_train.core.device import CPU
 from puffer_train.core.errors import UsageError, did_you_mean
 from puffer_train.core.notes import note
+from puffer_train.core.registries import is_registered
 from puffer_train.core.user_code import import_module, load_callable
 from puffer_train.environments import GYM, bundled_names, is_ready
+from puffer_train.environments.bridges import Batch, bridged, spare_the_gpu
+from puffer_train.environments.bridges.registries import registered_factory
 from puffer_train.environments.isolation import Isolation
 from puffer_train.environments.wrappers import find_attribute, layers, owner_of, set_attribute
 from puffer_train.games.naming import is_game_class
@@ -34,6 +38,8 @@ def find_factory(name: str) -> Callable[..., Any]:
     if name.startswith(GYM):
         _gym_spec(name)
         return functools.partial(gymnasium.make, name.rpartition(":")[2])
+    if is_registered(name):
+        return registered_factory(name)
     if ":" in name:
         return load_callable(name)
     if name.endswith(".py"):
@@ -95,7 +101,8 @@ class Recipe:
             raise UsageError(
                 f"an environment is a name, a callable or a ready environment, not {source!r:.80}."
             )
-        self.name = _name_of(source)
+        self.name, self.batch = _name_of(source), Batch(1, str(CPU))
+        spare_the_gpu()
         self._as_given = {key: _contents(value) for key, value in parameters.items()}
         self.isolation = isolation = Isolation(self.name, True, functools.cache(note))
         with isolation:
@@ -159,7 +166,7 @@ class Recipe:
                 )
         if render:
             _turn_rendering_on(env)
-        return env
+        return bridged(env, self.batch)
 
     def tell_of_changed_parameters(self) -> None:
         for key, before in self._as_given.items():

@@ -5,7 +5,7 @@ recorded as flags, which are read at the end of the rollout.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import compress
 from typing import Any
 
@@ -17,9 +17,11 @@ from puffer_train.backend.buffers import Observed
 from puffer_train.core.environment import EnvOptions
 from puffer_train.core.errors import RunError
 from puffer_train.core.schema import TOTALS
+from puffer_train.core.spaces import SpaceError
 from puffer_train.core.spaces.description import assemble
 from puffer_train.core.spaces.infos import is_listed
 from puffer_train.core.spaces.tensors import Faults, TensorConverter
+from puffer_train.environments import capture, simulator_kernel
 from puffer_train.environments.adapters.base import tell_of_missing_final_observation
 from puffer_train.environments.adapters.gym import (
     DISABLED,
@@ -32,8 +34,12 @@ from puffer_train.environments.host import EnvDescription
 from puffer_train.environments.hosted import PythonEnvironment
 from puffer_train.environments.pool import LocalLink, Pool
 from puffer_train.environments.shard import FAULT_ADVICE, FAULT_METRIC, RAISED, blame
+from puffer_train.environments.simulator_kernel import BAD_REWARD, IN_FINAL_STEP, OutcomeKernel
+from puffer_train.environments.wrappers import find_attribute
 
 GRAPH_STEPS = (8, 64)  # at which the size of autograd's graph is compared
+_UNCAPTURE = "Set vec.capture = false to step it without a graph."
+Metrics = dict[str, tuple[Tensor, Any]]  # as `TensorConverter.metrics` gives them
 
 
 class Simulator(PythonEnvironment):
@@ -59,11 +65,18 @@ class Simulator(PythonEnvironment):
         self._never = torch.zeros(agents, dtype=torch.bool, device=device)
         self.terminated = self.truncated = self.unseen = self.valid = self._never
         self._finished = torch.zeros(agents, dtype=torch.int64, device=device)
-        self._steps = self._graph_size = 0
+        self._steps = self._first_step = self._graph_size = 0
         self._faults: list[tuple[int, str]] = []  # those looked for in this rollout, by step
         self._found: list[Tensor] = []  # joined, a row of flags for each of them
         # For each set of metrics that has come together: their columns, and which were not finite.
         self._metric_sets: dict[tuple[str, ...], tuple[Tensor, Tensor]] = {}
+        self._kernel: OutcomeKernel | None = None
+        self._by_kernel = False  # until a step comes that it does not suit
+        self.asks_for_capture = find_attribute(adapter.env, "capturable") is True
+        wanted = self.asks_for_capture if env_options.capture is None else env_options.capture
+        self.captures = wanted and description.on_gpu and device.type == "cuda"
+        self._replay: Callable[[], None] | None = None
+        self._has_played_plainly = self._in_own_code = False
 
     def rewind(self) -> None:
         super().rewind()
@@ -72,7 +85,12 @@ class Simulator(PythonEnvironment):
 
     def begin_rollout(self) -> bool:
         restarted = self._collecting or self._first is not None
-        self._faults, self._found = [], []
+        if restarted:
+            self._forget_graph()
+        if not self._replay:  # which fills the same tensors again
+            self._faults, self._found = [], []
+            self.tensors.forget_doubts()
+        self._first_step = self._steps
         self._begin_collecting()
         if restarted:
             with self._blamed():
@@ -85,14 +103,65 @@ class Simulator(PythonEnvironment):
             self._returns = torch.zeros_like(self._never, dtype=torch.float64)
             self._lengths = torch.zeros_like(self._returns)
             self._sums: dict[str, Tensor] = {}
+            self._by_kernel = not self.summed and simulator_kernel.suits(self.spaces, self.device)
+            self._kernel = None
         return restarted
+
+    def play(self, steps: Callable[[], None], horizon: int) -> None:
+        """Take a rollout's `steps`: plainly the first time, and from then on as a graph."""
+        if not self._has_played_plainly:
+            before = capture.numbers_on_host(self.adapter.env)
+            steps()
+            after, self._has_played_plainly = capture.numbers_on_host(self.adapter.env), True
+            if frozen := [path for path, x in after.items() if before.get(path) != x]:
+                self.converter.tell(
+                    "capture",
+                    f"its step changes {', '.join(frozen[:5])} on the host, where nothing changes "
+                    "once the steps are captured.",
+                    "If that matters, keep it in a tensor on the GPU, or set vec.capture = false.",
+                )
+            return
+        self._run(self._replay_all, steps)
+        self._steps = self._first_step + horizon
+
+    def _replay_all(self, steps: Callable[[], None]) -> None:
+        def holders() -> list[Any]:
+            own = self.observed, self.valid, self._resetting, self._sums, self.adapter.streaks
+            return [self.adapter.env, own, self.totals]
+
+        if self._replay is None:
+            self._in_own_code = True  # generators cannot be swapped during a capture
+            try:
+                self._replay = capture.captured(steps, holders)
+            except (RuntimeError, RunError, SpaceError) as error:
+                raise RunError(f"{self.name} cannot be captured: {error}\n{_UNCAPTURE}") from error
+            finally:
+                self._in_own_code = False
+        self._replay()
+
+    def _forget_graph(self) -> None:
+        self._replay, self._has_played_plainly = None, False
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        self._replay = None  # it may change what the graph has taken as it stood
+        return super().call(name, *args, **kwargs)
+
+    def set_parameter(self, key: str, value: Any) -> None:
+        self._forget_graph()
+        super().set_parameter(key, value)
 
     def step(self, actions: Array, rewards: Array, observed: Observed | None) -> None:
         """Play (num_agents, action_size) rows, and write what they led to."""
         self._steps += 1
         self.converter.begin_step()
-        with self._blamed():
-            tensor(rewards).copy_(self._step(tensor(actions)))
+        # A simulator's first step may set things up. A later one shows if it can be captured.
+        on_trial = self.captures and not self._has_played_plainly and self._steps > 1
+        with self._blamed(), capture.never_waiting(_UNCAPTURE) if on_trial else nullcontext():
+            outcome = self._step(tensor(actions))
+            if self._by_kernel and self._take_by_kernel(outcome, rewards, observed):
+                return
+            self._by_kernel = False
+            tensor(rewards).copy_(self._take_outcome(*outcome))
         if observed is not None:
             observed.copy_(self.observed)
 
@@ -102,13 +171,19 @@ class Simulator(PythonEnvironment):
         for names, (_, infinite) in self._metric_sets.items():
             for name in compress(names, infinite.tolist()):
                 self.converter.tell_of_infinite_metric(name)
-        self._metric_sets.clear()
+        if not self.captures:
+            self._metric_sets.clear()
+        if self._kernel and self._kernel.missed_final.any():
+            tell_of_missing_final_observation(self.converter)
         if self.adapter.may_stay_done:
             self.adapter.streaks.tell(self.converter)
         self.pass_on(self.converter.take_notices())
-        for index, agent in torch.cat(self._found).nonzero()[:1].tolist():
-            step, fault = self._faults[index]
-            message = blame(f"{self.name} (agent {agent}) at step {step}", fault)
+        first = self._kernel.take_first_fault() if self._kernel else []
+        for index, agent in torch.cat(self._found).nonzero()[:1].tolist() if self._found else []:
+            first.append((self._faults[index][0], agent, self._faults[index][1]))
+        for step, agent, fault in sorted(first)[:1]:
+            where = f"{self.name} (agent {agent}) at step {self._first_step + step}"
+            message = blame(where, fault)
             if not self.survives_faults:
                 raise RunError(f"{message} {FAULT_ADVICE}")
             self.note_fault(message)
@@ -131,19 +206,59 @@ class Simulator(PythonEnvironment):
             self._isolation.switch(0)
             return method(*args)
 
+        if self._in_own_code:
+            return method(*args)
         with torch.enable_grad():
             return self._isolation.step(run)
 
-    def _step(self, actions: Tensor) -> Tensor:
-        adapter, acted = self.adapter, self.valid
+    def _step(self, actions: Tensor) -> tuple[Any, ...]:
+        adapter = self.adapter
         parts = (part.to(self._own_device) for part in self.tensors.codec.decode(actions))
         outcome = self._run(adapter.env.step, assemble(self.spaces.action, parts))
-        observation, rewards, terminated, truncated, info = adapter.read_step(outcome)
+        outcome = adapter.read_step(outcome)
         if self._steps in GRAPH_STEPS:
-            self._measure_graph(observation)
+            self._measure_graph(outcome[0])
+        return tuple(outcome)
+
+    def _take_by_kernel(
+        self, outcome: tuple[Any, ...], rewards: Array, following: Observed | None
+    ) -> bool:
+        """As `_take_outcome`, if the step is of the usual form. Else it does nothing."""
+        observation, reward, *flags, info = outcome
+        adapter, tensors, final = self.adapter, self.tensors, final_observation(info)
+        if (
+            adapter.mode != SAME_STEP
+            or is_listed(final)
+            or any(getattr(x, "dtype", None) != torch.bool for x in flags)
+            or self.converter.find_mask(observation, adapter.mask(info)) is not None
+        ):
+            return False
+        if self._kernel is None:
+            running = self._returns, self._lengths, self._finished
+            shown = self.device, self.observed, self.valid, running, adapter.streaks
+            self._kernel = OutcomeKernel(*shown, self.limit, self.episode_quota)
+        kernel = self._kernel
+        said = [tensors.numbers(observation), None if final is None else tensors.numbers(final)]
+        said.append(tensors.column(reward, "the reward").float())
+        said += map(tensors.column, flags, ("terminated", "truncated"))
+        written = [following.features if following else None, rewards]
+        kernel.launch(said, written, self.totals, self._steps - self._first_step)
+        self.terminated, self.truncated = kernel.terminated, kernel.truncated
+        self.unseen = kernel.unseen
+        self.final_observed = None if final is None and self.limit is None else kernel.final
+        metrics = tensors.metrics(adapter.last_entries(self.converter, info))
+        if metrics := self._with_faults(metrics, kernel.faulty):
+            self._count_metrics(metrics, kernel.counted[:, None])
+        return True
+
+    def _take_outcome(
+        self, observation: Any, rewards: Any, terminated: Any, truncated: Any, info: Any
+    ) -> Tensor:
+        """Show and count what has happened. Returns the rewards to learn from."""
+        adapter, acted = self.adapter, self.valid
         self.observed, faults = self._observe(observation, info)
         rewards = self.tensors.column(rewards, "the reward").float()
-        step_faults = {"the reward is not finite": ~rewards.isfinite()}
+        step_faults = {BAD_REWARD: ~rewards.isfinite()}
         terminated = self.tensors.flags(terminated, "terminated", step_faults)
         truncated = self.tensors.flags(truncated, "truncated", step_faults)
         if adapter.mode == NEXT_STEP:
@@ -164,7 +279,7 @@ class Simulator(PythonEnvironment):
             metrics = {name: entry for name, entry in metrics.items() if name not in self.summed}
             metrics |= {name: (sums, None) for name, sums in self._sums.items()}
         unseen, final_faults = self._find_final_observations(info, truncated, unfinished, faults)
-        step_faults |= {f"in the final step, {fault}": who for fault, who in final_faults.items()}
+        step_faults |= {IN_FINAL_STEP.format(fault): who for fault, who in final_faults.items()}
         if adapter.mode == DISABLED and done.any():  # the one mode in which the host must wait
             restarted = self._run(adapter.reset_members, done.to(self._own_device))
             fresh, fresh_faults = self._observe(*restarted)
@@ -179,12 +294,16 @@ class Simulator(PythonEnvironment):
         self.unseen = unseen | faulty
         rewards = rewards.masked_fill(faulty | ~acted, 0)
         self._returns += rewards
-        if self.survives_faults:
-            if FAULT_METRIC in metrics:
-                self.converter.tell_of_collision(FAULT_METRIC)
-            metrics[FAULT_METRIC] = faulty.double(), None
+        metrics = self._with_faults(metrics, faulty)
         self._count_episodes(terminated | self.truncated, unfinished, metrics)
         return rewards
+
+    def _with_faults(self, metrics: Metrics, faulty: Tensor) -> Metrics:
+        if not self.survives_faults:
+            return metrics
+        if FAULT_METRIC in metrics:
+            self.converter.tell_of_collision(FAULT_METRIC)
+        return metrics | {FAULT_METRIC: (faulty.double(), None)}
 
     def _add_to_sums(self, info: Any, acted: Tensor, done: Tensor) -> None:
         for rows, entries in self.adapter.step_entries(self.converter, info, acted, done):
@@ -201,7 +320,7 @@ class Simulator(PythonEnvironment):
     def _record(self, faults: Faults, concerned: Tensor) -> Tensor:
         """Returns who among those concerned has any of the faults."""
         found = torch.stack(list(faults.values())) & concerned
-        self._faults += [(self._steps, fault) for fault in faults]
+        self._faults += [(self._steps - self._first_step, fault) for fault in faults]
         self._found.append(found)
         return found.any(0)
 
@@ -259,9 +378,7 @@ class Simulator(PythonEnvironment):
             )
         self._graph_size = len(nodes)
 
-    def _count_episodes(
-        self, ended: Tensor, unfinished: Tensor, metrics: dict[str, tuple[Tensor, Any]]
-    ) -> None:
+    def _count_episodes(self, ended: Tensor, unfinished: Tensor, metrics: Metrics) -> None:
         returns = self._returns
         self._finished += ended
         counted = ended
@@ -274,7 +391,7 @@ class Simulator(PythonEnvironment):
         for running in (self._returns, self._lengths, *self._sums.values()):
             running.masked_fill_(ended, 0)
 
-    def _count_metrics(self, metrics: dict[str, tuple[Tensor, Any]], given: Tensor) -> None:
+    def _count_metrics(self, metrics: Metrics, given: Tensor) -> None:
         """All at once, as a simulator may log dozens at every step."""
         names = tuple(metrics)
         if names not in self._metric_sets:

@@ -20,7 +20,7 @@ def layers(env: Any) -> Iterator[Any]:
         yield env
         attributes = getattr(env, "__dict__", {})
         hidden = attributes.get("_env") if hasattr(type(env), "__getattr__") else None
-        env = attributes.get("env", attributes.get("aec_env", hidden))
+        env = attributes.get("env", attributes.get("aec_env", attributes.get("venv", hidden)))
 
 
 def find_layer(env: Any, class_name: str) -> Any:
@@ -91,6 +91,8 @@ def members_have(vector: Any, name: str) -> bool:
     """Whether a Gymnasium vector's environments have it. Asking them for it could kill them."""
     if members := find_attribute(vector, "envs"):
         return owner_of(members[0], name) is not None
+    if has_attr := find_attribute(vector, "has_attr"):  # Stable-Baselines3's
+        return bool(has_attr(name))
     if not (factories := find_attribute(vector, "env_fns")):
         return False
     from gymnasium import Env

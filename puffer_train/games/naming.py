@@ -10,6 +10,7 @@ import numpy as np
 
 from puffer_train.core import paths
 from puffer_train.core.errors import UsageError
+from puffer_train.core.registries import is_registered
 from puffer_train.core.user_code import load_callable, may_define_a_game
 from puffer_train.games.interface import SIZE
 from puffer_train.games.keys import GameKey
@@ -90,6 +91,7 @@ def define_game(source: Any, values: Mapping[str, Any]) -> "GameDefinition":
 
 def _is_meant_as_python(name: str) -> bool:
     reference = ":" in name and not name.endswith(".h") and not name.startswith("gym:")
+    reference &= not is_registered(name)
     return reference or name.endswith(".py") or _bundled_file(name) is not None
 
 

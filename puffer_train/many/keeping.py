@@ -7,8 +7,10 @@ from pathlib import Path
 import filelock
 
 from puffer_train.config import Config, recorded
+from puffer_train.config.task_defaults import open_keys
 from puffer_train.core.atomic import write_atomically
 from puffer_train.core.errors import RunError, UsageError
+from puffer_train.environments import is_native
 from puffer_train.runs.folder import CONFIG, LOCK, new_folder, writing
 from puffer_train.runs.group import FAILURE, GROUP_CONFIG, MANIFEST, Manifest
 
@@ -42,7 +44,9 @@ def held(folder: Path) -> Iterator[None]:
 def write_manifest(folder: Path, manifest: Manifest, config: Config | None = None) -> None:
     with writing(folder, UsageError):
         if config is not None:
-            text = recorded.text_of(config, folder)
+            # Each run settles those for itself, also after a resume.
+            left_open = () if is_native(config.base.env_name) else open_keys(config)
+            text = recorded.text_of(config, folder, left_open)
             write_atomically(folder / GROUP_CONFIG, text.encode(errors="replace"))
         write_atomically(folder / MANIFEST, manifest.to_bytes())
 

@@ -47,10 +47,18 @@ class ImageEncoder(nn.Module):
         size = channels * height * width
         self.weight = _weight(hidden_size, size, fan_in=size)
 
-    def forward(self, pixels: Tensor) -> Tensor:
+    def forward(self, pixels: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """`dtype` is that of the products; None keeps the weights' own."""
         planes, height, width, colours = self.shape
         pictures = pixels[:, self.columns].reshape(-1, planes, height, width, colours)
-        x = pictures.permute(0, 1, 4, 2, 3).flatten(1, 2).float() / self.brightest
+        x = pictures.permute(0, 1, 4, 2, 3).flatten(1, 2)
+        if dtype is None:
+            return self._code(x.float() / self.brightest)
+        x = x.to(dtype, memory_format=torch.channels_last) / self.brightest
+        with torch.autocast(x.device.type, dtype, cache_enabled=False):  # a graph allows no cache
+            return self._code(x).float()
+
+    def _code(self, x: Tensor) -> Tensor:
         for convolution in self.convolutions:
             x = functional.relu(convolution(x))
         # A dim or nearly empty picture gives as strong a signal as a busy one.
@@ -91,12 +99,14 @@ class BuiltinEncoder(nn.Module):
             ImageEncoder(part, hidden_size) for part in parts if part.leaf.use == "image"
         )
 
-    def forward(self, scaled: Tensor, observed: Observed) -> Tensor:
+    def forward(
+        self, scaled: Tensor, observed: Observed, dtype: torch.dtype | None = None
+    ) -> Tensor:
         plain = scaled if self.embeddings is None else scaled.index_select(-1, self.plain_columns)
         x = functional.linear(functional.pad(plain, (0, 1), value=1.0), self.weight).float()
         if self.embeddings is not None:
             indices = observed.features.index_select(-1, self.index_columns).long()
             x = x + functional.embedding(indices + self.index_starts, self.embeddings.T).sum(-2)
         for image in self.images:
-            x = x + image(observed.pixels.flatten(0, -2)).reshape(x.shape)
+            x = x + image(observed.pixels.flatten(0, -2), dtype).reshape(x.shape)
         return x

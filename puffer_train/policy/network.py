@@ -9,6 +9,7 @@ from torch import Generator, Tensor, nn
 from puffer_train.backend.buffers import Observed
 from puffer_train.config import PolicyConfig
 from puffer_train.policy.arithmetic import Arithmetic
+from puffer_train.policy.encoders import BuiltinEncoder
 from puffer_train.policy.initial import DT_BIAS, ENCODER_GAIN, HEAD_SIZE, delta_heads
 from puffer_train.policy.scaling import ObservationScaler
 
@@ -130,6 +131,8 @@ class Network(nn.Module):
         """The last layer's output, and each layer's last state."""
         if isinstance(self.encoder, LinearEncoder):
             x = arithmetic.linear(arithmetic.inputs(scaler, observed.features), self.encoder.weight)
+        elif isinstance(self.encoder, BuiltinEncoder):
+            x = self.encoder(scaler(observed.features), observed, arithmetic.dtype)
         else:
             x = self.encoder(scaler(observed.features), observed)
         states = []

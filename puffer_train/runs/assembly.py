@@ -33,7 +33,7 @@ from puffer_train.policy.teams import TeamWeights
 from puffer_train.policy.weights import Weights, new_weights
 from puffer_train.runs.ranks import Ranks
 from puffer_train.runs.saved import POLICY_SHAPE, RUN_SHAPE, SavedRun, mismatch
-from puffer_train.runs.settling import observation_keys, settled
+from puffer_train.runs.settling import observation_keys, settled, simulator_agents
 
 if TYPE_CHECKING:
     from puffer_train.policy.module import Policy, PolicyTensors
@@ -225,7 +225,7 @@ def assemble(
         with cuda.rehearsal() if is_native(source) else contextlib.nullcontext():
             environment = _open(config, source, device, ranks, step, saved)
         on_failure.callback(environment.close)
-        config = config.replace(settled(config, environment, resumed))
+        config = config.replace(settled(config, environment, ranks.size, init, resumed))
         if saved:
             saved.check_fit(environment, config, RUN_SHAPE if resumed else POLICY_SHAPE)
         weights: Weights
@@ -293,6 +293,7 @@ def _open(
     # Making far too many instances of a Python environment would take the machine down slowly.
     least = schema.Layout(features=1).sizes(agents=agents, horizon=config.train.horizon, state=0)
     memory.require(sum(field.bytes(least) for field in schema.ROLLOUT.values()), device)
+    many = None if is_native(source) else simulator_agents(config, device)
     options = EnvOptions(
         agents=agents,
         seed=config.base.seed,
@@ -307,9 +308,15 @@ def _open(
         trained_for=saved.spaces if saved else None,
         by_team=config.selfplay.teams == "separate",
         observations=observation_keys(config, source),
+        simulator_agents=many and -(-many // ranks.size),
+        capture=config.vec.capture,
     )
     environment = open_environment(source, options)
-    if ranks.size > 1 and environment.num_agents != agents:
+    if config.vec.capture and not (environment.captures or environment.native):
+        notes.note(
+            "vec.capture is for simulators that give tensors on a GPU, and does nothing here."
+        )
+    if ranks.size > 1 and environment.num_agents not in (agents, options.simulator_agents):
         environment.close()
         raise UsageError(
             f"{environment.name} has {environment.num_agents} agents in each of {ranks.size} "

@@ -3,11 +3,16 @@
 from typing import Any
 
 from puffer_train.config import Config
+from puffer_train.config.task_defaults import defaults_of, open_keys
+from puffer_train.core.device import Device
 from puffer_train.core.environment import Environment
 from puffer_train.core.errors import UsageError
+from puffer_train.core.notes import note
 from puffer_train.core.spaces.groups import ObservationKeys
 from puffer_train.environments import is_native
-from puffer_train.runs.saved import SavedRun
+from puffer_train.runs.saved import POLICY_SHAPE, SavedRun
+
+_FEWEST_ITERATIONS = 200  # that a simulator's number of worlds leaves a short run
 
 
 def observation_keys(config: Config, source: Any) -> ObservationKeys:
@@ -25,14 +30,53 @@ def observation_keys(config: Config, source: Any) -> ObservationKeys:
     return ObservationKeys(policy.actor_observations, policy.critic_observations, possible)
 
 
-def settled(config: Config, environment: Environment, resumed: SavedRun | None) -> dict[str, Any]:
+def simulator_agents(config: Config, device: Device) -> int | None:
+    """How many there are to be, if the environment turns out to be a simulator on the GPU."""
+    if device.type != "cuda" or "vec.total_agents" not in (keys := open_keys(config)):
+        return None
+    usual = config.replace({key: x for key, x in defaults_of("simulator").items() if key in keys})
+    agents, train = usual.vec.total_agents, usual.train
+    while agents * train.horizon * _FEWEST_ITERATIONS > train.total_timesteps:
+        if agents <= config.vec.total_agents:
+            return None
+        agents //= 2
+    return agents
+
+
+def settled(
+    config: Config,
+    environment: Environment,
+    processes: int,
+    init: SavedRun | None,
+    resumed: SavedRun | None,
+) -> dict[str, Any]:
     """Values for keys that the user has left open."""
-    if config.policy.critic != "auto":
+    values = {} if resumed else _by_kind(config, environment, processes, bool(init))
+    if config.policy.critic == "auto":
+        sees_more = environment.spaces is not environment.actor_spaces
+        usual = "separate" if sees_more or config.policy.critic_observations else "shared"
+        values.setdefault("policy.critic", usual)
+    return values
+
+
+def _by_kind(
+    config: Config, environment: Environment, processes: int, has_shape: bool
+) -> dict[str, Any]:
+    if not environment.kinds:
         return {}
-    sees_more = environment.spaces is not environment.actor_spaces
-    return {
-        "policy.critic": "separate" if sees_more or config.policy.critic_observations else "shared"
-    }
+    keys = open_keys(config) - {*POLICY_SHAPE * has_shape}
+    keys -= {"policy.critic"} if _plays_others(config) else set()
+    values = {key: x for kind in environment.kinds for key, x in defaults_of(kind).items()}
+    if "simulator" in environment.kinds:
+        agents = environment.num_agents * processes
+        scaled = values["train.minibatch_size"] * agents // values["vec.total_agents"]
+        values["train.minibatch_size"] = max(scaled, config.train.minibatch_size)
+        values["vec.total_agents"] = agents
+    values = {key: x for key, x in values.items() if key in keys}
+    if values:
+        listed = ", ".join(f"{key} = {x}" for key, x in values.items())
+        note(f"Using the {' and '.join(environment.kinds)} defaults: {listed}.")
+    return values
 
 
 def _plays_others(config: Config) -> bool:

@@ -41,6 +41,7 @@ def search(
     if "LOCAL_RANK" in os.environ and "MASTER_ADDR" in os.environ:
         raise UsageError("A sweep does not run under torchrun. Use --jobs for several devices.")
     device = choose_device(config.base.device, native_game=is_native(config.base.env_name))
+    config = config.taken_whole()  # or a trial would differ from the config that records it
     question = Question(with_ranges(config.for_device(device)), device.type, episodes, greedy)
     folder = SweepFolder.of(question)
     if max_seconds is not None:

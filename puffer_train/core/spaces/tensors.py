@@ -26,7 +26,7 @@ from puffer_train.core.spaces.values import (
 
 Faults = dict[str, Tensor]  # by what is wrong, a flag for each agent
 SAMPLED_AGENTS = 16
-_NOT_FINITE = "the observation is not finite"
+NOT_FINITE = "the observation is not finite"
 
 
 def torch_dtype(dtype: np.dtype) -> torch.dtype:
@@ -98,8 +98,14 @@ class _ActionCodec(_Constants):
         self.dtype = torch_dtype(part.leaf.dtype)
         (low, high), (center, radius) = part.bounds, part.center_and_radius
         self._keep(low=low, high=high, center=center, radius=radius)
+        unscaled = self.dtype == torch.float32 and not center.any() and (radius == 1).all()
+        bounds = float(low[0]), float(high[0])
+        is_even = (low == bounds[0]).all() and (high == bounds[1]).all()
+        self._clamped_to = bounds if unscaled and is_even else None
 
     def decode(self, actions: Tensor) -> Tensor:
+        if self._clamped_to and self.use != "choice" and actions.dtype == self.dtype:
+            return actions[:, self.columns].clamp(*self._clamped_to).reshape(-1, *self.shape)
         values = actions[:, self.columns].double()
         if self.use == "choice":
             values = values + self.low
@@ -178,6 +184,8 @@ class TensorConverter:
             kind = torch.bool if isinstance(value, bool) else torch.float64
             return torch.full((), value, dtype=kind, device=self.device)
         if not isinstance(value, Tensor) and not hasattr(value, "__cuda_array_interface__"):
+            if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+                raise SpaceError(f"{name} is no tensor, so a graph could not renew it")
             own_copy = torch.from_numpy(as_numbers(value, name).copy())
             return own_copy.to(self.device, non_blocking=True)
         value = value if isinstance(value, Tensor) else torch.as_tensor(value)
@@ -204,7 +212,12 @@ class TensorConverter:
         self.doubt(odd, self.converter.tell_of_numbers_as_flags, name)
         return values != 0
 
-    def encode(self, observation: Any) -> tuple[Tensor, Tensor, Faults]:
+    def numbers(self, observation: Any) -> Tensor:
+        """The features, unchecked, where all parts are plain numbers."""
+        parts = [part.float() for part in self._parts(observation)]
+        return torch.cat(parts, 1) if parts[1:] else parts[0].contiguous()
+
+    def _parts(self, observation: Any) -> list[Tensor]:
         converter, parts = self.converter, []
         for part in self.spaces.observation_parts:
             values = self._tensor(converter.pick(observation, part), part.name)
@@ -214,8 +227,12 @@ class TensorConverter:
             if converter.sampling and wide and part.leaf.use == "numbers":
                 self._samples.append((part, parts[-1][:SAMPLED_AGENTS].clone()))
         converter.check_keys(observation)
+        return parts
+
+    def encode(self, observation: Any) -> tuple[Tensor, Tensor, Faults]:
+        parts = self._parts(observation)
         features, pixels = self.codec.encode(parts)
-        faults = {_NOT_FINITE: ~features.isfinite().all(1)}
+        faults = {NOT_FINITE: ~features.isfinite().all(1)}
         for part, misfits in self.codec.misfits(parts):
             faults[f"{part.name} has another value, but {part.rule}"] = misfits
         return features, pixels, faults
@@ -230,7 +247,7 @@ class TensorConverter:
                 rows = ObservedArrays(features[row], pixels[row], np.zeros(0, bool))
                 self.converter.write(one, None, rows)
         numbers, images = (self._tensor(array, "observation") for array in (features, pixels))
-        return numbers, images, {_NOT_FINITE: ~numbers.isfinite().all(1)}
+        return numbers, images, {NOT_FINITE: ~numbers.isfinite().all(1)}
 
     def masks(self, mask: Any, info: Mapping[Any, Any], faults: Faults) -> Tensor:
         layout = self.spaces.layout
@@ -284,10 +301,12 @@ class TensorConverter:
         call = (tell, *arguments)
         self._doubts[call] = flags.any() | self._doubts.get(call, False)
 
+    def forget_doubts(self) -> None:
+        self._doubts = {}
+
     def settle(self) -> None:
         """Wait for the device, and give the converter the notices that the values call for."""
-        doubts, self._doubts = self._doubts, {}
-        for (tell, *arguments), founded in doubts.items():
+        for (tell, *arguments), founded in self._doubts.items():
             if founded:
                 tell(*arguments)
         samples, self._samples = self._samples, []

@@ -29,8 +29,7 @@ NEXT_STEP, SAME_STEP, DISABLED = "NextStep", "SameStep", "Disabled"
 BATCH_ADVICE = (
     "A batch needs num_envs, single_observation_space, single_action_space, a reset() that "
     "returns (observations, info) and a step() that returns (observations, rewards, terminated, "
-    "truncated, info). For the style of Genesis, legged_gym or rsl_rl, write a class that holds it "
-    "and has those: truncated is extras['time_outs'], and terminated is the other dones"
+    "truncated, info). One in the style of rsl_rl needs num_actions and get_observations()"
 )
 
 
@@ -110,6 +109,12 @@ class DoneStreaks:
         self._went_on = self._went_on | going
         self._streaks, self._truncated = (self._streaks + 1) * done, truncated
 
+    def begin_in(self, counts: Any, flags: Any) -> list[Any]:
+        """Tensors like these, for a kernel that does the adding."""
+        self._streaks = counts.new_zeros(len(counts))
+        self._went_on, self._restarted, self._truncated = flags.new_zeros(3, len(flags))
+        return [self._streaks, self._went_on, self._restarted, self._truncated]
+
     def tell(self, converter: Converter) -> None:
         self.cleared = bool(self._restarted.all())
         streaks = self._streaks * self._went_on
@@ -137,6 +142,7 @@ class VectorAdapter(Adapter):
         super().__init__(env)
         self._pool, self._ale = find_layer(env, "EnvPoolMixin"), find_layer(env, "AtariVectorEnv")
         self.agents = find_attribute(env, "num_envs") or self._pool.config["num_envs"]
+        self._is_unseeded = self._pool is not None and not is_a(env, "SeededPool")
         answering = getattr(self._ale, "batch_size", 0)
         if self._pool is not None:
             answering = self._pool.config["batch_size"]
@@ -201,7 +207,7 @@ class VectorAdapter(Adapter):
 
     def review(self, spaces: Spaces, converter: Converter) -> None:
         super().review(spaces, converter)
-        if self._pool is not None:
+        if self._is_unseeded:
             converter.tell(
                 "seeding",
                 "an EnvPool pool is seeded when it is made, so --seed does not reach it.",
@@ -209,7 +215,7 @@ class VectorAdapter(Adapter):
             )
 
     def seeded_reset(self, seed: int | None) -> Any:
-        return super().seeded_reset(seed) if self._pool is None else self.env.reset()
+        return self.env.reset() if self._is_unseeded else super().seeded_reset(seed)
 
     def reset_members(self, rows: Any) -> tuple[Any, Mapping[Any, Any]]:
         """`rows` are flags: a tensor for a batch of tensors. The answer is for every member."""

@@ -1,0 +1,185 @@
+"""Simulators with the defaults: what training costs them, and how soon it learns."""
+
+import argparse
+import contextlib
+import time
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+import puffer_train as pt
+from puffer_train.bench import measuring
+from puffer_train.cli import flags
+from puffer_train.config import Config
+from puffer_train.core import extras
+from puffer_train.core.notes import note
+from puffer_train.environments.recipe import Recipe
+
+BARE_SECONDS = 2.0
+WAGES = 20.0  # the deviation of the part of Drift's reward that only its critic can foresee
+# The settings of Brax's own training notebook, and the return that is timed.
+_BRAX = {"num_timesteps": 50_000_000, "episode_length": 1000, "normalize_observations": True}
+_BRAX |= {"num_minibatches": 32, "num_evals": 11}
+BRAX_PPO: dict[str, dict[str, Any]] = {
+    "ant": {"reward_scaling": 10, "unroll_length": 5, "num_updates_per_batch": 4}
+    | {"entropy_cost": 1e-2, "num_envs": 4096, "batch_size": 2048},
+    "humanoid": {"reward_scaling": 0.1, "unroll_length": 10, "num_updates_per_batch": 8}
+    | {"entropy_cost": 1e-3, "num_envs": 2048, "batch_size": 1024},
+}
+TIMED_RETURN = 5000
+
+show = measuring.show_over_seeds
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}")
+    parser.add_argument(
+        "--drift", default="examples/simulator.py:Drift", help="(default: %(default)s)"
+    )
+    measuring.add_seed_arguments(parser, first=101)
+    flags.accept_keys(parser)
+
+
+def run(args: argparse.Namespace) -> dict[str, list[Any]]:
+    results: dict[str, list[Any]] = {}
+    for name in flags.chosen(args.parts, PARTS, "part"):
+        for seed in measuring.seeds_of(args):
+            keys = {"base.env_name": args.drift, "base.seed": seed} | flags.overrides_from(args)
+            found = PARTS[name](Config().replace(keys))
+            note(f"{name}, seed {seed}: {found}")
+            for key, value in found.items():
+                results.setdefault(f"{name}: {key}", []).append(value)
+    return results
+
+
+def free(config: Config) -> dict[str, Any]:
+    """A simulator that costs almost nothing, so that the trainer's own share shows."""
+    keys = {"vec.total_agents": 4096, "train.total_timesteps": 10_000_000}
+    yardstick = {"train.horizon": 64, "train.minibatch_size": 65_536, "train.replay_ratio": 1}
+    yardstick |= {"policy.hidden_size": 64}
+    found = {}
+    for name, own in (("defaults", {}), ("yardstick", yardstick)):
+        for capture in (False, True):
+            changed = config.replace(keys | own | {"vec.capture": capture})
+            found[f"{name}, {'captured' if capture else 'plain'}, steps/s"] = _steady_rate(changed)
+    return found
+
+
+def _steady_rate(config: Config) -> float:
+    """From the third iteration on, when the graphs have been made."""
+    with measuring.bare_trainer(config) as trainer:
+        marks = [(report["step"], time.perf_counter()) for report in trainer]
+    (first, began), (last, ended) = marks[2], marks[-1]
+    return float((last - first) / (ended - began))
+
+
+def critic(config: Config) -> dict[str, Any]:
+    """Both runs have a separate critic. One is not told the wage."""
+    found = {}
+    for name, keys in (("with", None), ("without", "policy")):
+        own = {"env.wages": WAGES, "policy.critic_observations": keys}
+        with measuring.bare_trainer(config.replace(own)) as trainer:
+            trainer.run()
+            agent = trainer.agent()
+        score = pt.evaluate(agent, episodes=256, greedy=True, parameters={"wages": 0.0})
+        found[f"return {name} the critic's observation"] = score.episode_return
+    return found
+
+
+def ours_on_brax(task: str, config: Config) -> dict[str, Any]:
+    config = config.replace({"base.env_name": f"brax:{task}", "env.backend": "positional"})
+    began = time.perf_counter()
+    with measuring.bare_trainer(config) as trainer:
+        marks = [(report.get("episode_return"), time.perf_counter()) for report in trainer]
+        summary, agent, config = trainer.summary(), trainer.agent(), trainer.config
+    whole, start = time.perf_counter() - began, marks[0][1]  # the first iteration compiles
+    rate = summary.steps * (1 - 1 / len(marks)) / (marks[-1][1] - start)
+    bare = _bare_rate(config)
+    return {
+        "steps/s": rate,
+        "bare steps/s": bare,
+        "share": rate / bare,
+        "return": pt.evaluate(agent, episodes=128).episode_return,
+        f"s to {TIMED_RETURN:,}": _first_at(marks) - start,
+        "s of training": marks[-1][1] - start,
+        "s with compiling": whole,
+    }
+
+
+def _first_at(marks: list[tuple[Any, float]]) -> float:
+    return next((when for score, when in marks if (score or 0) >= TIMED_RETURN), float("inf"))
+
+
+def _bare_rate(config: Config) -> float:
+    """Brax's own wrapped step, jitted, at random."""
+    import jax
+    from brax import envs
+
+    worlds, name = config.vec.total_agents, str(config.base.env_name).partition(":")[2]
+    env, key = envs.create(name, batch_size=worlds, **config.env), jax.random.PRNGKey(0)
+    actions = jax.random.uniform(key, (worlds, env.action_size), minval=-1)
+    step, state = jax.jit(env.step), jax.jit(env.reset)(key)
+    state = jax.block_until_ready(step(step(state, actions), actions))
+    steps, began = 0, time.perf_counter()
+    while (seconds := time.perf_counter() - began) < BARE_SECONDS:
+        for _ in range(50):
+            state = step(state, actions)
+        steps += 50 * len(jax.block_until_ready(state).reward)
+    return steps / seconds
+
+
+def braxs_own(task: str, config: Config) -> dict[str, Any]:
+    """Its training's clock leaves out its evaluations, and the first period's compiling."""
+    envs = extras.require("brax.envs", extra="brax", purpose="This benchmark")
+    import jax
+    from brax.training.agents.ppo import train as ppo
+
+    def replicated(tree: Any, devices: Any) -> Any:  # JAX 0.11 has dropped it
+        return jax.tree.map(lambda x: jax.numpy.stack([x] * len(devices)), tree)
+
+    marks: list[tuple[Any, float]] = []
+
+    def progress(_: int, metrics: dict[str, Any]) -> None:
+        marks.append((float(metrics["eval/episode_reward"]), metrics.get("training/walltime", 0)))
+
+    began, env = time.perf_counter(), envs.get_environment(task, backend="positional")
+    settings = _BRAX | BRAX_PPO[task] | {"discounting": 0.97, "learning_rate": 3e-4}
+    with mock.patch.dict(vars(jax), device_put_replicated=replicated):
+        ppo.train(env, seed=config.base.seed, progress_fn=progress, **settings)
+    compiling = marks[1][1] - (marks[2][1] - marks[1][1])
+    return {
+        "return": marks[-1][0],
+        f"s to {TIMED_RETURN:,}": _first_at(marks) - compiling,
+        "s of training": marks[-1][1] - compiling,
+        "s with compiling": time.perf_counter() - began,
+    }
+
+
+def pong(config: Config) -> dict[str, Any]:
+    config = config.replace({"base.env_name": "atari:Pong"})
+    with measuring.bare_trainer(config) as trainer:
+        summary, agents = trainer.run(), trainer.config.vec.total_agents
+    with contextlib.closing(Recipe("atari:Pong", {"num_envs": agents}).make()) as env:
+        env.reset(seed=config.base.seed)
+        random = np.random.default_rng(0)
+
+        def step() -> None:
+            env.step(random.integers(env.single_action_space.n, size=agents))
+
+        bare = agents / measuring.seconds_a_call(
+            step, measuring.calls_that_fill(BARE_SECONDS, step)
+        )
+    return {
+        "steps/s": summary.sps,
+        "bare steps/s": bare,
+        "share": (summary.sps or 0) / bare,
+        "score": summary.episode_return,
+        "steps": summary.steps,
+    }
+
+
+PARTS: dict[str, Any] = {"free": free, "critic": critic, "pong": pong}
+for _task in BRAX_PPO:
+    PARTS |= {_task: partial(ours_on_brax, _task), f"{_task}-by-brax": partial(braxs_own, _task)}

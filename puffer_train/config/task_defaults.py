@@ -1,0 +1,23 @@
+"""The defaults of each kind of environment, in configs/kinds/."""
+
+import functools
+from typing import Any
+
+from puffer_train.config import ini
+from puffer_train.config.config import Config
+from puffer_train.core import paths
+
+KINDS = ("continuous", "simulator", "atari")  # a later one wins
+
+
+@functools.cache
+def defaults_of(kind: str) -> dict[str, Any]:
+    config = Config().layered(ini.read_file(paths.CONFIGS / "kinds" / f"{kind}.ini"))
+    return {key: value for key, value in config.to_flat().items() if key in config.chosen}
+
+
+def open_keys(config: Config) -> set[str]:
+    """Those that a kind may set, as nobody has chosen their values."""
+    ours, usual = config.to_flat(), Config().to_flat()
+    known = {key for kind in KINDS for key in defaults_of(kind)}
+    return {key for key in known - config.chosen if ours[key] == usual[key]}

@@ -1,0 +1,141 @@
+"""A separate critic, the KL that is held, and the defaults that follow the environment."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from small_runs import differing, small, tensors, train_until
+
+import puffer_train as pt
+from puffer_train.core.errors import UsageError
+
+NUMBER = gym.spaces.Box(-np.inf, np.inf, (1,))
+ENGINES = ["fused", "ops", "reference"]
+
+
+class Wages:
+    """The right choice earns 1. The critic is told the wage that comes on top, and a secret."""
+
+    single_action_space = gym.spaces.Discrete(2)
+    single_observation_space = gym.spaces.Dict(policy=NUMBER, critic=NUMBER, extra=NUMBER)
+
+    def __init__(self, num_envs, wages=0.0, shown=1.0):
+        self.num_envs, self.wages, self.shown = num_envs, wages, shown
+
+    def reset(self, *, seed=None, options=None):
+        self.random = np.random.default_rng(seed)
+        return self.observe(), {}
+
+    def observe(self):
+        self.cue, self.wage = self.random.normal(size=(2, self.num_envs, 1)).astype(np.float32)
+        return {"policy": self.cue, "critic": self.shown * self.wage, "extra": 0 * self.cue}
+
+    def step(self, actions):
+        right = actions == (self.cue[:, 0] > 0)
+        reward, ended = right + self.wages * self.wage[:, 0], np.ones(self.num_envs, bool)
+        return self.observe(), reward, ended, ~ended, {"right": right}
+
+
+def trainer_of(env=Wages, iterations=6, **changes):
+    config = small(None, iterations, None, vec__max_episode_steps=None, **changes)
+    return pt.Trainer(config, env, reporters=[], run_folder=False)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_critic_that_knows_the_wage_explains_it(engine, device):
+    def last(**changes):
+        keys = {"base__engine": engine, "base__device": str(device), "env__wages": 10.0}
+        sizes = {"vec__total_agents": 64, "train__minibatch_size": 128, "policy__cell": "mlp"}
+        with trainer_of(iterations=8 * 40, **keys, **sizes, **changes) as trainer:
+            return list(trainer)[-1]
+
+    told, blind = last(), last(policy__critic="shared")
+    assert told["value_loss"] < 0.1 * blind["value_loss"]
+    assert told["right"] > blind["right"] + 0.05
+
+
+def test_the_actors_rollout_does_not_depend_on_the_critics_observations(device):
+    def first_rollout(shown):
+        with trainer_of(base__device=str(device), env__shown=shown) as trainer:
+            return trainer._parts.collector.collect().tensors().map(torch.clone)
+
+    one, other = first_rollout(1.0), first_rollout(-50.0)
+    assert torch.equal(one.actions, other.actions) and torch.equal(one.logprobs, other.logprobs)
+    assert not torch.equal(one.values, other.values)
+
+
+def test_an_agent_acts_without_the_critics_observations(tmp_path):
+    with trainer_of(policy__actor_observations="policy") as trainer:
+        trainer.run()
+        agent = trainer.agent()
+    assert agent.spaces.layout.features == 1
+    observation = {"policy": np.ones(1, np.float32)}
+    assert agent.act(observation, greedy=True)[0] in (0, 1)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_run_with_a_critic_and_a_held_kl_resumes_exactly(engine, tmp_path):
+    keys = {"policy__critic": "separate", "train__target_kl": 0.01, "base__engine": engine}
+    with pt.Trainer(small(tmp_path / "whole", **keys)) as trainer:
+        trainer.run()
+    with pt.Trainer(small(tmp_path / "halves", **keys)) as trainer:
+        train_until(trainer, 3)
+        trainer.save()
+    with pt.Trainer.resume(tmp_path / "halves") as trainer:
+        trainer.run()
+    whole = tensors(tmp_path / "whole")
+    assert any(name.startswith("critic.") for name in whole)
+    assert not differing(whole, tensors(tmp_path / "halves"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"policy__critic_observations": "critik"}, "Did you mean 'critic'"),
+        ({"policy__critic_observations": "critic", "policy__critic": "shared"}, "needs policy.cr"),
+        ({"policy__critic": "separate", "selfplay__pool_size": 2}, "does not go with"),
+    ],
+)
+def test_keys_that_cannot_be_followed_are_refused(changes, message):
+    with pytest.raises(UsageError, match=message):
+        trainer_of(**changes)
+
+
+@pytest.mark.parametrize("target", [0.002, 0.02])
+def test_the_kl_is_held_near_its_target(target, device):
+    keys = {"train__target_kl": target, "train__anneal_lr": False, "train__learning_rate": 0.02}
+    keys |= {"vec__total_agents": 128, "train__minibatch_size": 128, "base__device": str(device)}
+    config = small(None, 16 * 60, "pendulum", **keys)
+    with pt.Trainer(config, reporters=[], run_folder=False) as trainer:
+        found = [report["approx_kl"] for report in trainer]
+    assert np.median(found[30:]) == pytest.approx(target, rel=0.4)
+
+
+def settled(config, **code):
+    with pt.Trainer(config, reporters=[], run_folder=False, **code) as trainer:
+        return trainer.config
+
+
+SWING = {"base.env_name": "gym:MountainCarContinuous-v0", "base.device": "cpu"}
+SWING |= {"vec.num_workers": 0, "vec.total_agents": 2}
+
+
+def test_continuous_actions_get_their_defaults_where_nothing_was_chosen(caplog):
+    config = settled(pt.load_config(None, SWING | {"policy.initial_log_std": 0}))
+    assert config.policy.critic == "separate" and config.train.target_kl
+    assert config.policy.initial_log_std == 0
+    assert "Using the continuous defaults: policy.critic = separate" in caplog.text
+    discrete = settled(pt.load_config(None, SWING | {"base.env_name": "gym:Acrobot-v1"}))
+    assert discrete.policy.critic == "shared" and discrete.train.target_kl is None
+
+
+def test_a_tuned_file_is_taken_whole(tmp_path):
+    (file := tmp_path / "own.ini").write_text("[train]\nlearning_rate = 0.007\n")
+    config = settled(pt.load_config(file, SWING))
+    assert config.policy.critic == "shared" and config.train.target_kl is None
+
+
+def test_the_log_std_starts_where_it_is_told():
+    config = small(env="pendulum", policy__initial_log_std=-1.5)
+    with pt.Trainer(config, reporters=[], run_folder=False) as trainer:
+        assert trainer.policy.log_std.tolist() == [-1.5]
