@@ -103,3 +103,31 @@ PT_RUN_KERNEL(take_outcome, Outcome said, Ledger ledger) {
   ledger.returns[agent] = ended ? 0.0 : sum;
   ledger.lengths[agent] = ended ? 0.0 : length;
 }
+
+constexpr int kMostMetrics = 64;
+
+struct Metric {
+  Strided<const float> values;
+  i64 column;  // of its sum in the totals, which its count follows
+};
+
+struct Metrics {
+  i64 count;
+  Metric each[kMostMetrics];
+};
+
+PT_RUN_KERNEL(count_metrics, Metrics metrics, const bool* counted, double* totals, i64 stride,
+              bool* infinite, i64 agents) {
+  const i64 agent = thread_in_grid();
+  if (agent >= agents || !counted[agent]) return;
+  for (int i = 0; i < metrics.count; ++i) {
+    const float value = *metrics.each[i].values[agent];
+    double* sum = totals + agent * stride + metrics.each[i].column;
+    if (is_finite(value)) {
+      sum[0] += value;
+      sum[1] += 1.0;
+    } else {
+      infinite[i] = true;
+    }
+  }
+}

@@ -145,7 +145,8 @@ def _set_memory(array: GpuArray, value: float) -> None:
 
 def copy(target: Array, source: Array, *, wait: bool = True) -> None:
     """Of one shape. Between a GPU and the host it is done on return, unless `wait` is false."""
-    if cuda.is_recording():
+    # Torch's own copy would pass by a graph that the driver is capturing.
+    if cuda.is_recording() or (driver.capturing.stream and any(map(is_tensor, (target, source)))):
         if size(target):
             copy_rows(target, source, device_of(target))
     elif isinstance(target, np.ndarray) and isinstance(source, np.ndarray):

@@ -64,5 +64,5 @@ def explained(device: Device, failure: type[PufferError]) -> Iterator[None]:
         others = ", or see in nvidia-smi what else holds it" if device.type == "cuda" else ""
         raise failure(
             f"The run needs more memory than {device} has free ({detail}). "
-            f"Lower train.minibatch_size, {ROLLOUT_KEYS}{others}."
+            f"Lower train.minibatch_size, policy.hidden_size, {ROLLOUT_KEYS}{others}."
         ) from error

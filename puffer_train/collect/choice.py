@@ -3,7 +3,7 @@
 from puffer_train.backend import arrays, cpu, cuda
 from puffer_train.backend.arrays import Array
 from puffer_train.collect.base import Collector
-from puffer_train.collect.device import CapturingCollector, DeviceCollector, FusedCollector
+from puffer_train.collect.device import DeviceCollector, FusedCollector, SimulatorCollector
 from puffer_train.collect.exchange import ExchangeCollector
 from puffer_train.collect.host import LockstepCollector, TurnCollector
 from puffer_train.collect.opponents import Opponents
@@ -64,7 +64,7 @@ def make_engine(
 
 
 def fused_gpu_engine(weights: Weights, optimizer: Optimizer | None) -> Engine:
-    if fused_cuda_shape.is_resident(weights, cuda.card(weights.device)):
+    if fused_cuda_shape.is_best_resident(weights, cuda.card(weights.device)):
         return FusedCudaEngine(weights, optimizer)
     return layered.LayeredEngine(weights, optimizer)
 
@@ -87,8 +87,8 @@ def make_collector(
         note("The pool's opponents act on the CPU, which is slower: the GPU waits at every step.")
     elif kind is DeviceCollector and isinstance(environment, GameEnvironment):
         kind = FusedCollector if engine.fuses(environment) else kind
-    elif environment.captures and engine.capturable and not opponents:
-        kind = CapturingCollector
+    elif kind is DeviceCollector and on_gpu and engine.capturable and not opponents:
+        kind = SimulatorCollector if environment.captures or not engine.uses_torch else kind
     elif environment.captures:
         note(f"{environment.name} is not captured, as this policy's own steps cannot be.")
         environment.captures = False

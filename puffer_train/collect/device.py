@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from puffer_train.backend import arrays, cuda
@@ -64,33 +64,42 @@ class DeviceCollector(Collector):
         self.graph.run(self._take_steps)
 
     def _take_steps(self) -> None:
-        environment, engine, opponents = self.environment, self.engine, self.opponents
+        environment, engine = self.environment, self.engine
         rollout, hidden, columns = self.rollout, self.hidden, self._columns
         arrays.copy(rollout.initial_state, hidden.state)
         arrays.copy(rollout.resets[:, 0], hidden.resets)
         rollout.observed[:, 0].copy_(environment.observed)
         with engine.fixed_weights():
+            self._act(0)
             for number, step in enumerate(columns):
-                step.act()
-                if not environment.all_rows_valid:
-                    arrays.copy(step.valid, environment.valid)
-                if opponents:
-                    seen = rollout.observed[:, number]
-                    opponents.answer(number, seen, step.valid, step.actions)
                 environment.step(step.actions, step.rewards, step.following)
-                self._end_step(step)
-                if opponents:
-                    opponents.take_outcome(step.rewards, step.ended)
-                if self._may_have_truncated():
-                    if environment.unseen is not None:
-                        arrays.copy(step.unseen, environment.unseen)
-                    if (final := environment.final_observed) is not None:
-                        engine.final_value(
-                            final, self._same_episode, step.next_values, step.truncated
-                        )
+                self._follow(number)
             arrays.copy(hidden.resets, columns[-1].ended)
             engine.value(environment.observed, hidden, self._following[:, -1])
         self._complete()
+
+    def _act(self, number: int) -> None:
+        step = self._columns[number]
+        step.act()
+        if not self.environment.all_rows_valid:
+            arrays.copy(step.valid, self.environment.valid)
+        if self.opponents:
+            seen = self.rollout.observed[:, number]
+            self.opponents.answer(number, seen, step.valid, step.actions)
+
+    def _follow(self, number: int) -> None:
+        """All that lies between the environment's step of this number and its next."""
+        environment, step = self.environment, self._columns[number]
+        self._end_step(step)
+        if self.opponents:
+            self.opponents.take_outcome(step.rewards, step.ended)
+        if self._may_have_truncated():
+            if environment.unseen is not None:
+                arrays.copy(step.unseen, environment.unseen)
+            if (final := environment.final_observed) is not None:
+                self.engine.final_value(final, self._same_episode, step.next_values, step.truncated)
+        if number + 1 < self.rollout.horizon:
+            self._act(number + 1)
 
     def _complete(self) -> None:
         """Fill in the rest of the rollout, once its steps and the last values are known."""
@@ -136,14 +145,29 @@ class DeviceCollector(Collector):
         return columns
 
 
-class CapturingCollector(DeviceCollector):
-    """A simulator's steps are in the graph too, which it makes itself, as it knows their state."""
+class SimulatorCollector(DeviceCollector):
+    """For a simulator on a GPU. What lies between two of its steps is a graph, unless it captures
+    the whole rollout itself."""
 
     environment: "Simulator"
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._between: dict[tuple[int, object], Replayed] = {}
+
+    def _follow(self, number: int) -> None:
+        follow, shown_in = partial(super()._follow, number), self.environment.lasting_arrays
+        if self.environment.captures or self.engine.uses_torch or shown_in is None:
+            follow()
+            return
+        if (number, shown_in) not in self._between:
+            self._between[number, shown_in] = Replayed(self.device, True, uses_torch=False)
+        self._between[number, shown_in].run(follow)
 
     def _play(self, restarted: bool) -> None:
         if restarted:
             arrays.fill(self.hidden.resets, True)
+            self._between.clear()
         self.environment.play(self._take_steps, self.rollout.horizon)
 
 

@@ -24,6 +24,12 @@ TILE_BYTES = 512
 BUNDLE, CHUNK_STEPS = 4, 8  # sequences and steps
 
 
+def is_best_resident(weights: Weights, card: Card) -> bool:
+    """With Hopper's products the layered engine is the faster from a width of 128 on."""
+    is_narrow = weights.config.hidden_size < 128 or card.architecture != 90
+    return is_narrow and is_resident(weights, card)
+
+
 def is_resident(weights: Weights, card: Card) -> bool:
     """Whether a block can hold any one of the policy's matrices, and train it there."""
     config, layout = weights.config, weights.layout

@@ -7,6 +7,7 @@ from typing import Any
 from puffer_train.backend import cpu
 from puffer_train.backend.quotas import usable_cores
 from puffer_train.config import Config
+from puffer_train.core import lazy_torch
 from puffer_train.core.environment import EnvOptions
 from puffer_train.core.errors import UsageError
 from puffer_train.core.notes import note
@@ -41,6 +42,8 @@ def open_python_environment(source: Any, env_options: EnvOptions) -> PythonEnvir
     recipe.offer("num_envs", env_options.agents)
     recipe.offer("device", str(env_options.device))
     workers = _choose_workers(recipe, env_options, cores)
+    if env_options.device.type == "cuda" and (torch := lazy_torch.loaded()):
+        torch.cuda.init()  # until then it has no generator on the GPU that could be seeded
     try:
         return _open(recipe, env_options, workers, cores)
     except NotPortableError as error:

@@ -108,11 +108,13 @@ class Simulator(PythonEnvironment):
         return restarted
 
     def play(self, steps: Callable[[], None], horizon: int) -> None:
-        """Take a rollout's `steps`: plainly the first time, and from then on as a graph."""
+        """Take a rollout's `steps`. After the first time they are all in its own settings, and as
+        a graph if it `captures`."""
         if not self._has_played_plainly:
-            before = capture.numbers_on_host(self.adapter.env)
+            watched = self.adapter.env if self.captures else None
+            before = capture.numbers_on_host(watched)
             steps()
-            after, self._has_played_plainly = capture.numbers_on_host(self.adapter.env), True
+            after, self._has_played_plainly = capture.numbers_on_host(watched), True
             if frozen := [path for path, x in after.items() if before.get(path) != x]:
                 self.converter.tell(
                     "capture",
@@ -121,8 +123,20 @@ class Simulator(PythonEnvironment):
                     "If that matters, keep it in a tensor on the GPU, or set vec.capture = false.",
                 )
             return
-        self._run(self._replay_all, steps)
+        self._run(self._play_in_own_settings, steps)
         self._steps = self._first_step + horizon
+
+    @property
+    def lasting_arrays(self) -> object:
+        """Equal after two steps if both have shown what happened in the same arrays. Else None."""
+        return (self._kernel, self.final_observed is None) if self._by_kernel else None
+
+    def _play_in_own_settings(self, steps: Callable[[], None]) -> None:
+        self._in_own_code = True  # swapping generators is slow, and cannot be done in a capture
+        try:
+            self._replay_all(steps) if self.captures else steps()
+        finally:
+            self._in_own_code = False
 
     def _replay_all(self, steps: Callable[[], None]) -> None:
         def holders() -> list[Any]:
@@ -130,13 +144,10 @@ class Simulator(PythonEnvironment):
             return [self.adapter.env, own, self.totals]
 
         if self._replay is None:
-            self._in_own_code = True  # generators cannot be swapped during a capture
             try:
                 self._replay = capture.captured(steps, holders)
             except (RuntimeError, RunError, SpaceError) as error:
                 raise RunError(f"{self.name} cannot be captured: {error}\n{_UNCAPTURE}") from error
-            finally:
-                self._in_own_code = False
         self._replay()
 
     def _forget_graph(self) -> None:
@@ -246,8 +257,13 @@ class Simulator(PythonEnvironment):
         self.terminated, self.truncated = kernel.terminated, kernel.truncated
         self.unseen = kernel.unseen
         self.final_observed = None if final is None and self.limit is None else kernel.final
-        metrics = tensors.metrics(adapter.last_entries(self.converter, info))
-        if metrics := self._with_faults(metrics, kernel.faulty):
+        entries = adapter.last_entries(self.converter, info)
+        metrics = tensors.metrics(entries, lent=len(entries) <= simulator_kernel.MOST_METRICS)
+        metrics = self._with_faults(metrics, kernel.faulty)
+        if lent := tuple(name for name, (x, _) in metrics.items() if x.dtype == torch.float32):
+            infinite, columns = self._metric_set(lent)[1], [*map(self.column_of, lent)]
+            kernel.count([metrics.pop(name)[0] for name in lent], columns, self.totals, infinite)
+        if metrics:
             self._count_metrics(metrics, kernel.counted[:, None])
         return True
 
@@ -391,14 +407,16 @@ class Simulator(PythonEnvironment):
         for running in (self._returns, self._lengths, *self._sums.values()):
             running.masked_fill_(ended, 0)
 
-    def _count_metrics(self, metrics: Metrics, given: Tensor) -> None:
-        """All at once, as a simulator may log dozens at every step."""
-        names = tuple(metrics)
+    def _metric_set(self, names: tuple[str, ...]) -> tuple[Tensor, Tensor]:
         if names not in self._metric_sets:
             columns = torch.tensor([self.column_of(name) for name in names], device="cpu")
             columns = torch.cat([columns, columns + 1]).to(self.device, non_blocking=True)
             self._metric_sets[names] = columns, self._never.new_zeros(len(names))
-        columns, infinite = self._metric_sets[names]
+        return self._metric_sets[names]
+
+    def _count_metrics(self, metrics: Metrics, given: Tensor) -> None:
+        """All at once, as a simulator may log dozens at every step."""
+        columns, infinite = self._metric_set(tuple(metrics))
         values = torch.stack([values for values, _ in metrics.values()], 1)
         if any(who is not None for _, who in metrics.values()):
             everyone = ~self._never

@@ -16,7 +16,8 @@ from puffer_train.environments.adapters.gym import DoneStreaks
 
 BAD_REWARD, IN_FINAL_STEP = "the reward is not finite", "in the final step, {}"
 _FAULTS = (NOT_FINITE, BAD_REWARD, IN_FINAL_STEP.format(NOT_FINITE))
-_OUTCOME = struct.Struct("17q")
+MOST_METRICS = 64
+_OUTCOME, _METRICS = struct.Struct("17q"), struct.Struct(f"{1 + 3 * MOST_METRICS}q")
 
 
 def suits(spaces: Spaces, device: Device) -> bool:
@@ -57,6 +58,17 @@ class OutcomeKernel:
             words += (0, 0) if array is None else (arrays.address(array), arrays.stride(array))
         arguments = _OUTCOME.pack(*words, step), self._ledger
         self._module.launch_over(self._agents * cuda.WARP, "take_outcome", self._device, *arguments)
+
+    def count(
+        self, values: list[Tensor], columns: list[int], totals: Tensor, infinite: Tensor
+    ) -> None:
+        """Metrics of the episodes that have just ended: float32, and one for each agent or all."""
+        words = [len(values)]
+        for x, column in zip(values, columns, strict=True):
+            words += x.data_ptr(), x.stride(0) if x.numel() > 1 else 0, column
+        metrics = _METRICS.pack(*words, *[0] * (3 * (MOST_METRICS - len(values))))
+        arguments = metrics, self.counted, totals, totals.stride(0), infinite, self._agents
+        self._module.launch_over(self._agents, "count_metrics", self._device, *arguments)
 
     def take_first_fault(self) -> list[tuple[int, int, str]]:
         """Its step, agent and text, if there has been one since the last call."""

@@ -105,7 +105,9 @@ class _ActionCodec(_Constants):
 
     def decode(self, actions: Tensor) -> Tensor:
         if self._clamped_to and self.use != "choice" and actions.dtype == self.dtype:
-            return actions[:, self.columns].clamp(*self._clamped_to).reshape(-1, *self.shape)
+            is_whole = actions.shape[1:] == self.shape
+            own = actions if is_whole else actions[:, self.columns].reshape(-1, *self.shape)
+            return own.clamp(*self._clamped_to)
         values = actions[:, self.columns].double()
         if self.use == "choice":
             values = values + self.low
@@ -176,10 +178,14 @@ class TensorConverter:
     def __init__(self, spaces: Spaces, agents: int, device: torch.device) -> None:
         self.spaces, self.agents, self.device = spaces, agents, device
         self.codec, self.converter = TensorCodec(spaces).to(device), spaces.converter()
+        self._lendable = torch.float32, device
         self._doubts: dict[tuple[Any, ...], Tensor] = {}
+        self._usual = self._lendable, (torch.bool, device)
         self._samples: list[tuple[ObservationPart, Tensor]] = []
 
     def _tensor(self, value: Any, name: str) -> Tensor:
+        if type(value) is Tensor and (value.dtype, value.device) in self._usual:
+            return value.detach() if value.requires_grad else value
         if isinstance(value, bool | float):  # copying one to the device would wait for it
             kind = torch.bool if isinstance(value, bool) else torch.float64
             return torch.full((), value, dtype=kind, device=self.device)
@@ -222,7 +228,7 @@ class TensorConverter:
         for part in self.spaces.observation_parts:
             values = self._tensor(converter.pick(observation, part), part.name)
             converter.check_shape(part, tuple(values.shape), (self.agents,))
-            parts.append(values.reshape(self.agents, -1))
+            parts.append(values if values.ndim == 2 else values.reshape(self.agents, -1))
             wide = values.itemsize >= 4 and values.dtype != torch.float32
             if converter.sampling and wide and part.leaf.use == "numbers":
                 self._samples.append((part, parts[-1][:SAMPLED_AGENTS].clone()))
@@ -269,8 +275,13 @@ class TensorConverter:
         faults["the mask allows no action"] = ~legal.all(0)
         return masks
 
-    def metrics(self, entries: dict[str, tuple[Any, Any]]) -> dict[str, tuple[Tensor, Any]]:
-        """By name: an (agents,) copy of its values, and who gave them or None for all."""
+    def metrics(
+        self, entries: dict[str, tuple[Any, Any]], lent: bool = False
+    ) -> dict[str, tuple[Tensor, Any]]:
+        """By name: an (agents,) float64 copy of its values, and who gave them or None for all.
+
+        If they may be `lent`, float32 tensors that hold for all come as they are.
+        """
         converter, agents, arrays = self.converter, self.agents, []
         found = {}
         for name, (value, given) in entries.items():
@@ -289,6 +300,9 @@ class TensorConverter:
                     who = value.isfinite() & (who is None or who)
             size = value.numel()
             if (size == 1 or (size == agents and len(value) == agents)) and not value.is_complex():
+                if lent and who is None and (value.dtype, value.device) == self._lendable:
+                    found[name] = value, None
+                    continue
                 value = value.detach().to(self.device, torch.float64, copy=True)
                 found[name] = (value.reshape(-1) if value.ndim > 1 else value).expand(agents), who
             elif size:

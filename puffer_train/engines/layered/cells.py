@@ -21,7 +21,7 @@ from puffer_train.engines.layered.workspace import Workspace
 from puffer_train.policy.initial import HEAD_SIZE, delta_heads
 
 # From this width on, reading a MinGRU's gates back costs less than multiplying again.
-KEEPS_GATES_FROM = 768
+KEEPS_GATES_FROM = 512
 PAIRS_FROM = 768  # and from this one, sharing the loads of weights gains more than it costs
 _TEAM_THREADS, _DELTA_WARPS = 128, 4
 

@@ -20,8 +20,10 @@ from puffer_train.engines.layered.panels import (
 from puffer_train.engines.layered.products import Factor, Product, columns_of, rows_of
 from puffer_train.engines.layered.tiling import ProductSize
 
-BESIDE_UP_TO = 512
-WEIGHTS_PART = 0.42
+# Up to this width a product is short enough that its start and end leave the GPU idle. So the
+# weights' gradient runs beside the inputs', on this share of the multiprocessors.
+BESIDE_UP_TO = 256
+WEIGHTS_PART = 0.4
 
 
 class Workspace:
