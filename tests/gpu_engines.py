@@ -21,7 +21,7 @@ from engine_cases import (
 )
 from rounding import assert_within_rounding, expectations, is_delta_projection
 
-from puffer_train.backend import arrays
+from puffer_train.backend import arrays, cuda
 from puffer_train.backend.arrays import on_host, tensor
 from puffer_train.backend.buffers import HiddenState, Rollout
 from puffer_train.collect.choice import fused_gpu_engine, make_collector
@@ -29,6 +29,7 @@ from puffer_train.core.device import Device
 from puffer_train.core.schema import STATISTICS, Layout
 from puffer_train.core.spaces import Spaces
 from puffer_train.engines.fused_cuda import FusedCudaEngine
+from puffer_train.engines.fused_cuda_shape import is_resident
 from puffer_train.ops import reference
 from puffer_train.ops.reference import logprob_and_entropy, row_uniforms
 from puffer_train.policy.arithmetic import PLAIN, Arithmetic
@@ -46,7 +47,11 @@ class Where:
 
     def engine(self, policy, kind="muon"):
         weights = weights_of(policy, self.device)
-        return fused_gpu_engine(weights, optimizer_of(weights, kind))
+        # Wherever it can run, as other GPUs than the one at hand choose it.
+        resident = is_resident(weights, cuda.card(weights.device))
+        return (FusedCudaEngine if resident else fused_gpu_engine)(
+            weights, optimizer_of(weights, kind)
+        )
 
     def collector(self, case, engine, make=make_collector):
         game = case.open(self.device, use_cuda=True)

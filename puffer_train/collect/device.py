@@ -70,7 +70,7 @@ class DeviceCollector(Collector):
         arrays.copy(rollout.resets[:, 0], hidden.resets)
         rollout.observed[:, 0].copy_(environment.observed)
         with engine.fixed_weights():
-            self._act(0)
+            self._choose(0)
             for number, step in enumerate(columns):
                 environment.step(step.actions, step.rewards, step.following)
                 self._follow(number)
@@ -78,7 +78,7 @@ class DeviceCollector(Collector):
             engine.value(environment.observed, hidden, self._following[:, -1])
         self._complete()
 
-    def _act(self, number: int) -> None:
+    def _choose(self, number: int) -> None:
         step = self._columns[number]
         step.act()
         if not self.environment.all_rows_valid:
@@ -99,7 +99,7 @@ class DeviceCollector(Collector):
             if (final := environment.final_observed) is not None:
                 self.engine.final_value(final, self._same_episode, step.next_values, step.truncated)
         if number + 1 < self.rollout.horizon:
-            self._act(number + 1)
+            self._choose(number + 1)
 
     def _complete(self) -> None:
         """Fill in the rest of the rollout, once its steps and the last values are known."""

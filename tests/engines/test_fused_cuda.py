@@ -39,7 +39,7 @@ from puffer_train.backend import arrays
 from puffer_train.backend.arrays import on_host, tensor
 from puffer_train.backend.cuda import Card
 from puffer_train.cli.main import main
-from puffer_train.collect.choice import fused_gpu_engine, make_engine
+from puffer_train.collect.choice import make_engine
 from puffer_train.collect.device import DeviceCollector, FusedCollector
 from puffer_train.config import load_config
 from puffer_train.core.device import Device
@@ -81,6 +81,7 @@ MORE_LAYERED = [
     Case("g2048", 768, 1, agents=7, horizon=32),  # the gates are kept
     Case("forage", 32, 8, agents=24, horizon=70, time_limit=100),
     Case("cartpole", 64, 5, horizon=1, time_limit=2),
+    Case("breakout", 128, 5, agents=40, horizon=64, time_limit=40),
     Case("pendulum", 512, 2, "mlp", agents=30),
     Case("breakout", 64, 2, "gated_delta", agents=15, horizon=40, time_limit=25),
     Case("drone", 256, 1, "gated_delta", agents=9, horizon=12),
@@ -352,7 +353,7 @@ def test_steps_move_the_weights_as_the_optimizer_defines(where, case):
     assert_near(ours.state.first_moment, theirs.state.first_moment, tolerance=1e-5)
     assert_near(ours.state.second_moment, theirs.state.second_moment, tolerance=1e-5)
     assert on_host(ours.state.updates).item() == 3
-    packed = [side._packed for side in (engine, fused_gpu_engine(engine.weights, None))]
+    packed = [side._packed for side in (engine, type(engine)(engine.weights, None))]
     assert same_bits(*(x.whole.data if hasattr(x, "whole") else x for x in packed))
 
 

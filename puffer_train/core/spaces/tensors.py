@@ -283,7 +283,7 @@ class TensorConverter:
         If they may be `lent`, float32 tensors that hold for all come as they are.
         """
         converter, agents, arrays = self.converter, self.agents, []
-        found = {}
+        found: dict[str, tuple[Tensor, Any]] = {}
         for name, (value, given) in entries.items():
             short = name.removeprefix("log/")  # as Isaac Lab's and mjlab's trainers show them
             name = name if short in entries else short
