@@ -338,10 +338,9 @@ def _games(setup: Setup) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for game in bundled_names():
         configs = [setup.bundled(engine, game) for engine in ENGINES]
-        if configs[0].policy.cell != "gated_delta":
-            keys = {"train.total_timesteps": configs[0].train.total_timesteps // 10}
-            fused, plain = (steps_per_second(config.replace(keys)) for config in configs)
-            found |= {f"{game}, fused, steps/s": fused, f"{game}, fused / ops": fused / plain}
+        keys = {"train.total_timesteps": configs[0].train.total_timesteps // 10}
+        fused, plain = (steps_per_second(config.replace(keys)) for config in configs)
+        found |= {f"{game}, fused, steps/s": fused, f"{game}, fused / ops": fused / plain}
     return found
 
 

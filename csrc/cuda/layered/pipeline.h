@@ -174,7 +174,8 @@ class Multiplier : public ProductTeam {
   PT_INLINE void take_turn() {
     if constexpr (kTurns) {
       shared_.turns[number_].await((turns_++ + 1 - number_) % 2);
-      position_.number = __shfl_sync(kWholeWarp, shared_.positions[number_], 0);
+      // By the lane whose arrival will say that it has been read.
+      position_.number = __shfl_sync(kWholeWarp, lane() ? 0 : shared_.positions[number_], 0);
     }
   }
 
