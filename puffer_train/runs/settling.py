@@ -66,6 +66,7 @@ def _by_kind(
         return {}
     keys = open_keys(config) - {*POLICY_SHAPE * has_shape}
     keys -= {"policy.critic"} if _plays_others(config) else set()
+    keys -= set() if "train.learning_rate" in keys else {"train.target_kl"}  # it would overrule it
     values = {key: x for kind in environment.kinds for key, x in defaults_of(kind).items()}
     if "simulator" in environment.kinds:
         agents = environment.num_agents * processes

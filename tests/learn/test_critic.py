@@ -129,6 +129,11 @@ def test_continuous_actions_get_their_defaults_where_nothing_was_chosen(caplog):
     assert discrete.policy.critic == "shared" and discrete.train.target_kl is None
 
 
+def test_a_chosen_rate_is_not_overruled_by_a_held_kl():
+    config = settled(pt.load_config(None, SWING | {"train.learning_rate": 0.05}))
+    assert config.policy.critic == "separate" and config.train.target_kl is None
+
+
 def test_a_tuned_file_is_taken_whole(tmp_path):
     (file := tmp_path / "own.ini").write_text("[train]\nlearning_rate = 0.007\n")
     config = settled(pt.load_config(file, SWING))
