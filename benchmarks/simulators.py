@@ -18,7 +18,7 @@ from puffer_train.core.notes import note
 from puffer_train.environments.recipe import Recipe
 
 BARE_SECONDS = 2.0
-WAGES = 20.0  # the deviation of the part of Drift's reward that only its critic can foresee
+WAGES = 5.0  # the deviation of the part of Drift's reward that only its critic can foresee
 # The settings of Brax's own training notebook, and the return that is timed.
 _BRAX = {"num_timesteps": 50_000_000, "episode_length": 1000, "normalize_observations": True}
 _BRAX |= {"num_minibatches": 32, "num_evals": 11}

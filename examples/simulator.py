@@ -2,8 +2,8 @@
 
     puffer train examples/simulator.py:Drift
 
-Each world is a point that twelve thrusters must hold at the origin. It also earns a wage, which no
-action changes and only the critic is told: one that knows it can tell good moves from luck.
+Each world is a point that twelve thrusters must hold at the origin. It earns its wage, less its
+distance. Only the critic is told the wage, and so can tell good moves from a world's luck.
 """
 
 from typing import Any
@@ -13,7 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+import puffer_train as pt
+
 AXES, EPISODE_STEPS = 12, 100
+REACH = 20.0  # beyond which a world is lost. The usual wage is as much, so that staying pays
 
 
 class Drift:
@@ -30,7 +33,7 @@ class Drift:
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         self.position = torch.randn(self.num_envs, AXES, device=self.device)
         self.velocity = self.thrust = torch.zeros_like(self.position)
-        self.wage = torch.zeros(self.num_envs, 1, device=self.device)
+        self.wage = REACH + self.wages * torch.randn(self.num_envs, 1, device=self.device)
         self.age = torch.zeros(self.num_envs, device=self.device)
         return self.observe(), {}
 
@@ -39,9 +42,8 @@ class Drift:
         self.position = self.position.add(self.velocity, alpha=0.2)
         distance = self.position.norm(dim=1)
         reward = self.wage[:, 0] - distance
-        self.wage = torch.empty_like(self.wage).normal_(0, self.wages)
         self.age += 1
-        lost, late = distance > 20, self.age >= EPISODE_STEPS
+        lost, late = distance > REACH, self.age >= EPISODE_STEPS
         final, ended = self.observe(), lost | late
         self.position = torch.where(ended[:, None], torch.randn_like(self.position), self.position)
         self.age.masked_fill_(ended, 0)
@@ -50,3 +52,13 @@ class Drift:
     def observe(self) -> dict[str, Tensor]:
         senses = [self.position, self.velocity, self.thrust, self.position.sign()]
         return {"policy": torch.cat(senses, 1), "critic": self.wage}
+
+
+if __name__ == "__main__":
+    keys = {"train.total_timesteps": 200_000, "train.horizon": 16, "vec.total_agents": 128}
+    with pt.Trainer(pt.load_config(None, keys), Drift, reporters=[], run_folder=False) as trainer:
+        untrained = trainer.agent()
+        trainer.run()
+        for name, agent in (("untrained", untrained), ("trained", trainer.agent())):
+            score = pt.evaluate(agent, Drift, episodes=64, greedy=True)
+            print(f"{name}: {score.episode_return:.0f}")

@@ -2,6 +2,7 @@
 
 import gymnasium as gym
 import numpy as np
+import onnx
 import pytest
 import torch
 from small_runs import differing, small, tensors, train_until
@@ -64,13 +65,18 @@ def test_the_actors_rollout_does_not_depend_on_the_critics_observations(device):
     assert not torch.equal(one.values, other.values)
 
 
-def test_an_agent_acts_without_the_critics_observations(tmp_path):
+def test_an_agent_acts_and_exports_without_the_critics_observations(tmp_path):
     with trainer_of(policy__actor_observations="policy") as trainer:
         trainer.run()
         agent = trainer.agent()
     assert agent.spaces.layout.features == 1
     observation = {"policy": np.ones(1, np.float32)}
-    assert agent.act(observation, greedy=True)[0] in (0, 1)
+    action, _ = agent.act(observation, greedy=True)
+    assert action == agent.act(observation | {"critic": np.full(1, 1e6)}, greedy=True)[0]
+    pt.export(agent, tmp_path / "agent.onnx", outputs=True)
+    graph = onnx.load(tmp_path / "agent.onnx").graph
+    names = [port.name for port in (*graph.input, *graph.output)]
+    assert "logits" in names and not [x for x in names if "critic" in x or x == "value"]
 
 
 @pytest.mark.parametrize("engine", ENGINES)
