@@ -8,6 +8,8 @@ from puffer_train.config.config import Config
 from puffer_train.core import paths
 
 KINDS = ("continuous", "simulator", "atari")  # a later one wins
+FEWEST_JOINTS = 4  # with fewer, less noise lets a robot settle for standing still
+FEWEST_OF_A_SIMULATOR = 128  # agents
 
 
 @functools.cache

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from puffer_train.backend import arrays
+from puffer_train.config.task_defaults import FEWEST_JOINTS, FEWEST_OF_A_SIMULATOR
 from puffer_train.core.device import CPU, Device
 from puffer_train.core.environment import Environment, EnvOptions
 from puffer_train.core.notes import note
@@ -17,7 +18,6 @@ from puffer_train.environments.host import EnvDescription
 from puffer_train.environments.pool import Pool
 from puffer_train.environments.shard import FAULT_METRIC
 
-FEWEST_OF_A_SIMULATOR = 64  # agents, for its defaults
 MOST_ALIKE = 5  # notices with one fix: the keys of an info may be new in every episode
 
 
@@ -41,7 +41,7 @@ class PythonEnvironment(Environment):
         self._actor_spaces = description.actor_spaces or description.spaces
         self.kind, self._teams = description.kind, description.teams
         is_of = {
-            "continuous": bool(self.spaces.layout.continuous),
+            "continuous": self.spaces.layout.continuous >= FEWEST_JOINTS,
             "simulator": description.on_gpu and on != CPU and agents >= FEWEST_OF_A_SIMULATOR,
             "atari": description.is_atari,
         }

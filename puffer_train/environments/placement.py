@@ -11,7 +11,7 @@ from puffer_train.core import lazy_torch
 from puffer_train.core.environment import EnvOptions
 from puffer_train.core.errors import UsageError
 from puffer_train.core.notes import note
-from puffer_train.environments.bridges import Batch, may_be_in_jax
+from puffer_train.environments.bridges import BatchRequest, may_be_in_jax
 from puffer_train.environments.host import EnvDescription, OnlyOnceError
 from puffer_train.environments.hosted import HostEnvironment, PythonEnvironment
 from puffer_train.environments.pool import Pool
@@ -36,7 +36,7 @@ def open_python_environment(source: Any, env_options: EnvOptions) -> PythonEnvir
     recipe = Recipe(source, env_options.parameters)
     recipe.by_team = env_options.by_team
     many = env_options.simulator_agents
-    recipe.batch = Batch(many or env_options.agents, str(env_options.device))
+    recipe.batch = BatchRequest(many or env_options.agents, str(env_options.device))
     if many and recipe.asks_for("num_envs") and recipe.asks_for("device"):
         env_options = replace(env_options, agents=many)  # some can be made only once
     recipe.offer("num_envs", env_options.agents)

@@ -20,7 +20,7 @@ from puffer_train.core.notes import note
 from puffer_train.core.registries import is_registered
 from puffer_train.core.user_code import import_module, load_callable
 from puffer_train.environments import GYM, bundled_names, is_ready
-from puffer_train.environments.bridges import Batch, bridged, spare_the_gpu
+from puffer_train.environments.bridges import BatchRequest, bridged, spare_the_gpu
 from puffer_train.environments.bridges.registries import registered_factory
 from puffer_train.environments.isolation import Isolation
 from puffer_train.environments.wrappers import find_attribute, layers, owner_of, set_attribute
@@ -101,7 +101,7 @@ class Recipe:
             raise UsageError(
                 f"an environment is a name, a callable or a ready environment, not {source!r:.80}."
             )
-        self.name, self.batch = _name_of(source), Batch(1, str(CPU))
+        self.name, self.batch = _name_of(source), BatchRequest(1, str(CPU))
         spare_the_gpu()
         self._as_given = {key: _contents(value) for key, value in parameters.items()}
         self.isolation = isolation = Isolation(self.name, True, functools.cache(note))

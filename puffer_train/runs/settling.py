@@ -3,7 +3,7 @@
 from typing import Any
 
 from puffer_train.config import Config
-from puffer_train.config.task_defaults import defaults_of, open_keys
+from puffer_train.config.task_defaults import FEWEST_OF_A_SIMULATOR, defaults_of, open_keys
 from puffer_train.core.device import Device
 from puffer_train.core.environment import Environment
 from puffer_train.core.errors import UsageError
@@ -37,7 +37,7 @@ def simulator_agents(config: Config, device: Device) -> int | None:
     usual = config.replace({key: x for key, x in defaults_of("simulator").items() if key in keys})
     agents, train = usual.vec.total_agents, usual.train
     while agents * train.horizon * _FEWEST_ITERATIONS > train.total_timesteps:
-        if agents <= config.vec.total_agents:
+        if agents <= FEWEST_OF_A_SIMULATOR:
             return None
         agents //= 2
     return agents

@@ -234,10 +234,10 @@ def test_a_simulator_in_the_style_of_genesis_gets_advice_that_fits():
         def step(self, actions):
             return torch.zeros(3, 1), torch.zeros(3), torch.zeros(3), {"time_outs": torch.zeros(3)}
 
-    with pytest.raises(UsageError, match=r"declares no observation_space.*time_outs"):
+    with pytest.raises(UsageError, match=r"declares no observation_space.*get_observations"):
         play(Legged)
     Legged.single_observation_space = Legged.single_action_space = NUMBER
-    with pytest.raises(RunError, match=r"returned 4 values.*time_outs"):
+    with pytest.raises(RunError, match=r"returned 4 values.*rsl_rl"):
         play(Legged)
 
 

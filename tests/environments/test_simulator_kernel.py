@@ -188,4 +188,4 @@ def test_a_captured_run_has_the_bits_of_a_plain_one_and_its_kinds_defaults(engin
             return torch.cat([x.detach().flatten() for x in trainer.policy.parameters()])
 
     assert torch.equal(weights(True), weights(False))
-    assert "Using the continuous and simulator defaults" in caplog.text
+    assert "Using the simulator defaults" in caplog.text

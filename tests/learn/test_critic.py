@@ -8,7 +8,12 @@ import torch
 from small_runs import differing, small, tensors, train_until
 
 import puffer_train as pt
+from puffer_train.config import recorded
+from puffer_train.core.device import Device
 from puffer_train.core.errors import UsageError
+from puffer_train.many import keeping
+from puffer_train.many.training import GroupPlan
+from puffer_train.runs.settling import simulator_agents
 
 NUMBER = gym.spaces.Box(-np.inf, np.inf, (1,))
 ENGINES = ["fused", "ops", "reference"]
@@ -117,32 +122,56 @@ def test_the_kl_is_held_near_its_target(target, device):
     assert np.median(found[30:]) == pytest.approx(target, rel=0.4)
 
 
-def settled(config, **code):
-    with pt.Trainer(config, reporters=[], run_folder=False, **code) as trainer:
+class Joints(gym.Env):
+    observation_space = NUMBER
+
+    def __init__(self, count=4):
+        self.action_space = gym.spaces.Box(-1, 1, (count,))
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(1, np.float32), {}
+
+
+def settled(config):
+    with pt.Trainer(config, Joints, reporters=[], run_folder=False) as trainer:
         return trainer.config
 
 
-SWING = {"base.env_name": "gym:MountainCarContinuous-v0", "base.device": "cpu"}
-SWING |= {"vec.num_workers": 0, "vec.total_agents": 2}
+TWO_HERE = {"base.device": "cpu", "vec.num_workers": 0, "vec.total_agents": 2}
 
 
 def test_continuous_actions_get_their_defaults_where_nothing_was_chosen(caplog):
-    config = settled(pt.load_config(None, SWING | {"policy.initial_log_std": 0}))
+    config = settled(pt.load_config(None, TWO_HERE | {"policy.initial_log_std": 0}))
     assert config.policy.critic == "separate" and config.train.target_kl
     assert config.policy.initial_log_std == 0
     assert "Using the continuous defaults: policy.critic = separate" in caplog.text
-    discrete = settled(pt.load_config(None, SWING | {"base.env_name": "gym:Acrobot-v1"}))
-    assert discrete.policy.critic == "shared" and discrete.train.target_kl is None
+    few = settled(pt.load_config(None, TWO_HERE | {"env.count": 3}))
+    assert few.policy.critic == "shared" and few.train.target_kl is None
 
 
 def test_a_chosen_rate_is_not_overruled_by_a_held_kl():
-    config = settled(pt.load_config(None, SWING | {"train.learning_rate": 0.05}))
+    config = settled(pt.load_config(None, TWO_HERE | {"train.learning_rate": 0.05}))
     assert config.policy.critic == "separate" and config.train.target_kl is None
+
+
+@pytest.mark.parametrize(
+    ("keys", "agents"),
+    [
+        ({}, 4096),
+        ({"train.total_timesteps": 1_000_000}, 256),
+        ({"train.total_timesteps": 100_000}, None),
+        ({"vec.total_agents": 32}, None),
+    ],
+)
+def test_a_gpus_simulator_has_as_many_worlds_as_its_run_can_use(keys, agents):
+    config = pt.load_config(None, keys)
+    assert simulator_agents(config, Device("cuda:0")) == agents
+    assert simulator_agents(config, Device("cpu")) is None
 
 
 def test_a_tuned_file_is_taken_whole(tmp_path):
     (file := tmp_path / "own.ini").write_text("[train]\nlearning_rate = 0.007\n")
-    config = settled(pt.load_config(file, SWING))
+    config = settled(pt.load_config(file, TWO_HERE))
     assert config.policy.critic == "shared" and config.train.target_kl is None
 
 
@@ -150,3 +179,10 @@ def test_the_log_std_starts_where_it_is_told():
     config = small(env="pendulum", policy__initial_log_std=-1.5)
     with pt.Trainer(config, reporters=[], run_folder=False) as trainer:
         assert trainer.policy.log_std.tolist() == [-1.5]
+
+
+def test_a_groups_runs_follow_the_kind_also_after_a_resume(tmp_path):
+    config = pt.load_config(None, TWO_HERE | {"train.gae_lambda": 0.95})
+    keeping.write_manifest(tmp_path, GroupPlan.new(config, [1], {}, None).manifest, config)
+    again = settled(recorded.read(tmp_path / keeping.GROUP_CONFIG, None)[0])
+    assert again == settled(config) and again.train.target_kl and again.train.gae_lambda == 0.95

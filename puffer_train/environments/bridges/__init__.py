@@ -9,7 +9,7 @@ from puffer_train.environments.wrappers import is_a
 _IN_JAX = {"brax", "gymnax", "mujoco_playground"}
 
 
-class Batch(NamedTuple):
+class BatchRequest(NamedTuple):
     """What a run asks of a simulator that leaves its size and place to its user."""
 
     worlds: int
@@ -25,7 +25,7 @@ def may_be_in_jax() -> bool:
     return not _IN_JAX.isdisjoint(sys.modules)
 
 
-def bridged(env: Any, batch: Batch) -> Any:
+def bridged(env: Any, batch: BatchRequest) -> Any:
     """`env` itself, unless it is one of theirs."""
     made = env[0] if isinstance(env, tuple) and len(env) == 2 else env
     libraries = {base.__module__.partition(".")[0] for base in type(made).__mro__}

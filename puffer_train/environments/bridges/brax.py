@@ -4,7 +4,6 @@ Their stock wrappers lose the final observation, and begin every episode of a wo
 state. So those are taken off, and only their settings are kept.
 """
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -13,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from puffer_train.core.errors import UsageError
-from puffer_train.environments.bridges import Batch
+from puffer_train.environments.bridges import BatchRequest
 from puffer_train.environments.bridges.jax_worlds import JaxWorlds, Transition
+from puffer_train.environments.bridges.spaces import space_of
 from puffer_train.environments.wrappers import layers
 
 EPISODE_LENGTH = 1000  # Brax's own, where nothing says otherwise
@@ -28,7 +28,7 @@ class _Episodes(NamedTuple):
 
 
 class BraxWorlds(JaxWorlds):
-    def __init__(self, env: Any, batch: Batch) -> None:
+    def __init__(self, env: Any, batch: BatchRequest) -> None:
         super().__init__(batch)
         own = getattr(env.unwrapped, "_config", {})  # Playground's
         self._length, self._repeat = (
@@ -49,7 +49,7 @@ class BraxWorlds(JaxWorlds):
         self.simulator = env
         self._start, self._move = (f if batched else jax.vmap(f) for f in (env.reset, env.step))
         keys = jax.ShapeDtypeStruct((self.num_envs, 2), jnp.uint32)
-        self.single_observation_space = _space_of(jax.eval_shape(self._start, keys).obs)
+        self.single_observation_space = space_of(jax.eval_shape(self._start, keys).obs)
         self.single_action_space = gymnasium.spaces.Box(-1, 1, (env.action_size,))
         if step_seconds := getattr(env, "dt", None):
             self.metadata["render_fps"] = 1 / float(step_seconds * self._repeat)
@@ -96,11 +96,3 @@ class BraxWorlds(JaxWorlds):
 def _each(worlds: Any, metric: str) -> Any:
     values = worlds.metrics[metric]
     return values.reshape(len(values), -1).mean(1)
-
-
-def _space_of(observations: Any) -> gymnasium.Space[Any]:
-    if isinstance(observations, Mapping):
-        return gymnasium.spaces.Dict({key: _space_of(x) for key, x in observations.items()})
-    if observations.dtype == np.uint8:
-        return gymnasium.spaces.Box(0, 255, observations.shape[1:], np.uint8)
-    return gymnasium.spaces.Box(-np.inf, np.inf, observations.shape[1:])

@@ -8,14 +8,14 @@ import jax
 import numpy as np
 
 from puffer_train.core.errors import UsageError
-from puffer_train.environments.bridges import Batch
+from puffer_train.environments.bridges import BatchRequest
 from puffer_train.environments.bridges.jax_worlds import JaxWorlds, Transition
 
 _NO_METRICS = ("terminated", "truncated", "final_observation", "discount")
 
 
 class GymnaxWorlds(JaxWorlds):
-    def __init__(self, env: Any, params: Any, batch: Batch) -> None:
+    def __init__(self, env: Any, params: Any, batch: BatchRequest) -> None:
         super().__init__(batch)
         self.simulator, self._params = env, params
         self.single_action_space = _converted(env.action_space(params))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from puffer_train.core.notes import note
-from puffer_train.environments.bridges import Batch
+from puffer_train.environments.bridges import BatchRequest
 
 
 class Transition(NamedTuple):
@@ -30,7 +30,7 @@ class JaxWorlds(ABC):
     single_observation_space: gymnasium.Space[Any]
     single_action_space: gymnasium.Space[Any]
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: BatchRequest) -> None:
         self.num_envs, self.metadata = batch.worlds, dict[str, Any](autoreset_mode="SameStep")
         kind, _, index = batch.device.partition(":")
         self._on_gpu = kind == "cuda" and jax.default_backend() == "gpu"

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from puffer_train.core.spaces import SpaceError
+from puffer_train.environments.bridges.spaces import space_of
 from puffer_train.environments.wrappers import find_attribute
 
 
@@ -22,7 +23,7 @@ class RslRlVector:
 
     @property
     def single_observation_space(self) -> gymnasium.Space[Any]:
-        return _space_of(self._latest or self._observe())
+        return space_of(self._latest or self._observe())
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         """Its interface has no reset, so one that lacks it plays on."""
@@ -72,11 +73,3 @@ def _groups(observations: Any, extras: Mapping[str, Any], privileged: Any = None
         return {key: x if torch.is_tensor(x) else _groups(x, {}) for key, x in observations.items()}
     others = {} if privileged is None else {"critic": privileged}
     return {**extras.get("observations", {}), **others, "policy": observations}
-
-
-def _space_of(group: Any) -> gymnasium.Space[Any]:
-    if isinstance(group, dict):
-        return gymnasium.spaces.Dict({key: _space_of(part) for key, part in group.items()})
-    if group.dtype == torch.uint8:
-        return gymnasium.spaces.Box(0, 255, group.shape[1:], np.uint8)
-    return gymnasium.spaces.Box(-np.inf, np.inf, group.shape[1:])
