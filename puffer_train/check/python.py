@@ -13,11 +13,13 @@ from puffer_train.backend.arrays import Array
 from puffer_train.backend.buffers import Decision, HiddenState, Observed
 from puffer_train.check import CheckReport
 from puffer_train.collect.choice import make_collector
+from puffer_train.core import notes
 from puffer_train.core.device import CPU
 from puffer_train.core.environment import EnvOptions
 from puffer_train.core.errors import RunError
 from puffer_train.core.spaces import Layout, Spaces
 from puffer_train.core.spaces.description import UNBOUNDED, spell
+from puffer_train.core.spaces.groups import ObservationKeys
 from puffer_train.engines.base import ActingEngine, RngKey
 from puffer_train.environments.bridges import may_be_in_jax
 from puffer_train.environments.hosted import PythonEnvironment
@@ -89,7 +91,8 @@ def check_python(
     report = CheckReport(recipe.name)
     # A fresh process for each play, so that a crash is reported and no state is carried over.
     workers = 0 if recipe.ready or recipe.asks_for("num_envs") or may_be_in_jax() else 1
-    env_options = EnvOptions(AGENTS, seed, CPU, parameters, num_workers=workers)
+    seen = ObservationKeys(has_critic=True)  # all that training reads
+    env_options = EnvOptions(AGENTS, seed, CPU, parameters, num_workers=workers, observations=seen)
     try:
         play = _play(source, env_options, steps)
         _state_facts(report, play)
@@ -110,12 +113,12 @@ def check_python(
 
 
 def _check_capture(report: CheckReport, source: Any, env_options: EnvOptions, steps: int) -> None:
-    if not devices.count_gpus():
+    if (device := devices.choose_device("auto")) == CPU:
         report.facts["capture"] = "not checked, as there is no GPU"
         return
     from puffer_train.check.capture import check_capture
 
-    on_gpu = replace(env_options, device=devices.choose_device("cuda"), num_workers=0)
+    on_gpu = replace(env_options, device=device, num_workers=0)
     check_capture(report, source, on_gpu, steps)
 
 
@@ -244,7 +247,8 @@ def _check_rewards_and_speed(report: CheckReport, play: _Play, steps: int) -> No
 
 def _check_seeding(report: CheckReport, source: Any, env_options: EnvOptions, play: _Play) -> None:
     def repeats(**changes: Any) -> bool:
-        again = _play(source, replace(env_options, **changes), HORIZON)
+        with notes.only(lambda *_: False):  # the first play gave them
+            again = _play(source, replace(env_options, **changes), HORIZON)
         return all(map(np.array_equal, again.first_rollout, play.first_rollout))
 
     if not repeats():

@@ -100,6 +100,8 @@ def _open(recipe: Recipe, env_options: EnvOptions, workers: int, cores: int) -> 
                 recipe.parameters["num_envs"] = env_options.agents
             else:
                 misfit.close()
+        if description.gives_tensors and workers:
+            raise _NeedsThisProcessError
         known = description.spaces, description.whole_spaces, env_options.trained_for
         actor, seen = env_options.observations.divide(*known)
         description = replace(description, spaces=seen, actor_spaces=actor)
@@ -107,8 +109,6 @@ def _open(recipe: Recipe, env_options: EnvOptions, workers: int, cores: int) -> 
         if not description.gives_tensors:
             _fill(pool, recipe, description, env_options, cores)
             environment = HostEnvironment(pool, description, env_options)
-        elif workers:
-            raise _NeedsThisProcessError
         else:
             from puffer_train.environments.simulator import Simulator  # which imports torch
 

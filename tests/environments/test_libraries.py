@@ -13,6 +13,7 @@ from python_envs import NUMBER, Counter, TwoOfEight, number
 from scripted import means, play, playing
 
 import puffer_train as pt
+from puffer_train.check.python import check_python
 from puffer_train.core.errors import RunError, UsageError
 from puffer_train.core.spaces import Spaces, description
 from puffer_train.core.spaces.description import Branch
@@ -163,6 +164,21 @@ def test_the_actor_never_reads_a_privileged_group(names, caplog):
     rollout, _ = play(Groups(*names))
     assert rollout.observed.features[0, 2].tolist() == [2, 20]
     assert "does not see observation['critic'], a group of privileged" in caplog.text
+
+
+def test_check_reads_the_critics_group_too_and_speaks_of_it_once(caplog):
+    class Spoiled(Groups):
+        def observe(self):
+            seen = super().observe()
+            return seen | {"critic": (3 - seen["policy"]).sqrt()}
+
+    def problems(kind):
+        report = check_python(lambda num_envs: kind("policy", "critic"), {}, 100, 0)
+        return " ".join(x.problem for x in report.findings)
+
+    assert "critic" not in problems(Groups)
+    assert caplog.text.count("does not see observation['critic']") == 1
+    assert "at step 4: the observation is not finite" in problems(Spoiled)
 
 
 def test_a_stored_policy_that_read_the_critics_group_goes_on_reading_it(caplog):

@@ -9,6 +9,7 @@ from scripted import means, playing
 from torch_simulator import Clocks
 
 import puffer_train as pt
+from puffer_train.backend import driver
 from puffer_train.check.python import check_python
 from puffer_train.core.errors import RunError
 from puffer_train.environments import capture, simulator_kernel
@@ -160,6 +161,16 @@ def test_captured_steps_are_the_plain_ones_also_after_a_change(mode):
     (found, found_means), (expected, expected_means) = play(None), play(False)
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     assert found_means == expected_means
+
+
+def test_check_says_that_a_capture_goes_unchecked_without_a_gpu(monkeypatch):
+    def no_driver():
+        raise OSError("libcuda.so.1 is missing")
+
+    monkeypatch.setattr(driver, "version", no_driver)
+    report = check_python(Walk, {}, 200, 0)
+    assert report.facts["capture"] == "not checked, as there is no GPU"
+    assert not [x for x in report.findings if x.level == "error"]
 
 
 @pytest.mark.gpu
