@@ -211,7 +211,7 @@ class Host:
         )
 
     def close(self, before_each: Callable[[], None]) -> None:
-        with self.isolation:
+        with self.isolation.closing():
             for number in list(self.adapters):
                 before_each()
                 self._close(number)

@@ -5,7 +5,6 @@ its copies are spread over processes. In the trainer's process, the environment'
 and process-wide settings also hold only while its own code runs.
 """
 
-import gc
 import linecache
 import logging
 import os
@@ -16,8 +15,8 @@ import signal
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -42,25 +41,16 @@ class _Generator(NamedTuple):
     as_bytes: Callable[[Any], bytes]  # of what `get` gave, to compare
 
 
+_closing = threading.local()
+
+
 def _torch_generators() -> tuple[Any, ...]:
     """Those of the CPU and of the current GPU, as far as they exist yet."""
-    if (torch := lazy_torch.loaded()) is None:
+    if (torch := lazy_torch.loaded()) is None or getattr(_closing, "now", False):
         return ()
     if gpus := torch.cuda.default_generators:
         return torch.default_generator, gpus[torch.cuda.current_device()]
     return (torch.default_generator,)
-
-
-def _torch_states() -> list[Any]:
-    """Torch allocates a state under its generator's lock. A collection there could close a dropped
-    trainer, which reads the states too and would wait for ever."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        return [one.get_state() for one in _torch_generators()]
-    finally:
-        if collecting:
-            gc.enable()
 
 
 _GENERATORS = {
@@ -82,7 +72,7 @@ _GENERATORS = {
     "torch": _Generator(
         r"\btorch\.(rand|normal|multinomial|bernoulli|poisson|distributions)|\bnn\.[A-Z]",
         lambda seed: [one.manual_seed(seed) for one in _torch_generators()],
-        _torch_states,
+        lambda: [one.get_state() for one in _torch_generators()],
         lambda states: [g.set_state(s) for g, s in zip(_torch_generators(), states, strict=False)],
         lambda states: b"".join(state.numpy().tobytes() for state in states),
     ),
@@ -263,6 +253,18 @@ class Isolation:
     def __exit__(self, *exception: object) -> None:
         self._take_back()
         self.look()
+
+    @contextmanager
+    def closing(self) -> Iterator[None]:
+        """As `with isolation`, but torch's generators are left alone: a garbage collection closes
+        a dropped trainer, and may have begun while torch holds a generator's lock."""
+        before, _closing.now = getattr(_closing, "now", False), self._shared
+        self._suspects.discard("torch")
+        try:
+            with self:
+                yield
+        finally:
+            _closing.now = before
 
     def _lend(self, swapped: Iterable[str]) -> None:
         self._locked = bool(swapped) and GENERATORS_LOCK.acquire(timeout=_LOCK_SECONDS)

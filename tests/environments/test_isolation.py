@@ -297,17 +297,40 @@ def test_an_import_that_limits_its_threads_still_gets_workers(tmp_path, monkeypa
         assert len(set(environment.call("pid")) - {os.getpid()}) == 2
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_closing_suspects_nobody_of_drawing_from_torch(workers, tmp_path, caplog):
+    (tmp_path / "torchy.py").write_text("import torch\nfrom python_envs import Counter")
+    with playing(f"{tmp_path}/torchy.py:Counter", 2, num_workers=workers) as (_, collector):
+        collector.collect()
+    assert "drew from" not in caplog.text
+
+
 COLLECTING = """
-import gc, torch
-from puffer_train.environments import isolation
-collections = []
-gc.callbacks.append(lambda *_: collections.append(isolation._states(["torch"])))
-gc.set_threshold(1)
-kept = [([[] for _ in range(n % 3)], isolation._states(["torch"])) for n in range(200)]
-assert collections and gc.isenabled()
-gc.callbacks.clear()
+import gc, gymnasium, torch
+import puffer_train as pt
+
+closed = []
+
+class Closing(gymnasium.Wrapper):
+    def close(self):
+        closed.append(self)
+
+config = pt.load_config(None, {"vec.num_workers": 0, "vec.total_agents": 1})
+make = lambda: Closing(gymnasium.make("CartPole-v1"))
+expected = torch.get_rng_state()
+for allocations in range(6):  # one of these puts the collection inside `get_state`
+    gc.collect()
+    gc.disable()
+    dropped = pt.Trainer(config, make, reporters=[], run_folder=False)
+    dropped.itself = dropped
+    closed.clear()
+    del dropped
+    gc.set_threshold(gc.get_count()[0] + allocations)
+    gc.enable()
+    states = [torch.get_rng_state() for _ in range(10)]
+    assert closed and all(torch.equal(state, expected) for state in states)
 """
 
 
-def test_generators_can_be_read_in_any_collection_as_closing_a_dropped_trainer_does():
+def test_a_dropped_trainer_is_closed_even_while_torch_holds_its_generators_lock():
     subprocess.run([sys.executable, "-c", COLLECTING], check=True, timeout=60)
