@@ -239,7 +239,7 @@ class TrainConfig(Section):
     vtrace_c_clip: float | None = key(or_none(_NOT_NEGATIVE), "Caps V-trace's weight on the trace.")
     precision: str = key(
         choice("bfloat16", "float32"),
-        "Of matrix products. A CPU has bfloat16 only under `fused`, with AMX or AVX-512 BF16.",
+        "Of matrix products. On a CPU with AMX or AVX-512 BF16: under `fused`, and for images.",
     )
     target_kl: float | None = key(
         or_none(_POSITIVE),

@@ -10,10 +10,12 @@ from puffer_train import ops
 from puffer_train.backend.arrays import Array, tensor
 from puffer_train.backend.buffers import Decision, HiddenState, Minibatch, Observed, Rollout
 from puffer_train.core.notes import note
+from puffer_train.engines import fused_cpu
 from puffer_train.engines.base import Engine, Optimizer, RngKey
 from puffer_train.engines.optimizer import TorchOptimizer
 from puffer_train.ops import reference
 from puffer_train.policy.arithmetic import Arithmetic
+from puffer_train.policy.encoders import ImageEncoder
 from puffer_train.policy.network import Network
 from puffer_train.policy.weights import Weights
 
@@ -29,18 +31,22 @@ class TorchEngine(Engine):
             self._stepper = TorchOptimizer(self.policy.trained(), flat, optimizer)
             self.trained = self._stepper.trained  # what the gradient is of, in its order
             self._coefficients = tensor(optimizer.settings.loss_coefficients)
-        dtype = (
-            torch.bfloat16 if weights.device.type == "cuda" and precision == "bfloat16" else None
-        )
-        if dtype and not torch.cuda.is_bf16_supported(including_emulation=False):
-            dtype = None
-            note("Computing in float32, as this GPU has no bfloat16 arithmetic.")
-        self.arithmetic, self.precision = (
-            Arithmetic(self.ops, dtype),
-            precision if dtype else "float32",
-        )
+        self.arithmetic = self._arithmetic_in(precision)
+        self.precision = precision if self.arithmetic.image_dtype else "float32"
         # The user's modules may wait for the host, or do more than a graph would repeat.
         self.capturable = name == "ops" and not weights.own_code
+
+    def _arithmetic_in(self, precision: str) -> Arithmetic:
+        if precision != "bfloat16":
+            return Arithmetic(self.ops)
+        if self.weights.device.type == "cpu":  # only convolutions are large enough to gain there
+            images = any(isinstance(x, ImageEncoder) for x in self.policy.modules())
+            gains = images and self.ops is ops and len(fused_cpu.arithmetics()) > 1
+            return Arithmetic(self.ops, None, torch.bfloat16 if gains else None)
+        if torch.cuda.is_bf16_supported(including_emulation=False):
+            return Arithmetic(self.ops, torch.bfloat16)
+        note("Computing in float32, as this GPU has no bfloat16 arithmetic.")
+        return Arithmetic(self.ops)
 
     def refresh(self) -> None:
         for weight, place in self._strays():

@@ -17,9 +17,15 @@ _ALIGNMENT = 8
 
 
 class Arithmetic:
-    def __init__(self, ops: ModuleType = reference, dtype: torch.dtype | None = None) -> None:
-        """`dtype` is that of matrix products; None keeps the weights' own."""
-        self.ops, self.dtype = ops, dtype
+    def __init__(
+        self,
+        ops: ModuleType = reference,
+        dtype: torch.dtype | None = None,
+        image_dtype: torch.dtype | None = None,
+    ) -> None:
+        """`dtype` is that of matrix products, and `image_dtype` that of the image encoders' if it
+        differs. None keeps the weights' own."""
+        self.ops, self.dtype, self.image_dtype = ops, dtype, image_dtype or dtype
         self._held: dict[Tensor, Tensor] | None = None
 
     def inputs(self, scaler: ObservationScaler, features: Tensor) -> Tensor:

@@ -54,6 +54,8 @@ class ImageEncoder(nn.Module):
         x = pictures.permute(0, 1, 4, 2, 3).flatten(1, 2)
         if dtype is None:
             return self._code(x.float() / self.brightest)
+        if x.is_cpu:  # which reorders slowly while it converts
+            x = x.contiguous(memory_format=torch.channels_last)
         x = x.to(dtype, memory_format=torch.channels_last) / self.brightest
         with torch.autocast(x.device.type, dtype, cache_enabled=False):  # a graph allows no cache
             return self._code(x).float()

@@ -132,7 +132,7 @@ class Network(nn.Module):
         if isinstance(self.encoder, LinearEncoder):
             x = arithmetic.linear(arithmetic.inputs(scaler, observed.features), self.encoder.weight)
         elif isinstance(self.encoder, BuiltinEncoder):
-            x = self.encoder(scaler(observed.features), observed, arithmetic.dtype)
+            x = self.encoder(scaler(observed.features), observed, arithmetic.image_dtype)
         else:
             x = self.encoder(scaler(observed.features), observed)
         states = []
