@@ -1,5 +1,6 @@
 """Other libraries' batches, against the libraries themselves: scripts/test-simulators has them."""
 
+import subprocess
 import sys
 
 import gymnasium as gym
@@ -72,12 +73,19 @@ def test_it_trains_and_is_evaluated(name):
     assert pt.evaluate(trained(name), episodes=2, max_steps=30).episodes == 2
 
 
-@pytest.mark.parametrize("library", ["envpool", "ale_py", "gymnax"])
-def test_it_is_filmed(library, tmp_path):
-    pytest.importorskip(library)
-    name = "gymnax:FourRooms-misc" if library == "gymnax" else NAMES[library]
+def test_it_is_filmed(name, tmp_path):
+    name = "gymnax:FourRooms-misc" if name.startswith("gymnax") else name
     pt.evaluate(trained(name), episodes=1, max_steps=6, video=tmp_path / "play.gif")
     assert imageio.imread(tmp_path / "play.gif", index=None).std() > 0
+
+
+def test_the_command_ends_without_ales_list_of_leaks(tmp_path):
+    pytest.importorskip("ale_py")
+    command = [sys.executable, "-m", "puffer_train", "train", "atari:Pong", "--run-dir", tmp_path]
+    command += ["--vec.total_agents", "2", "--train.total_timesteps", "64"]
+    assert (
+        "nanobind" not in subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    )
 
 
 def test_braxs_time_limit_bootstraps_and_its_episodes_begin_apart():
@@ -113,7 +121,7 @@ def test_a_world_of_braxs_that_blows_up_is_named_or_begins_again():
     assert found["env_faults"] > 0 and rollout.observed.features.isfinite().all()
 
 
-def test_playgrounds_environment_has_its_own_time_limit():
+def test_playgrounds_environment_has_its_own_time_limit_and_is_filmed(tmp_path, capsys):
     playground = pytest.importorskip("mujoco_playground")
 
     def make():
@@ -122,6 +130,9 @@ def test_playgrounds_environment_has_its_own_time_limit():
 
     rollout, found = play(make, 2)
     assert found["episode_length"] == 4 and (rollout.next_values[:, 3] > 390).all()
+    pt.evaluate(trained(make), make, episodes=1, video=tmp_path / "play.gif")
+    assert imageio.imread(tmp_path / "play.gif", index=None).std() > 0
+    assert "it/s" not in capsys.readouterr().err
 
 
 def test_gymnaxs_time_limit_bootstraps_and_its_fall_does_not():

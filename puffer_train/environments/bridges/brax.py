@@ -4,6 +4,8 @@ Their stock wrappers lose the final observation, and begin every episode of a wo
 state. So those are taken off, and only their settings are kept.
 """
 
+import contextlib
+import io
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -89,7 +91,8 @@ class BraxWorlds(JaxWorlds):
         first = jax.tree.map(
             lambda x: x[0] if jnp.shape(x)[:1] == (self.num_envs,) else x, self.state.worlds
         )
-        frame: np.ndarray = self.simulator.render([getattr(first, "pipeline_state", first)])[0]
+        with contextlib.redirect_stderr(io.StringIO()):  # Playground draws a bar for each call
+            frame: np.ndarray = self.simulator.render([getattr(first, "pipeline_state", first)])[0]
         return frame
 
 
