@@ -1,6 +1,7 @@
 """A whole config, and how a layer of entries is laid over it."""
 
 import dataclasses
+import operator
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from puffer_train.core.ocean import OceanFolder, names_a_folder
 from puffer_train.core.paths import bundled_games
 
 _CODE_KEYS = ("base.env_name", "policy.encoder", "policy.factory")
+_values_of_keys = operator.attrgetter(*KEYS)
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,7 @@ class Config:
 
     def to_flat(self) -> dict[str, Any]:
         """Every plain key, as "SECTION.KEY"."""
-        values = {}
-        for name in KEYS:
-            section, key = name.split(".")
-            values[name] = getattr(getattr(self, section), key)
+        values = dict(zip(KEYS, _values_of_keys(self), strict=True))
         return values | {f"env.{key}": value for key, value in self.env.items()}
 
     def differs_from(self, other: "Config") -> list[str]:
@@ -66,7 +65,7 @@ class Config:
         """Fold in the sections of "cpu" or "cuda" (or a torch.device), and drop the other's."""
         kind = str(device).partition(":")[0]
         own = {name: value for (on, name), value in self.device_values.items() if on == kind}
-        return _build(self.to_flat() | own, self.sweep.ranges, {}, self.chosen | own.keys())
+        return _build(self, self.to_flat() | own, self.sweep.ranges, {}, self.chosen | own.keys())
 
     def taken_whole(self) -> "Config":
         """With every key as it stands, whatever the environment."""
@@ -95,7 +94,7 @@ class Config:
         all_ranges = dict(self.sweep.ranges)
         for name, parts in ranges.items():
             all_ranges[name] = _read_range(name, parts, all_ranges.get(name))
-        return _build(values, all_ranges, device_values | own_device_values, chosen)
+        return _build(self, values, all_ranges, device_values | own_device_values, chosen)
 
     def to_ini(self, *, without: Iterable[str] = ()) -> str:
         """Text that loads as this config, but for the keys named in `without`."""
@@ -171,6 +170,7 @@ def respelt(entries: Iterable[Entry], env_name: str | None) -> list[Entry]:
 
 
 def _build(
+    earlier: Config,
     values: Mapping[str, Any],
     ranges: Mapping[str, SweepRange],
     device_values: dict[tuple[str, str], Any],
@@ -180,7 +180,11 @@ def _build(
     for name, value in values.items():
         section, key = name.split(".")
         grouped.setdefault(section, {})[key] = value
-    checked: dict[str, Any] = {name: kind(**grouped[name]) for name, kind in SECTIONS.items()}
+    checked: dict[str, Any] = {}
+    for name, kind in SECTIONS.items():
+        old, given = getattr(earlier, name), grouped[name]
+        is_same = all(value is getattr(old, key) for key, value in given.items())
+        checked[name] = old if is_same else kind(**given)  # checking is much of a short run's cost
     return Config(
         **checked, env=grouped["env"], device_values=device_values, chosen=frozenset(chosen)
     )

@@ -1,8 +1,9 @@
 """Where the bundled sources and configs lie, and where compiled code is cached."""
 
 import contextlib
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -15,7 +16,8 @@ CONFIGS = _ROOT / "configs"
 BENCHMARKS = _ROOT / "benchmarks"
 
 
-def bundled_games() -> dict[str, Path]:
+@functools.cache
+def bundled_games() -> Mapping[str, Path]:
     """Each game's header or Python file, by name."""
     files = (file for file in GAMES.glob("[!_.]*") if file.suffix in (".h", ".py"))
     return {file.stem: file for file in sorted(files)}
