@@ -158,8 +158,11 @@ def test_envs_says_which_bundled_configs_are_only_the_defaults(capfd):
     plain = re.findall(r"(\S+) +the defaults", capfd.readouterr().out)
     assert plain == [
         "gym:Acrobot-v1",
+        "gym:Ant-v5",
         "gym:HalfCheetah-v5",
+        "gym:Hopper-v5",
         "gym:LunarLander-v3",
+        "gym:Walker2d-v5",
     ]
     assert all(load_config(name).train == load_config().train for name in plain)
 
