@@ -4,7 +4,9 @@ import emulator
 import pytest
 import torch
 
+from puffer_train.collect.choice import fused_gpu_engine
 from puffer_train.core.device import Device
+from puffer_train.engines import fused_cpu
 
 
 def pytest_configure():
@@ -28,3 +30,13 @@ def device(request):
 def emulated_cuda(monkeypatch):
     """CUDA kernels run on CPU arrays."""
     emulator.install(monkeypatch)
+
+
+@pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def kernel_device(request, monkeypatch):
+    """The `base.device` of a whole run on the CUDA kernels."""
+    if request.param == "cuda":
+        return "cuda"
+    emulator.install(monkeypatch)
+    monkeypatch.setattr(fused_cpu, "FusedCpuEngine", lambda *parts: fused_gpu_engine(*parts[:2]))
+    return "cpu"

@@ -8,20 +8,25 @@
 //   PT_AGENTS       of a world
 //   PT_SCOUTS       whether there are scouts
 //   PT_TIME_LIMIT   whether episodes can be truncated
+//   PT_OPPONENTS    whether past policies have seats
 //   PT_HELD         whether the weights fit in the team's registers
 //   PT_BLOCKS       how many blocks a multiprocessor should hold
 // Example constants: PT_HIDDEN=64 PT_LAYERS=2 PT_FEATURES=118 PT_MINGRU=1
 //   PT_ACTIONS=0,3 PT_MASKED=0 PT_GAME_HEADER="breakout.h" PT_AGENTS=1 PT_TIME_LIMIT=1
-//   PT_SCOUTS=1 PT_TILES=1 PT_WORLDS=16 PT_HELD=1 PT_BLOCKS=1 PT_SHARED_BYTES=57344
+//   PT_SCOUTS=1 PT_TILES=1 PT_WORLDS=16 PT_HELD=1 PT_BLOCKS=1 PT_SHARED_BYTES=57344 PT_OPPONENTS=0
 // Example constants: PT_HIDDEN=48 PT_LAYERS=2 PT_FEATURES=118 PT_MINGRU=0 PT_STREAMED=8 PT_DELTA=1
 //   PT_ACTIONS=0,3 PT_MASKED=0 PT_GAME_HEADER="breakout.h" PT_AGENTS=1 PT_TIME_LIMIT=1
-//   PT_SCOUTS=0 PT_TILES=1 PT_WORLDS=2 PT_HELD=0 PT_BLOCKS=1 PT_SHARED_BYTES=101376
+//   PT_SCOUTS=0 PT_TILES=1 PT_WORLDS=2 PT_HELD=0 PT_BLOCKS=1 PT_SHARED_BYTES=101376 PT_OPPONENTS=0
+// Example constants: PT_HIDDEN=32 PT_LAYERS=2 PT_FEATURES=9 PT_MINGRU=1 PT_OPPONENTS=1
+//   PT_ACTIONS=0,3 PT_MASKED=0 PT_GAME_HEADER="pong_selfplay.h" PT_AGENTS=2 PT_TIME_LIMIT=1
+//   PT_SCOUTS=0 PT_TILES=1 PT_WORLDS=8 PT_HELD=1 PT_BLOCKS=1 PT_SHARED_BYTES=32768
 #include "advantages.h"
 #if PT_STREAMED
 #include "cuda/fused/streaming_actor.h"
 #else
 #include "cuda/fused/actor.h"
 #endif
+#include "cuda/fused/opponents.h"
 #include "cuda/kernel.h"
 #include "game/device_game.h"
 #include "game/interface.h"
@@ -41,8 +46,10 @@ constexpr int kMaskStride = kLogits + 1;
 
 #if PT_STREAMED
 using CollectingActor = StreamingActor<kTiles, kWorlds * kAgents>;
+using AnsweringActor = CollectingActor;
 #else
 using CollectingActor = Actor<kTiles, PT_HELD>;
+using AnsweringActor = Actor<kTiles, false>;
 #endif
 
 struct CollectArguments {
@@ -53,6 +60,9 @@ struct CollectArguments {
   u64 seed;
   i64 first_agent, greedy;
   i64 episode_quota;  // 0 is off
+#if PT_OPPONENTS
+  Opponents opponents;
+#endif
 };
 
 // What a game's step reads or changes. It is never larger than a world.
@@ -74,6 +84,9 @@ struct alignas(16) Shared {
   float features[2][kSlots][kStride];
   float final_features[kTimeLimit ? kSlots : 1][kStride];
   CollectingActor::Shared actor;
+#if PT_OPPONENTS
+  AnsweringActor::Shared opponent;
+#endif
   HeadBoard board, final_board;
   float actions[kSlots][kActionSize], rewards[kSlots];
   Endings<GameWorld::kAgents> endings[kWorlds];
@@ -144,6 +157,37 @@ class FeatureColumns {
   u32 largest_[kColumns] = {};
 };
 
+// The three things that opponents add to a step.
+#if PT_OPPONENTS
+// The team leaves their actions in `shared.actions`, before it turns to the learner's.
+PT_INLINE void answer(const Block& block, int step) {
+  Shared& shared = block.shared;
+  const int own = min(lane(), block.agents - 1);
+  const bool acting = lane() < block.agents && shared.alive[own / kAgents] >> own % kAgents & 1;
+  answer<AnsweringActor>(
+      block.a.opponents, shared.opponent, shared.board, block.first, acting,
+      [&](int agent) { return shared.features[step % 2][agent]; }, shared.masks[own],
+      shared.actions[own], block.a.first_agent, *block.a.step + step);
+}
+
+PT_INLINE bool is_opponent(const Block& block, i64 agent) {
+  return block.a.opponents.theirs[agent];
+}
+
+// Of the world in that lane. `ended` has a bit for each of the block's agents.
+PT_INLINE void tell_opponents(const Block& block, int own, u32 ended) {
+  const Opponents& opponents = block.a.opponents;
+  if (block.first_world + own < opponents.first_world) return;
+  opponents.take_outcome(
+      block.first_world + own, [&](int i) { return block.shared.rewards[own * kAgents + i]; },
+      [&](int i) { return bool(ended >> (own * kAgents + i) & 1); });
+}
+#else
+PT_INLINE void answer(const Block&, int) {}
+PT_INLINE bool is_opponent(const Block&, i64) { return false; }
+PT_INLINE void tell_opponents(const Block&, int, u32) {}
+#endif
+
 PT_INLINE void run_network(const Block& block) {
   Shared& shared = block.shared;
   CollectingActor actor(block.policy, shared.actor);
@@ -160,6 +204,7 @@ PT_INLINE void run_network(const Block& block) {
     const bool played = step < block.horizon;  // else only its value is wanted
     const auto features = shared.features[step % 2];
     Block::observations_ready();
+    if (played) answer(block, step);
     if (kTimeLimit && shared.truncated) {
       const auto finals = shared.final_features;
       actor.forward([&](int agent) { return finals[agent]; }, 0, false, shared.final_board);
@@ -225,6 +270,7 @@ PT_INLINE void run_games(const Block& block, Trials& trials) {
   GameWorld* const stored = static_cast<GameWorld*>(block.game.worlds) + block.first_world;
   HeldWorld::Type world = stored[is_world ? own : 0];
   if (own == 0) shared.first_age = world.age;
+  const bool answered = is_agent && is_opponent(block, agent);
   const auto flag_of = [&](u64 bits) { return bool(bits >> own % kAgents & 1); };
 
   bool ended = is_agent && block.a.resets[agent], truncated = false;
@@ -272,7 +318,8 @@ PT_INLINE void run_games(const Block& block, Trials& trials) {
       rollout.values[row] = value;
       PT_UNROLL
       for (int i = 0; i < kActionSize; ++i) {
-        rollout.actions[row * kActionSize + i] = shared.actions[own][i] = actions[i];
+        const float action = answered && valid ? shared.actions[own][i] : actions[i];
+        rollout.actions[row * kActionSize + i] = shared.actions[own][i] = action;
       }
     }
     kScouted ? Block::trials_ready() : __syncwarp();
@@ -294,6 +341,10 @@ PT_INLINE void run_games(const Block& block, Trials& trials) {
       truncated = kTimeLimit && flag_of(endings.truncated.words[0]);
       rollout.ended[row] = ended = truncated || flag_of(endings.terminated.words[0]) || !valid;
       rollout.rewards[row] = shared.rewards[own];
+    }
+    if (PT_OPPONENTS) {
+      const u32 endings = __ballot_sync(kWholeWarp, ended);
+      if (is_world) tell_opponents(block, own, endings);
     }
   }
   if (is_world) HeldWorld::put_back(stored[own], world);

@@ -202,14 +202,16 @@ PT_RUN_KERNEL_WITH(__launch_bounds__(kBlock), draw_by_priority, PriorityArgument
 }
 
 // A warp takes a sequence at a time.
+// A block has a minibatch.
 PT_RUN_KERNEL_WITH(__launch_bounds__(kBlock), count_valid, const bool* valid, i64 steps,
-                   MinibatchView batch, i64 sequences, i64 least) {
+                   const i64* rows, float* counts, i64 sequences, i64 least) {
+  rows += blockIdx.x * sequences;
   i64 count = 0;
 #pragma unroll 8
   for (i64 i = threadIdx.x / kWarp; i < sequences; i += kBlock / kWarp) {
-    const u8* row = reinterpret_cast<const u8*>(valid) + batch.rows[i] * steps;
+    const u8* row = reinterpret_cast<const u8*>(valid) + rows[i] * steps;
     for (i64 step = threadIdx.x % kWarp; step < steps; step += kWarp) count += row[step];
   }
   count = block_sum(count);
-  if (threadIdx.x == 0) *batch.valid_count = float(count < least ? least : count);
+  if (threadIdx.x == 0) counts[blockIdx.x] = float(count < least ? least : count);
 }

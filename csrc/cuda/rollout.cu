@@ -16,6 +16,15 @@ PT_INLINE void copy_rows(Unit* to, i64 to_stride, const Unit* from, i64 from_str
   to[row * to_stride + column] = from[row * from_stride + column];
 }
 
+// Each of the `chosen` has `lines` lines. The first `width` units of each are taken.
+template <class Unit>
+PT_INLINE void take_rows(Unit* to, const Unit* from, i64 from_stride, const i64* chosen, i64 lines,
+                         i64 width, i64 count) {
+  const i64 i = thread_in_grid(), line = i / width;
+  if (i < count)
+    to[i] = from[(chosen[line / lines] * lines + line % lines) * from_stride + i % width];
+}
+
 // One flag for each agent, `stride` apart.
 struct Flags {
   bool* data;
@@ -33,6 +42,16 @@ PT_RUN_KERNEL(copy_rows_of_1, u8* to, i64 to_stride, const u8* from, i64 from_st
 PT_RUN_KERNEL(copy_rows_of_4, u32* to, i64 to_stride, const u32* from, i64 from_stride,
               const bool* only, i64 rows, i64 width) {
   copy_rows(to, to_stride, from, from_stride, only, rows, width);
+}
+
+PT_RUN_KERNEL(take_rows_of_1, u8* to, const u8* from, i64 from_stride, const i64* chosen, i64 lines,
+              i64 width, i64 count) {
+  take_rows(to, from, from_stride, chosen, lines, width, count);
+}
+
+PT_RUN_KERNEL(take_rows_of_4, u32* to, const u32* from, i64 from_stride, const i64* chosen,
+              i64 lines, i64 width, i64 count) {
+  take_rows(to, from, from_stride, chosen, lines, width, count);
 }
 
 PT_RUN_KERNEL(fill_words, u32* to, i64 word, i64 count) {

@@ -184,6 +184,17 @@ def copy_rows(target: Array, source: Array, device: Device, only: Array | None =
     cuda.module("rollout.cu").launch_over(len(target) * width, kernel, device, *arguments)
 
 
+def take_rows(target: Array, source: Array, chosen: Array) -> None:
+    """Of two or three axes. `target` is contiguous, and may be the narrower in the last."""
+    if not cuda.serves(device := device_of(target)):
+        target[...] = source[chosen, ..., : target.shape[-1]]
+    elif count := size(target):
+        lines = math.prod(target.shape[1:-1])
+        sizes = stride(source, source.ndim - 2), chosen, lines, target.shape[-1], count
+        kernel = f"take_rows_of_{target.itemsize}"
+        cuda.module("rollout.cu").launch_over(count, kernel, device, target, source, *sizes)
+
+
 def advance(counter: Array, steps: int) -> None:
     """Add to a (1,) int64, without waiting for the device."""
     if isinstance(counter, GpuArray) or cuda.is_recording():

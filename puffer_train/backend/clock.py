@@ -31,6 +31,13 @@ class Event:
             driver.release_with(self, "cuEventDestroy_v2", self._handle, device.index)
             driver.call("cuEventRecord", self._handle, stream)
 
+    def wait(self) -> None:
+        """Until the GPU has come to it, whatever has been queued since."""
+        if self._by_torch:
+            self._by_torch.synchronize()
+        else:
+            driver.call("cuEventSynchronize", self._handle, doing="waiting for the GPU")
+
     def __sub__(self, earlier: "Event") -> float:
         """In seconds, once both have been passed."""
         if earlier._by_torch:

@@ -78,7 +78,7 @@ def show(result: dict[str, Any]) -> None:
 
 
 def _config(folder: Path, args: argparse.Namespace, seed: int) -> Config:
-    with notes.only(lambda *_: False):
+    with notes.silenced():
         return load_config(folder, flags.flag_entries(args)).replace({"base.seed": seed})
 
 

@@ -35,7 +35,7 @@ from puffer_train.core import paths
 from puffer_train.core.device import Device
 from puffer_train.core.environment import EnvOptions
 from puffer_train.core.notes import note
-from puffer_train.engines.fused_cpu import arithmetics
+from puffer_train.engines.fused_cpu import arithmetics, has_bfloat16
 from puffer_train.environments import bundled_names
 from puffer_train.evaluation.scoring import evaluate
 from puffer_train.games.environment import open_game
@@ -208,7 +208,7 @@ def _cores(setup: Setup) -> dict[str, Any]:
     """Beside as many runs of one thread each at once, which share only the machine."""
     found: dict[str, Any] = {}
     count = setup.threads
-    for precision in ("float32", "bfloat16")[: 1 + (len(arithmetics()) > 1)]:
+    for precision in ("float32", "bfloat16")[: 1 + has_bfloat16()]:
         keys = {"train.precision": precision}
         alone = _yardstick_for(setup, 1, 3, **keys)
         one, whole = map(steps_per_second, (alone, _yardstick_for(setup, count, 2 * count, **keys)))

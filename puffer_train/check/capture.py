@@ -46,7 +46,7 @@ class CyclingPlayer(ActingEngine):
 
 def check_capture(report: CheckReport, source: Any, env_options: EnvOptions, steps: int) -> None:
     rollouts = max(FEWEST_ROLLOUTS, steps // HORIZON)
-    with notes.only(lambda *_: False):
+    with notes.silenced():
         plain, graphed = (
             _play(source, replace(env_options, capture=on), rollouts) for on in (False, True)
         )

@@ -247,7 +247,7 @@ def _check_rewards_and_speed(report: CheckReport, play: _Play, steps: int) -> No
 
 def _check_seeding(report: CheckReport, source: Any, env_options: EnvOptions, play: _Play) -> None:
     def repeats(**changes: Any) -> bool:
-        with notes.only(lambda *_: False):  # the first play gave them
+        with notes.silenced():  # the first play gave them
             again = _play(source, replace(env_options, **changes), HORIZON)
         return all(map(np.array_equal, again.first_rollout, play.first_rollout))
 

@@ -11,7 +11,6 @@ from puffer_train.backend.arrays import Array
 from puffer_train.backend.buffers import HiddenState, Observed
 from puffer_train.backend.graphs import Replayed
 from puffer_train.collect.base import Collector, bootstrap
-from puffer_train.engines.fused_cpu import FusedCpuEngine
 from puffer_train.games.environment import GameEnvironment
 
 if TYPE_CHECKING:  # it loads Gymnasium, which a native game does without
@@ -40,7 +39,7 @@ class DeviceCollector(Collector):
     def __init__(self, *arguments: Any, capturable: bool = False) -> None:
         super().__init__(*arguments)
         capturable = (capturable or self.environment.native) and self.engine.capturable
-        capturable &= self.opponents is None  # who act on the host
+        capturable &= self.opponents is None or self.opponents.capturable
         self.graph = Replayed(self.device, capturable, uses_torch=self.engine.uses_torch)
         self._kernels = cuda.module("rollout.cu") if cuda.serves(self.device) else None
         shape = tuple(self.rollout.values.shape)
@@ -50,12 +49,14 @@ class DeviceCollector(Collector):
         self._same_episode = HiddenState(self.hidden.state, no_resets)
 
     def rehearse(self) -> None:
-        if self.environment.native and not self.opponents:
+        if self.environment.native and (not self.opponents or self.opponents.capturable):
             self._take_steps()
         else:
             self._columns[0].act()
 
     def warm_up(self) -> None:
+        if self.opponents and self.opponents.capturable:
+            self.opponents.begin(restarted=False)
         self.graph.capture(self._take_steps)
 
     def _play(self, restarted: bool) -> None:
@@ -92,7 +93,7 @@ class DeviceCollector(Collector):
         environment, step = self.environment, self._columns[number]
         self._end_step(step)
         if self.opponents:
-            self.opponents.take_outcome(step.rewards, step.ended)
+            self.opponents.take_outcome(step.rewards, step.ended, step.truncated)
         if self._may_have_truncated():
             if environment.unseen is not None:
                 arrays.copy(step.unseen, environment.unseen)
@@ -177,9 +178,5 @@ class FusedCollector(DeviceCollector):
     environment: GameEnvironment
 
     def _take_steps(self) -> None:
-        arguments = self.environment, self.hidden, self.rng, self.rollout
-        if self.opponents:
-            assert isinstance(self.engine, FusedCpuEngine) and self.opponents.packed
-            self.engine.collect(*arguments, self.opponents.packed)
-        else:
-            self.engine.collect(*arguments)
+        opponents = self.opponents.packed if self.opponents else b""
+        self.engine.collect(self.environment, self.hidden, self.rng, self.rollout, opponents)

@@ -99,7 +99,8 @@ class HostCollector(Collector):
         self.environment.finish_step(group)
         if self.opponents:
             buffers, first = self.actors[group].buffers, self.pool.groups[group].start
-            self.opponents.take_outcome(buffers.rewards, buffers.endings != 0, first)
+            ended = buffers.endings != 0
+            self.opponents.take_outcome(buffers.rewards, ended, ended, first)
 
     @abstractmethod
     def _take_steps(self) -> np.ndarray:

@@ -50,7 +50,6 @@ class OpponentPool(Hook):
 
     def refresh(self) -> None:
         """Take up what has been written into `saved`."""
-        self._opponents.results[:] = 0
         for engine in self._engines:
             engine.refresh()
 
@@ -80,9 +79,7 @@ class OpponentPool(Hook):
         wanted[:] = members[np.searchsorted(ends, np.arange(pairs) + start, "right")].repeat(2)
 
     def after_update(self, run: RunState) -> None:
-        opponents, state = self._opponents, self.state
-        own = opponents.results.sum(0), np.unique(opponents.seats.opponent[opponents.first_world :])
-        opponents.results[:] = 0
+        state, own = self.state, tuple(self._opponents.take_results())
         results, playing = zip(*self._group.gather(own), strict=True)
         total = run.total_iterations * run.steps_per_iteration
         every = self._settings.every_steps or total / _JOINS

@@ -48,6 +48,9 @@ class MoveCollector(DeviceCollector):
     def rehearse(self) -> None:
         self._stage(_Stage.BEGIN)
         self._act()
+        if self.opponents and self.opponents.capturable:
+            game = self.environment
+            self.opponents.answer(0, game.observed, game.valid, self._actions)
         if self.environment.native:
             self.environment.step(self._actions)
 
@@ -66,8 +69,7 @@ class MoveCollector(DeviceCollector):
                     self.opponents.answer(move, game.observed, game.valid, self._actions)
                 game.step(self._actions)
                 if self.opponents:
-                    ended = arrays.on_host(game.terminated) | arrays.on_host(game.truncated)
-                    self.opponents.take_outcome(game.rewards, ended)
+                    self.opponents.take_outcome(game.rewards, game.terminated, game.truncated)
                 if self._may_have_truncated():
                     if self._final is not game.final_observed:
                         self._final.copy_(game.final_observed)

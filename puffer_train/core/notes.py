@@ -30,6 +30,10 @@ def only(wanted: Callable[[str, str], bool]) -> Iterator[None]:
         logger.removeFilter(passes)
 
 
+def silenced() -> contextlib.AbstractContextManager[None]:
+    return only(lambda *_: False)
+
+
 def first_of_its_kind(*unwanted_topics: str) -> Callable[[str, str], bool]:
     """For `only`, among many runs. Notes that differ only in their numbers count as one."""
     seen: set[str] = set()

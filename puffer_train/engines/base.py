@@ -90,14 +90,22 @@ class ActingEngine(ABC):
         """Within it no weight changes."""
         return nullcontext()
 
-    def fuses(self, game: GameEnvironment) -> bool:
+    def fuses(self, game: GameEnvironment, opponents: bool = False) -> bool:
         """Whether `collect` can play this game."""
         return False
 
     def collect(
-        self, game: GameEnvironment, hidden: HiddenState, rng: RngKey, rollout: Rollout
+        self,
+        game: GameEnvironment,
+        hidden: HiddenState,
+        rng: RngKey,
+        rollout: Rollout,
+        opponents: bytes = b"",
     ) -> None:
-        """Play the game for the rollout's horizon in one call, and fill all of the rollout."""
+        """Play the game for the rollout's horizon in one call, and fill all of the rollout.
+
+        `opponents` is their struct, if there are any.
+        """
         raise NotImplementedError
 
 

@@ -38,6 +38,10 @@ def arithmetics() -> tuple[str, ...]:
     return _ARITHMETICS[: cpu.kernel("fused_fastest_arithmetic")() + 1]
 
 
+def has_bfloat16() -> bool:
+    return len(arithmetics()) > 1
+
+
 def unsupported(weights: Weights) -> str | None:
     """Why this engine cannot run the policy, if it cannot."""
     config = weights.config
@@ -124,7 +128,7 @@ class FusedCpuEngine(Engine):
 
         return outputs
 
-    def fuses(self, game: GameEnvironment) -> bool:
+    def fuses(self, game: GameEnvironment, opponents: bool = False) -> bool:
         return True
 
     def collect(
@@ -135,7 +139,6 @@ class FusedCpuEngine(Engine):
         rollout: Rollout,
         opponents: bytes = b"",
     ) -> None:
-        """`opponents` is their struct, if there are any."""
         self._situation(game.observed, hidden)  # refuses a game of other sizes
         playing = pack(
             game.step_function, ctypes.addressof(game.batch), game.agents_per_world

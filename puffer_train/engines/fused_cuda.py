@@ -5,31 +5,31 @@ from puffer_train.backend.arguments import pack, rows, view
 from puffer_train.backend.arrays import Array
 from puffer_train.backend.buffers import Decision, HiddenState, Minibatch, Observed, Rollout
 from puffer_train.core.notes import note
-from puffer_train.engines.base import Engine, Optimizer, RngKey
+from puffer_train.engines.base import Optimizer, RngKey
 from puffer_train.engines.fused_cuda_shape import BUNDLE, CHUNK_STEPS, TILE_BYTES, KernelShape
 from puffer_train.engines.fused_rollout import (
+    SIDE,
+    ActorPlan,
+    FusedGpuEngine,
     RolloutPlan,
     key_view,
     policy_constants,
     policy_view,
     tiles_for,
 )
-from puffer_train.games.environment import GameEnvironment, NativeEnvironment
+from puffer_train.games.environment import NativeEnvironment
 from puffer_train.policy.weights import Weights
 
 _STEP_THREADS = _SUM_THREADS = 512
 _RESIDENT_THREADS = 256  # of a multiprocessor, at the gradient's 255 registers each
 
 
-class FusedCudaEngine(Engine):
-    name = "fused"
-    capturable, uses_torch = True, False
-
+class FusedCudaEngine(FusedGpuEngine):
     def __init__(self, weights: Weights, optimizer: Optimizer | None) -> None:
         super().__init__(weights, optimizer)
         self.shape, self.device = KernelShape.of(weights), weights.device
         self._constants = policy_constants(weights)
-        self._packed = self._bytes(self.shape.weight_tiles * TILE_BYTES)
+        self.tiles = self._bytes(self.shape.weight_tiles * TILE_BYTES)
         self._finished = arrays.full((1,), "int32", self.device)
         self._gradient = arrays.full((len(weights.parameters),), "float32", self.device)
         self._scratch: dict[tuple[int, int], tuple[Array, Array]] = {}
@@ -37,7 +37,7 @@ class FusedCudaEngine(Engine):
 
     def refresh(self) -> None:
         parameters = self.weights.parameters
-        self._launch_step("kPackOnly", pack(parameters, self._packed, *[None] * 6))
+        self._launch_step("kPackOnly", pack(parameters, self.tiles, *[None] * 6))
 
     def act(self, observed: Observed, hidden: HiddenState, rng: RngKey, out: Decision) -> None:
         self._launch_act(
@@ -51,18 +51,15 @@ class FusedCudaEngine(Engine):
     def value(self, observed: Observed, hidden: HiddenState, out: Array) -> None:
         self._launch_act(observed, hidden, out, pack(*[None] * 10))
 
-    def fuses(self, game: GameEnvironment) -> bool:
-        assert isinstance(game, NativeEnvironment)
-        fits = self._plan(game).fits(game, self.weights)
-        if not fits:
-            note(f"A world of {game.name} is too large to fuse: it is stepped apart.")
-        return fits
+    def actor_plan(self) -> ActorPlan:
+        return self.shape.actor_plan(SIDE, {})
 
-    def collect(
-        self, game: GameEnvironment, hidden: HiddenState, rng: RngKey, rollout: Rollout
-    ) -> None:
-        assert isinstance(game, NativeEnvironment)
-        self._plan(game).play(game, self.weights, self._packed, hidden, rng, rollout)
+    def rollout_plan(self, game: NativeEnvironment, opponents: bool = False) -> RolloutPlan | None:
+        plan = self.shape.rollout_plan(game, cuda.card(self.device), opponents)
+        if plan.fits(game, self.weights):
+            return plan
+        note(f"A world of {game.name} is too large to fuse: it is stepped apart.")
+        return None
 
     def gradient(self, rollout: Rollout, minibatch: Minibatch) -> Array:
         shape, sequences = self.shape, len(minibatch.rows)
@@ -77,7 +74,7 @@ class FusedCudaEngine(Engine):
         )
         chunks, shares = self._scratch_for(sequences, rollout.horizon)
         batch = view(minibatch) + pack(sequences, self.optimizer.settings.data, chunks, shares)
-        arguments = (policy_view(self.weights, self._packed), view(rollout), batch)
+        arguments = (policy_view(self.weights, self.tiles), view(rollout), batch)
         module.launch(
             "fused_gradient",
             self.device,
@@ -96,16 +93,13 @@ class FusedCudaEngine(Engine):
         counters = (state.updates, self._finished)
         arguments = pack(
             self.weights.parameters,
-            self._packed,
+            self.tiles,
             gradient,
             *moments,
             *counters,
             optimizer.settings.data,
         )
         self._launch_step("kMuon" if optimizer.kind == "muon" else "kAdam", arguments)
-
-    def _plan(self, game: NativeEnvironment) -> RolloutPlan:
-        return self.shape.rollout_plan(game, cuda.card(self.device))
 
     def _bytes(self, *shape: int) -> Array:
         return arrays.full(shape, "uint8", self.device)
@@ -128,7 +122,7 @@ class FusedCudaEngine(Engine):
     ) -> None:
         agents = len(values)
         own = pack(agents) + rows(observed.features, hidden.state, hidden.resets, values) + rest
-        arguments = (policy_view(self.weights, self._packed), own)
+        arguments = (policy_view(self.weights, self.tiles), own)
         module = cuda.module("fused_act.cu", **self._constants)
         module.launch("fused_act", self.device, tiles_for(agents), self.shape.team, *arguments)
 

@@ -3,6 +3,7 @@
 The byte counts mirror structs of csrc/cuda/fused, which assert them.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from operator import gt
 
@@ -10,6 +11,7 @@ from puffer_train.backend.cuda import Card
 from puffer_train.core.schema import Layout
 from puffer_train.engines.fused_rollout import (
     SIDE,
+    ActorPlan,
     RolloutPlan,
     board_bytes,
     possible_trials,
@@ -22,6 +24,7 @@ WIDTHS = (32, 64, 128)
 MOST_LAYERS, MOST_FEATURES, MOST_OUTPUTS = 4, 639, 63
 TILE_BYTES = 512
 BUNDLE, CHUNK_STEPS = 4, 8  # sequences and steps
+_OPPONENTS_REGISTERS = 48  # for their state, their scaling and the weights on their way
 
 
 def is_best_resident(weights: Weights, card: Card) -> bool:
@@ -75,19 +78,23 @@ class KernelShape:
     def weight_tiles(self) -> int:
         return self.warps * (self._strip_tiles + self.head_tiles)
 
-    def rollout_plan(self, game: NativeEnvironment, card: Card) -> RolloutPlan:
+    def actor_plan(self, agents: int, constants: Mapping[str, object]) -> ActorPlan:
+        size = tiles_for(agents) * (self.input_tiles + 2 * self.warps) * TILE_BYTES
+        return ActorPlan(agents, self.team, size, constants)
+
+    def rollout_plan(self, game: NativeEnvironment, card: Card, opponents: bool) -> RolloutPlan:
         tiles = tiles_for(game.agents_per_world)
         worlds = max(tiles * SIDE // game.agents_per_world, 1)
         # At width 32 the network's step is too short to hide the game's.
         trials = possible_trials(game, self.layout) * (self.hidden > 32)
         crowded = -(-game.num_worlds // worlds) > card.multiprocessors
         registers = 4 * self._strip_tiles + 6 * -(-self.input_tiles // self.warps)
-        registers += 8 * self.layers * tiles
+        registers += 8 * self.layers * tiles + _OPPONENTS_REGISTERS * opponents
         blocks = 2 if crowded and self.hidden == 64 else 1
         room = 170 if blocks == 1 and self.hidden < 128 else 100
-        actor = tiles * (self.input_tiles + 2 * self.warps) * TILE_BYTES
         constants = {"PT_HELD": registers <= room, "PT_BLOCKS": blocks}
-        return RolloutPlan(worlds, self.team, actor, trials, constants)
+        actor = self.actor_plan(worlds * game.agents_per_world, constants)
+        return RolloutPlan(worlds, actor, trials, opponents)
 
     @property
     def chunk_bytes(self) -> int:

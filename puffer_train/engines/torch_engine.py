@@ -41,7 +41,7 @@ class TorchEngine(Engine):
             return Arithmetic(self.ops)
         if self.weights.device.type == "cpu":  # only convolutions are large enough to gain there
             images = any(isinstance(x, ImageEncoder) for x in self.policy.modules())
-            gains = images and self.ops is ops and len(fused_cpu.arithmetics()) > 1
+            gains = images and self.ops is ops and fused_cpu.has_bfloat16()
             return Arithmetic(self.ops, None, torch.bfloat16 if gains else None)
         if torch.cuda.is_bf16_supported(including_emulation=False):
             return Arithmetic(self.ops, torch.bfloat16)

@@ -48,7 +48,7 @@ class Player:
             weights: Weights
             if isinstance(agent.weights, TeamWeights):
                 check_teams(teams, "The run", environment.name, environment.teams)
-                weights = agent.weights.copy_for(environment.teams)
+                weights = agent.weights.copy_for(environment.teams, options.device)
             else:
                 check_spaces(agent.spaces, "The agent", environment)
                 weights = agent.weights.copy_to(options.device, environment.spaces.layout)

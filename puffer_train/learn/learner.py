@@ -84,6 +84,9 @@ class Learner:
                 self.reward_scaler.set_first_limit(rollout.rewards)
             self.graph.run(partial(self.iterate, rollout))
 
+    def close(self) -> None:
+        self.graph.forget()  # NCCL cannot shut down while a graph that captured it lives
+
     def iterate(self, rollout: Rollout) -> None:
         """What `update` repeats."""
         self.schedule.apply(self.state.iteration)
@@ -102,6 +105,9 @@ class Learner:
     def _optimize(self, rollout: Rollout) -> None:
         train, minibatches = self.train, self.minibatches
         minibatches.begin()
+        has_gaps = not self.environment.all_rows_valid
+        if has_gaps and train.prio_alpha == 0:
+            minibatches.count_valid(slice(None), rollout)
         for number, batch in enumerate(minibatches.each):
             if number == 0 or train.vtrace:
                 self.targets.find(rollout, batch, centred=bool(train.center_rewards))
@@ -109,8 +115,8 @@ class Learner:
                     self.targets.measure(rollout, batch)
             if train.prio_alpha > 0:
                 minibatches.prioritize(number)
-            if not self.environment.all_rows_valid:
-                minibatches.count_valid(number, rollout)
+                if has_gaps:
+                    minibatches.count_valid(slice(number, number + 1), rollout)
             self._update(rollout, number)
 
     def _update(self, rollout: Rollout, number: int) -> None:

@@ -19,7 +19,7 @@ _TICKETS = 2**30  # of the likeliest sequence
 
 
 class Minibatches:
-    """One `Minibatch` for each update. They share all but their rows and their statistics."""
+    """One `Minibatch` for each update. They share all but their rows, counts and statistics."""
 
     def __init__(self, plan: Plan, settings: Settings, iteration: Array, group: Group) -> None:
         self._plan, self._settings, self._iteration, self._group = plan, settings, iteration, group
@@ -27,6 +27,7 @@ class Minibatches:
         sizes = {"agents": plan.agents, "horizon": plan.horizon, "sequences": plan.sequences}
         self._shared = Minibatch.of_sizes(sizes, device)
         self._rows = arrays.full((plan.updates, plan.sequences), "int64", device)
+        self._counts = arrays.full((plan.updates,), "float32", device)
         self.statistics = arrays.full((plan.updates, len(STATISTICS)), "float32", device)
         self._kernels = cuda.module("learner.cu") if cuda.serves(device) else None
         if self._kernels:
@@ -40,11 +41,16 @@ class Minibatches:
         """Put in what holds until an update writes otherwise."""
         shared, plan = self._shared, self._plan
         arrays.fill(shared.weights, 1)
-        arrays.fill(shared.valid_count, plan.sequences * plan.horizon)
+        arrays.fill(self._counts, plan.sequences * plan.horizon)
         arrays.copy(shared.advantage_moments, np.array([0, 1], np.float32))
         shared.ratios = arrays.clone(shared.returns) if train.vtrace else None
         self.each = [
-            replace(shared, rows=self._rows[number], statistics=self.statistics[number])
+            replace(
+                shared,
+                rows=self._rows[number],
+                valid_count=self._counts[number : number + 1],
+                statistics=self.statistics[number],
+            )
             for number in range(plan.updates)
         ]
 
@@ -87,15 +93,15 @@ class Minibatches:
         odds = xp.asarray(tickets[batch.rows], dtype=xp.float64) * plan.agents / ends[-1]
         batch.weights[...] = odds ** -settings["prio_beta"]
 
-    def count_valid(self, number: int, rollout: Rollout) -> None:
+    def count_valid(self, numbers: slice, rollout: Rollout) -> None:
         """The processes' mean count, as it is their mean gradient that is applied."""
-        batch, processes = self.each[number], self._group.size
+        rows, counts, processes = self._rows[numbers], self._counts[numbers], self._group.size
         least = int(processes == 1)
         if self._kernels:
-            arguments = (rollout.valid, rollout.horizon, view(batch), len(batch.rows), least)
-            self._kernels.launch("count_valid", self._device, 1, BLOCK, *arguments)
+            arguments = (rollout.valid, rollout.horizon, rows, counts, rows.shape[1], least)
+            self._kernels.launch("count_valid", self._device, len(rows), BLOCK, *arguments)
         else:
-            batch.valid_count[...] = rollout.valid[batch.rows].sum().clip(min=least)
-        self._group.sum_(batch.valid_count)
+            counts[...] = rollout.valid[rows].sum((1, 2)).clip(min=least)
+        self._group.sum_(counts)
         if processes > 1:
-            arrays.tensor(batch.valid_count).clamp_(min=1).div_(processes)
+            arrays.tensor(counts).clamp_(min=1).div_(processes)

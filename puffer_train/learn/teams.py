@@ -1,12 +1,14 @@
 """A learner for each team, with scales, advantages and an optimiser of its own."""
 
 from dataclasses import replace
+from functools import partial
 
+from puffer_train.backend import arrays
 from puffer_train.backend.arrays import Array
 from puffer_train.backend.buffers import Rollout
+from puffer_train.backend.graphs import Replayed
 from puffer_train.backend.group import Group
 from puffer_train.config import TrainConfig
-from puffer_train.core.device import CPU
 from puffer_train.core.environment import Environment
 from puffer_train.core.teams import of_team
 from puffer_train.engines.teams import TeamsEngine
@@ -41,12 +43,16 @@ class TeamsLearner(Learner):
         agents, weights = environment.num_agents, engine.weights
         self.engine, self.environment, self.group = engine, environment, group
         self.plan = Plan(agents, train.horizon, group.size, sequences=0, updates=0)
-        self._rows = [team.rows(agents, weights.per_world) for team in weights.teams]
+        device = weights.device
+        self._rows = [
+            arrays.placed(x.rows(agents, weights.per_world), device) for x in weights.teams
+        ]
+        self._dealing = Replayed(device, True, uses_torch=False)
         self.each: list[tuple[Learner, Rollout]] = []
         for rows, own in zip(self._rows, engine.each, strict=True):
             plan = Plan.of(train, len(rows), group.size)
             sizes = len(rows), train.horizon, own.weights.state_size
-            rollout = Rollout.allocate(own.weights.layout, *sizes, CPU)
+            rollout = Rollout.allocate(own.weights.layout, *sizes, device)
             self.each.append((Learner(train, plan, own, environment, group), rollout))
         self.state, self.graph = self.each[0][0].state, self.each[0][0].graph
         self.ring = _TeamsRing([learner.ring for learner, _ in self.each])
@@ -62,10 +68,29 @@ class TeamsLearner(Learner):
         each = (of_team(n, learner.saved()) for n, (learner, _) in enumerate(self.each))
         return {name: array for saved in each for name, array in saved.items()}
 
+    def warm_up(self, rollout: Rollout) -> None:
+        self._dealing.capture(partial(self._deal, rollout))
+        for learner, own in self.each:
+            learner.warm_up(own)
+
     def update(self, rollout: Rollout) -> None:
+        self._dealing.run(partial(self._deal, rollout))
+        for learner, own in self.each:
+            learner.update(own)
+
+    def close(self) -> None:
+        for learner, _ in self.each:
+            learner.close()
+
+    def iterate(self, rollout: Rollout) -> None:
+        self._deal(rollout)
+        for learner, own in self.each:
+            learner.iterate(own)
+
+    def _deal(self, rollout: Rollout) -> None:
+        """Give each team its agents' rows."""
         shared = replace(rollout, initial_state=rollout.initial_state[:, 1:])
-        for rows, (learner, own) in zip(self._rows, self.each, strict=True):
+        for rows, (_, own) in zip(self._rows, self.each, strict=True):
             for name, array in own.arrays().items():
                 if (source := getattr(shared, name)) is not None:
-                    array[...] = source[rows, ..., : array.shape[-1]]
-            learner.update(own)
+                    arrays.take_rows(array, source, rows)

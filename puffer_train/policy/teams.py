@@ -5,6 +5,7 @@ from typing import NoReturn
 
 import numpy as np
 
+from puffer_train.backend import arrays, cuda
 from puffer_train.backend.arrays import Array
 from puffer_train.config import Config
 from puffer_train.core.device import CPU, Device
@@ -19,22 +20,22 @@ _SEED_STEP = 1 << 40  # from one team's to the next's
 
 
 class TeamWeights(Weights):
-    """On the CPU. An agent's hidden state is its team's number, and then that team's own."""
+    """An agent's hidden state is its team's number, and then that team's own."""
 
     def __init__(self, teams: Sequence[Team], each: Sequence[Weights]) -> None:
         self.teams, self._each, self.spaces = tuple(teams), tuple(each), common_spaces(teams)
-        self.layout, self.config, self.device = self.spaces.layout, each[0].config, CPU
+        self.layout, self.config, self.device = self.spaces.layout, each[0].config, each[0].device
         self.own_code, self.is_plain = each[0].own_code, False
         self.state_size = 1 + max(weights.state_size for weights in each)
         self.per_world = sum(len(team.seats) for team in teams)
 
     @classmethod
     def new(
-        cls, teams: Sequence[Team], config: Config, encoder: Code, factory: Code
+        cls, teams: Sequence[Team], config: Config, device: Device, encoder: Code, factory: Code
     ) -> "TeamWeights":
         seeds = [team_seed(config.base.seed, number) for number in range(len(teams))]
         each = [
-            new_weights(team.spaces, config.replace({"base.seed": seed}), CPU, encoder, factory)
+            new_weights(team.spaces, config.replace({"base.seed": seed}), device, encoder, factory)
             for team, seed in zip(teams, seeds, strict=True)
         ]
         return cls(teams, each)
@@ -56,8 +57,10 @@ class TeamWeights(Weights):
         for number, (team, weights) in enumerate(zip(self.teams, self.each, strict=True)):
             rows = team.rows(agents, self.per_world)
             state[rows, 0] = number
-            state[rows, 1 : 1 + weights.state_size] = weights.initial_state(len(rows))
-        return state
+            state[rows, 1 : 1 + weights.state_size] = arrays.on_host(
+                weights.initial_state(len(rows))
+            )
+        return arrays.placed(state, self.device)
 
     def saved(self) -> dict[str, Array]:
         each = (of_team(number, weights.saved()) for number, weights in enumerate(self.each))
@@ -69,13 +72,12 @@ class TeamWeights(Weights):
             weights.load({own: saved[stored] for stored, own in names.items()})
 
     def copy_to(self, device: Device, layout: Layout | None = None) -> "TeamWeights":
-        assert device == CPU
-        return self.copy_for(self.teams)
+        return self.copy_for(self.teams, device)
 
-    def copy_for(self, teams: Sequence[Team]) -> "TeamWeights":
+    def copy_for(self, teams: Sequence[Team], device: Device) -> "TeamWeights":
         """Their spaces fit those of its own."""
         pairs = zip(self.each, teams, strict=True)
-        return TeamWeights(teams, [own.copy_to(CPU, team.spaces.layout) for own, team in pairs])
+        return TeamWeights(teams, [own.copy_to(device, team.spaces.layout) for own, team in pairs])
 
 
 def team_seed(seed: int, number: int) -> int:
@@ -83,9 +85,9 @@ def team_seed(seed: int, number: int) -> int:
 
 
 def device_for_teams(separate: bool, asked: object, chosen: Device) -> Device:
-    if not separate or chosen == CPU:
+    if not separate or chosen == CPU or not (obstacle := cuda.unavailable(chosen)):
         return chosen
-    reason = "a policy for each team (selfplay.teams = separate) runs only there"
+    reason = f"on a GPU selfplay.teams = separate needs the kernels, and {obstacle}"
     if str(asked) != "auto":
         raise UsageError(f"Pass --device cpu, as {reason}.")
     note(f"Running on the CPU, as {reason}.")

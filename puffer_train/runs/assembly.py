@@ -10,19 +10,18 @@ from puffer_train.backend.buffers import Rollout
 from puffer_train.backend.devices import own_defaults
 from puffer_train.backend.group import Group
 from puffer_train.backend.lockstep import Lockstep
-from puffer_train.collect.choice import make_collector, make_engine
+from puffer_train.collect.choice import make_collector, make_engine, make_opponents
 from puffer_train.collect.device import DeviceCollector
 from puffer_train.collect.opponent_pool import OpponentPool
-from puffer_train.collect.opponents import Opponents
 from puffer_train.config import Config
 from puffer_train.core import notes, schema
-from puffer_train.core.device import CPU, Device
+from puffer_train.core.device import Device
 from puffer_train.core.environment import Environment, EnvOptions
 from puffer_train.core.errors import UsageError
 from puffer_train.core.spaces.groups import critic_spaces
 from puffer_train.engines.base import Engine, Optimizer, RngKey
 from puffer_train.engines.critic import CriticEngine
-from puffer_train.engines.teams import TeamsEngine
+from puffer_train.engines.teams import teams_engine
 from puffer_train.environments import is_native, open_environment
 from puffer_train.learn.critic import CriticLearner
 from puffer_train.learn.learner import Learner
@@ -77,7 +76,7 @@ class Parts:
         self.learner: Learner
         if isinstance(weights, TeamWeights):
             with notes.only(notes.first_of_its_kind()):
-                self.engine = TeamsEngine(weights, [*map(engine_for, weights.each)])
+                self.engine = teams_engine(weights, [*map(engine_for, weights.each)])
             self.learner = TeamsLearner(train, self.engine, environment, group)
         elif critic:
             with notes.only(notes.first_of_its_kind()):
@@ -95,14 +94,8 @@ class Parts:
             self._watch_module()
         rng = RngKey(config.base.seed, self.learner.state.policy_steps, group.rank * agents)
         opponents = self.pool = None
-        if size := config.selfplay.pool_size:
-            choice = config.base.engine if weights.device == CPU else "auto"
-            with notes.only(lambda *_: False):  # the learner's engine has said why it is slow
-                engines = [
-                    make_engine(choice, weights.copy_to(CPU), precision=train.precision)
-                    for _ in range(size + 1)
-                ]
-            opponents = Opponents(environment, engines, config.selfplay.latest_share, rng)
+        if config.selfplay.pool_size:
+            opponents = make_opponents(config, environment, self.engine, rng)
             self.pool = OpponentPool(config.selfplay, weights, opponents, group)
         state = self.engine.initial_state(agents)
         self.collector = make_collector(
@@ -135,8 +128,11 @@ class Parts:
 
     @property
     def can_share_launches(self) -> bool:
-        only_kernels = self.engine.capturable and not self.engine.uses_torch and not self.pool
-        return self.environment.native and only_kernels and cuda.serves(self.weights.device)
+        only_kernels = self.engine.capturable and not self.engine.uses_torch
+        plain = not (self.pool or self.weights.teams)
+        return (
+            self.environment.native and only_kernels and plain and cuda.serves(self.weights.device)
+        )
 
     def join(self, lockstep: Lockstep) -> None:
         """In place of `warm_up`."""
@@ -198,7 +194,7 @@ class Parts:
         return self._tensors is not None and self._tensors.were_edited()
 
     def close(self) -> None:
-        self.learner.graph.forget()  # NCCL cannot shut down while a graph that captured it lives
+        self.learner.close()
         self.environment.close()
 
 
@@ -232,7 +228,7 @@ def assemble(
         if config.selfplay.teams == "shared":
             weights = new_weights(environment.actor_spaces, config, device, encoder, factory)
         elif len(environment.teams) > 1:
-            weights = TeamWeights.new(environment.teams, config, encoder, factory)
+            weights = TeamWeights.new(environment.teams, config, device, encoder, factory)
         else:
             raise UsageError(
                 f"{environment.name} has no teams, which selfplay.teams = separate needs: several "

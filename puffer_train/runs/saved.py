@@ -147,7 +147,7 @@ class SavedRun:
         for key, given in (("policy.encoder", encoder), ("policy.factory", factory)):
             announce(None if given else config[key], self.config_file)
         weights = (
-            TeamWeights.new(self.teams, config, encoder, factory)
+            TeamWeights.new(self.teams, config, CPU, encoder, factory)
             if self.teams
             else new_weights(self.spaces, config, CPU, encoder, factory)
         )

@@ -179,7 +179,7 @@ def test_only_the_action_that_is_drawn_can_raise_though_all_are_tried(where, tmp
     for trap in range(3):  # the draw is the same each time, so it meets one of them
         collector = where.collector(case, engine)
         game = collector.environment
-        assert engine._plan(game).trials == 3
+        assert engine.rollout_plan(game).trials == 3
         game.set_parameter("trap", trap)
         if on_host(collector.collect().actions).item() == trap:
             with pytest.raises(RunError, match=r"trapped\.py.*at step 1"):
@@ -353,7 +353,10 @@ def test_steps_move_the_weights_as_the_optimizer_defines(where, case):
     assert_near(ours.state.first_moment, theirs.state.first_moment, tolerance=1e-5)
     assert_near(ours.state.second_moment, theirs.state.second_moment, tolerance=1e-5)
     assert on_host(ours.state.updates).item() == 3
-    packed = [side._packed for side in (engine, type(engine)(engine.weights, None))]
+    packed = [
+        getattr(side, "_packed", side.tiles)
+        for side in (engine, type(engine)(engine.weights, None))
+    ]
     assert same_bits(*(x.whole.data if hasattr(x, "whole") else x for x in packed))
 
 

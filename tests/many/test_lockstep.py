@@ -1,15 +1,12 @@
 """Runs that share launches end with the bits that each has alone, on the emulator and on a GPU."""
 
-import emulator
 import numpy as np
 import pytest
 
 from puffer_train import Trainer, evaluate, load_config
 from puffer_train.backend import arrays, cuda, lockstep
-from puffer_train.collect.choice import fused_gpu_engine
 from puffer_train.core.errors import RunError, UsageError
 from puffer_train.core.stopping import StopRequest
-from puffer_train.engines import fused_cpu
 from puffer_train.many.wave import train_wave
 from puffer_train.sweep import search, worker
 from puffer_train.sweep.records import Options
@@ -19,15 +16,6 @@ SMALL |= {"train.total_timesteps": 384, "train.replay_ratio": 1}
 SMALL |= {"policy.hidden_size": 32, "policy.num_layers": 1}
 EVERYTHING = {"train.vtrace": True, "train.prio_alpha": 0.7, "train.center_rewards": True}
 EVERYTHING |= {"policy.normalize_observations": "standard", "vec.max_episode_steps": 5}
-
-
-@pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request, monkeypatch):
-    if request.param == "cuda":
-        return "cuda"
-    emulator.install(monkeypatch)
-    monkeypatch.setattr(fused_cpu, "FusedCpuEngine", lambda *parts: fused_gpu_engine(*parts[:2]))
-    return "cpu"
 
 
 class Entrant:
@@ -78,14 +66,14 @@ def assert_as_alone(entrant):
         ("pendulum", EVERYTHING | {"policy.hidden_size": 48}),
     ],
 )
-def test_runs_with_their_own_seeds_settings_and_lengths_are_as_alone(device, game, own):
+def test_runs_with_their_own_seeds_settings_and_lengths_are_as_alone(kernel_device, game, own):
     changes = [
         {},
         {"train.learning_rate": 0.02, "train.gamma": 0.9},
         {"train.total_timesteps": 128},
     ]
     changes += [{"train.replay_ratio": 2}]  # whose updates are not the others'
-    runs = entrants(game, device, changes, SMALL | own)
+    runs = entrants(game, kernel_device, changes, SMALL | own)
     assert train_wave(runs, StopRequest()) == len(runs)
     for run in runs:
         assert_as_alone(run)
@@ -102,16 +90,18 @@ def test_more_runs_than_a_launch_holds_are_as_alone_on_the_games_own_config(game
         assert_as_alone(run)
 
 
-def test_runs_that_evaluate_are_as_alone_and_one_that_reaches_its_target_leaves_early(device):
+def test_runs_that_evaluate_are_as_alone_and_one_that_reaches_its_target_leaves_early(
+    kernel_device,
+):
     every = {"eval.every_steps": 128, "eval.episodes": 4}
-    runs = entrants("cartpole", device, [{}, {"eval.target": 1}, {}], SMALL | every)
+    runs = entrants("cartpole", kernel_device, [{}, {"eval.target": 1}, {}], SMALL | every)
     train_wave(runs, StopRequest())
     assert [len(run.reports) for run in runs] == [3, 1, 3]
     for run in runs:
         assert_as_alone(run)
 
 
-def test_a_wave_makes_the_launches_of_one_run(device, monkeypatch):
+def test_a_wave_makes_the_launches_of_one_run(kernel_device, monkeypatch):
     grids, launch = [], cuda.Module._launch
 
     def spy(module, name, device, sizes, *rest):
@@ -120,12 +110,12 @@ def test_a_wave_makes_the_launches_of_one_run(device, monkeypatch):
         launch(module, name, device, sizes, *rest)
 
     monkeypatch.setattr(cuda.Module, "_launch", spy)
-    train_wave(entrants("cartpole", device, [{}] * 5), StopRequest())
+    train_wave(entrants("cartpole", kernel_device, [{}] * 5), StopRequest())
     assert set(grids) == {5}
 
 
-def test_a_run_that_diverges_leaves_the_others_as_they_would_be(device):
-    runs = entrants("cartpole", device, [{}, {"train.learning_rate": 1e30}, {}])
+def test_a_run_that_diverges_leaves_the_others_as_they_would_be(kernel_device):
+    runs = entrants("cartpole", kernel_device, [{}, {"train.learning_rate": 1e30}, {}])
     with np.errstate(all="ignore"):
         train_wave(runs, StopRequest())
     assert isinstance(runs[1].error, RunError) and "diverged" in str(runs[1].error)
@@ -133,8 +123,8 @@ def test_a_run_that_diverges_leaves_the_others_as_they_would_be(device):
     assert_as_alone(runs[2])
 
 
-def test_a_wave_ends_where_memory_does(device):
-    runs = entrants("cartpole", device, [{}] * 4)
+def test_a_wave_ends_where_memory_does(kernel_device):
+    runs = entrants("cartpole", kernel_device, [{}] * 4)
 
     def no_room(company):
         raise UsageError("The run needs more memory") from MemoryError()
@@ -151,7 +141,7 @@ def test_runs_that_cannot_share_launches_go_one_at_a_time():
 
 
 def test_a_sweeps_trials_of_one_shape_train_and_score_together_as_they_would_alone(
-    device, tmp_path, monkeypatch
+    kernel_device, tmp_path, monkeypatch
 ):
     waves = []
     monkeypatch.setattr(worker, "_FEWEST_WAVES", 2)
@@ -160,7 +150,7 @@ def test_a_sweeps_trials_of_one_shape_train_and_score_together_as_they_would_alo
         worker, "train_wave", lambda *x, **k: waves.append(train_wave(*x, **k)) or waves[-1]
     )
     ranges = {"sweep.train.learning_rate.min": 0.001, "sweep.train.learning_rate.max": 0.1}
-    keys = {"base.device": device, "base.run_dir": str(tmp_path), "sweep.target": None}
+    keys = {"base.device": kernel_device, "base.run_dir": str(tmp_path), "sweep.target": None}
     config = load_config("cartpole", SMALL | ranges | keys)
     result = search.search(config, Options(6, 1, 2, prune=False), episodes=16, plain=True)
     assert waves[:2] == [1, 3]
@@ -170,5 +160,5 @@ def test_a_sweeps_trials_of_one_shape_train_and_score_together_as_they_would_alo
         own = config.replace(run["values"] | {"base.seed": run["seed"]})
         with Trainer(own, run_folder=False) as trainer:
             trainer.run()
-            alone = evaluate(trainer.agent(), episodes=16, seed=run["seed"], device=device)
+            alone = evaluate(trainer.agent(), episodes=16, seed=run["seed"], device=kernel_device)
         assert alone.score == run["score"]

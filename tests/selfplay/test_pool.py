@@ -82,7 +82,7 @@ def test_the_kernels_play_the_opponents_as_the_definition_does(game, cell):
         with pt.Trainer(config, run_folder=False) as trainer:
             parts = trainer._parts
             if engine == "reference":
-                assert parts.pool._opponents.packed is None
+                assert not parts.pool._opponents.packed
             trainer.run()
             saved = parts.saved()
             return {name: np.array(x) for name, x in saved.items() if "policy." not in name}

@@ -43,8 +43,9 @@ class Opposites(pettingzoo.ParallelEnv):
         return {name: np.full(shape, self.sign, np.float32) for name, shape in shapes.items()}
 
 
-def test_teams_with_other_spaces_and_goals_each_learn_their_own(tmp_path):
+def test_teams_with_other_spaces_and_goals_each_learn_their_own(tmp_path, device):
     keys = {"vec__total_agents": 24, "train__horizon": 8, "train__minibatch_size": 64}
+    keys["base__device"] = str(device)
     with pt.Trainer(small(tmp_path, 400, None, **keys, **SEPARATE), Opposites) as trainer:
         trainer.run()
     seer, pusher = (pt.load_agent(tmp_path, team=team) for team in ("seer", "pusher"))
@@ -63,10 +64,10 @@ def test_teams_with_other_spaces_and_goals_each_learn_their_own(tmp_path):
     ("game", "agents", "features", "workers"),
     [("simple_tag_v4", 8, (16, 14), 0), ("simple_adversary_v3", 6, (8, 10), 2)],
 )
-def test_the_commands_take_a_team(game, agents, features, workers, tmp_path, capfd):
+def test_the_commands_take_a_team(game, agents, features, workers, tmp_path, capfd, device):
     env, run = f"mpe2.{game}:parallel_env", str(tmp_path / "run")
     keys = {"vec__total_agents": agents, "vec__num_workers": workers, "selfplay__pool_size": 2}
-    train(run, 8, env, **keys, **SEPARATE)
+    train(run, 8, env, base__device=str(device), **keys, **SEPARATE)
     for team, size in zip(("adversary", "agent"), features, strict=True):
         assert pt.load_agent(run, team=team).observation_space.shape == (size,)
     assert main(["export", run, str(tmp_path / "agent.h"), "--team=agent"]) == 0
@@ -78,8 +79,8 @@ def test_the_commands_take_a_team(game, agents, features, workers, tmp_path, cap
 
 
 @pytest.mark.parametrize("pool", [0, 2])
-def test_a_native_games_teams_differ_and_resume_exactly(pool, tmp_path):
-    keys = {"selfplay__pool_size": pool, **SEPARATE}
+def test_a_native_games_teams_differ_and_resume_exactly(pool, tmp_path, device):
+    keys = {"base__device": str(device), "selfplay__pool_size": pool, **SEPARATE}
     train(tmp_path / "whole", 8, "leduc_poker", **keys)
     with pt.Trainer(small(tmp_path / "parts", 8, "leduc_poker", **keys)) as trainer:
         train_until(trainer, 3)

@@ -4,14 +4,14 @@ from puffer_train.backend import arrays
 from puffer_train.backend.arguments import rows
 from puffer_train.backend.arrays import Array
 from puffer_train.backend.buffers import Decision, HiddenState, Minibatch, Observed, Rollout
-from puffer_train.engines.base import Engine, Optimizer, RngKey
+from puffer_train.engines.base import Optimizer, RngKey
 from puffer_train.engines.fused_cuda_shape import TILE_BYTES
-from puffer_train.engines.fused_rollout import key_view
+from puffer_train.engines.fused_rollout import ActorPlan, FusedGpuEngine, RolloutPlan, key_view
 from puffer_train.engines.layered.network import Acting, Learning
 from puffer_train.engines.layered.packing import Packed
 from puffer_train.engines.layered.step import Stepper
-from puffer_train.engines.layered.streaming import may_stream, streaming_plan
-from puffer_train.games.environment import GameEnvironment, NativeEnvironment
+from puffer_train.engines.layered.streaming import largest_actor, may_stream, streaming_plan
+from puffer_train.games.environment import NativeEnvironment
 from puffer_train.policy.weights import Weights
 
 WIDTH_UNIT = 16
@@ -30,16 +30,13 @@ def unsupported(weights: Weights, precision: str) -> str | None:
     return None
 
 
-class LayeredEngine(Engine):
-    name = "fused"
-    capturable, uses_torch = True, False
-
+class LayeredEngine(FusedGpuEngine):
     def __init__(self, weights: Weights, optimizer: Optimizer | None) -> None:
         super().__init__(weights, optimizer)
         self._packed = Packed(weights)
         size = self._packed.tile_count * TILE_BYTES
-        self._tiles = arrays.full((size,), "uint8", weights.device) if may_stream(weights) else None
-        self._stepper = Stepper(self._packed, optimizer, self._tiles)
+        self.tiles = arrays.full((size,), "uint8", weights.device) if may_stream(weights) else None
+        self._stepper = Stepper(self._packed, optimizer, self.tiles)
         count = len(weights.parameters) if optimizer else 0
         self._gradient = arrays.full((count,), "float32", weights.device)
         self._acting: dict[int, Acting] = {}
@@ -61,17 +58,11 @@ class LayeredEngine(Engine):
     ) -> None:
         self._acting_for(len(out)).value(observed, hidden, out, truncated)
 
-    def fuses(self, game: GameEnvironment) -> bool:
-        assert isinstance(game, NativeEnvironment)
-        return self._tiles is not None and streaming_plan(game, self.weights) is not None
+    def actor_plan(self) -> ActorPlan | None:
+        return None if self.tiles is None else largest_actor(self.weights)
 
-    def collect(
-        self, game: GameEnvironment, hidden: HiddenState, rng: RngKey, rollout: Rollout
-    ) -> None:
-        assert isinstance(game, NativeEnvironment)
-        plan = streaming_plan(game, self.weights)
-        assert plan
-        plan.play(game, self.weights, self._tiles, hidden, rng, rollout)
+    def rollout_plan(self, game: NativeEnvironment, opponents: bool = False) -> RolloutPlan | None:
+        return None if self.tiles is None else streaming_plan(game, self.weights, opponents)
 
     def gradient(self, rollout: Rollout, minibatch: Minibatch) -> Array:
         shape = len(minibatch.rows), rollout.horizon

@@ -118,8 +118,8 @@ struct Tile {
       playing.step(&batch, first / playing.agents_per_world, last / playing.agents_per_world);
       end_step(batch, step);
       if (playing.opponents) {
-        take_outcome(*playing.opponents, {readable(batch.rewards), {playing.resets, 1}}, first,
-                     last);
+        const Rows<const bool> ended{playing.resets, 1};
+        take_outcome(*playing.opponents, {readable(batch.rewards), ended, ended}, first, last);
       }
     }
     look(network, space.activations, situation(batch), first, last, false);

@@ -1,13 +1,11 @@
 #include "opponents.h"
 
-#include <utility>
-
 namespace pt::PT_ISA {
 
 void answer(const Opponents& o, Workspace& space, const Moves& moves, RngKey rng, i64 first,
             i64 last) {
   const i64 size = o.agents_per_world;
-  first = std::max(first, o.first_world * size);
+  first = std::max(first, o.first_agent());
   rng.seed = o.seed;
   std::vector<i64>& waiting = space.listed;
   waiting.clear();
@@ -16,7 +14,7 @@ void answer(const Opponents& o, Workspace& space, const Moves& moves, RngKey rng
   }
   const Situation situation{moves.features,
                             moves.masks,
-                            {o.state, o.engines[0]->network.state_size()},
+                            {o.state, o.policies[0]->network.state_size()},
                             {o.between_episodes, 1}};
   float unused;
   const Decision decision{moves.actions, {&unused, 0}, {&unused, 0}};
@@ -24,7 +22,7 @@ void answer(const Opponents& o, Workspace& space, const Moves& moves, RngKey rng
     const i64 slot = o.opponent[*begin / size];
     const auto end = std::partition(begin, waiting.end(),
                                     [&](i64 agent) { return o.opponent[agent / size] == slot; });
-    act(o.engines[slot]->network, space, situation, rng, decision, &*begin, end - begin);
+    act(o.policies[slot]->network, space, situation, rng, decision, &*begin, end - begin);
     begin = end;
   }
   for (i64 agent = first; agent < last; ++agent) o.between_episodes[agent] &= !*moves.acting[agent];
@@ -33,22 +31,7 @@ void answer(const Opponents& o, Workspace& space, const Moves& moves, RngKey rng
 void take_outcome(const Opponents& o, const Outcomes& outcomes, i64 first, i64 last) {
   const i64 size = o.agents_per_world;
   for (i64 world = std::max(first / size, o.first_world); world < last / size; ++world) {
-    const i64 begin = world * size, end = begin + size;
-    bool was_under_way = false, is_over = true;
-    for (i64 agent = begin; agent < end; ++agent) {
-      was_under_way |= !o.between_episodes[agent];
-      o.returns[agent] += *outcomes.rewards[agent];
-      is_over &= o.between_episodes[agent] |= *outcomes.ended[agent];
-    }
-    if (!(was_under_way && is_over)) continue;
-    double sums[2] = {}, counts[2] = {};
-    for (i64 agent = begin; agent < end; ++agent) {
-      sums[o.theirs[agent]] += std::exchange(o.returns[agent], 0), ++counts[o.theirs[agent]];
-    }
-    const double lead = sums[0] / counts[0] - sums[1] / counts[1];
-    i64* result = o.results + 2 * (world * o.slots + o.opponent[world]);
-    result[0] += 1 + (lead > 0) - (lead < 0), ++result[1];
-    o.opponent[world] = o.wanted[world];
+    outcomes.tell(o, world);
   }
 }
 
@@ -60,11 +43,11 @@ void answer_all(const Opponents* o, const Moves* given, i64 first, i64 agents, u
   const Moves moves{given->features.from(-first), given->masks.from(-first),
                     given->acting.from(-first), given->actions.from(-first)};
   const i64 per_world = o->agents_per_world, last = first + agents;
-  first = std::max(first, o->first_world * per_world);
+  first = std::max(first, o->first_agent());
   if (first >= last) return;
   // At most half of a world's agents are an opponent's, on average.
   const i64 size = 2 * groups_per_tile((last - first) / per_world, per_world) * per_world;
-  Engine& engine = *o->engines[0];
+  Engine& engine = *o->policies[0];
   engine.acting.reserve(engine.network, size, false);
   const auto run = [&](i64 tile, int worker) {
     const i64 begin = first + tile * size;
@@ -75,7 +58,7 @@ void answer_all(const Opponents* o, const Moves* given, i64 first, i64 agents, u
 }
 
 void take_all_outcomes(const Opponents* o, const Outcomes* given, i64 first, i64 agents) {
-  take_outcome(*o, {given->rewards.from(-first), given->ended.from(-first)}, first, first + agents);
+  take_outcome(*o, given->from(-first), first, first + agents);
 }
 
 }  // namespace
