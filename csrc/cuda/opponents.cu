@@ -20,6 +20,7 @@ PT_RUN_KERNEL(seat_opponents, Opponents o, i64 worlds, i64 restarted, Tally* tal
   const i64 world = thread_in_grid();
   if (thread_in_grid() < o.slots) tallies[thread_in_grid()] = {};
   if (world >= worlds) return;
+  for (i64 i = 0; i < 2 * o.slots; ++i) o.results[2 * o.slots * world + i] = 0;
   if (restarted || o.opponent[world] < 0) o.opponent[world] = o.wanted[world];
   for (i64 i = 0; restarted && i < o.agents_per_world; ++i) {
     const i64 agent = world * o.agents_per_world + i;
@@ -48,10 +49,9 @@ PT_RUN_KERNEL(strike_opponents, Opponents o, RolloutView rollout, i64 agents, i6
   const i64 world = agent / o.agents_per_world;
   for (i64 slot = own; slot < o.slots; slot += kWarp) {
     if (o.opponent[world] == slot) atomicAdd(&tallies[slot].worlds, u64(1));
-    i64* const result = o.results + 2 * (world * o.slots + slot);
+    const i64* const result = o.results + 2 * (world * o.slots + slot);
     if (!result[1]) continue;
     atomicAdd(&tallies[slot].half_points, u64(result[0]));
     atomicAdd(&tallies[slot].games, u64(result[1]));
-    result[0] = result[1] = 0;
   }
 }

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from puffer_train import nn, ops
 from puffer_train.backend import cpu, graphs
+from puffer_train.core import lazy_torch
 from puffer_train.ops import kernels, library
 
 NAMES = sorted(set(ops.__all__) - {"reference"})
@@ -270,7 +271,7 @@ def test_without_kernels_it_gives_the_same_and_says_once_that_it_is_slower(
     library._obstacle.cache_clear()
     request.addfinalizer(library._obstacle.cache_clear)
     monkeypatch.setattr(cpu, "_extension", lambda: "the CPU extension is not built")
-    monkeypatch.setattr(torch.version, "hip", "6.3")
+    monkeypatch.setattr(lazy_torch, "build", lambda: lazy_torch.Build(cuda=None, hip="6.3"))
     functions = [getattr(ops, name)]
     if name == "rmsnorm":
         torch.compiler.reset()
