@@ -60,7 +60,7 @@ class WorldTurns {
       t_.is_open[mover_] = false;
     }
     sync_();
-    if (stage == Turns::kEnd) return drop_open_rows();
+    if (stage == Turns::kEnd) return drop_open_rows(), blank_unused_rows();
     if (stage == Turns::kRecord && used < t_.horizon) record(mover_ * t_.horizon + used);
     copy(t_.state, mover_, t_.movers.state, world_, t_.state_size);
     copy(t_.actions, mover_, t_.movers.actions, world_, t_.action_size);
@@ -127,6 +127,19 @@ class WorldTurns {
   PT_INLINE void drop_open_rows() const {
     for (i64 agent = first_ + lane_; agent < first_ + t_.players; agent += lanes_) {
       if (t_.is_open[agent]) empty(last_row(agent));
+    }
+  }
+
+  // Nothing is learned from them, but what an earlier rollout left there could move a rounding.
+  PT_INLINE void blank_unused_rows() const {
+    const RolloutView& r = t_.rollout;
+    for (i64 agent = first_; agent < first_ + t_.players; ++agent) {
+      const auto fill = [&](auto* rows, i64 width, bool value) {
+        const i64 end = (agent + 1) * t_.horizon * width;
+        for (i64 i = (last_row(agent) + 1) * width + lane_; i < end; i += lanes_) rows[i] = value;
+      };
+      fill(r.features, t_.features, false), fill(r.pixels, t_.pixels, false);
+      fill(r.masks, t_.logits, true), fill(r.actions, t_.action_size, false);
     }
   }
 

@@ -7,6 +7,7 @@ import torch
 from puffer_train.collect.choice import fused_gpu_engine
 from puffer_train.core.device import Device
 from puffer_train.engines import fused_cpu
+from puffer_train.engines.layered import engine as layered
 
 
 def pytest_configure():
@@ -39,4 +40,5 @@ def kernel_device(request, monkeypatch):
         return "cuda"
     emulator.install(monkeypatch)
     monkeypatch.setattr(fused_cpu, "FusedCpuEngine", lambda *parts: fused_gpu_engine(*parts[:2]))
+    monkeypatch.setattr(fused_cpu, "unsupported", lambda own: layered.unsupported(own, "bfloat16"))
     return "cpu"

@@ -34,8 +34,9 @@ PT_RUN_KERNEL_WITH(__launch_bounds__(kTeam), fused_answer, Opponents opponents, 
   const int count = int(min(i64(PT_AGENTS), agents - first));
   const auto nearest = [&](int row) { return first + min(row, count - 1); };
   const i64 own = nearest(lane());
-  answer<AnsweringActor>(
-      opponents, shared.actor, shared.board, first, lane() < count && *moves.acting[own],
-      [&](int row) { return moves.features[nearest(row)]; }, moves.masks[own], moves.actions[own],
-      first_agent, *next_step - 1);
+  Answerer<AnsweringActor> answerer(opponents, shared.actor, first, count);
+  answerer.answer(
+      shared.board, [&](int row) { return moves.features[nearest(row)]; }, *moves.acting[own],
+      moves.masks[own], moves.actions[own], first_agent, *next_step - 1);
+  answerer.put_back();
 }

@@ -157,18 +157,22 @@ class FeatureColumns {
   u32 largest_[kColumns] = {};
 };
 
-// The three things that opponents add to a step.
+// What opponents add to a step, for the team and then for the players.
 #if PT_OPPONENTS
-// The team leaves their actions in `shared.actions`, before it turns to the learner's.
-PT_INLINE void answer(const Block& block, int step) {
-  Shared& shared = block.shared;
-  const int own = min(lane(), block.agents - 1);
-  const bool acting = lane() < block.agents && shared.alive[own / kAgents] >> own % kAgents & 1;
-  answer<AnsweringActor>(
-      block.a.opponents, shared.opponent, shared.board, block.first, acting,
-      [&](int agent) { return shared.features[step % 2][agent]; }, shared.masks[own],
-      shared.actions[own], block.a.first_agent, *block.a.step + step);
-}
+struct BlockOpponents : Answerer<AnsweringActor> {
+  PT_INLINE explicit BlockOpponents(const Block& block)
+      : Answerer(block.a.opponents, block.shared.opponent, block.first, block.agents) {}
+
+  // It leaves their actions in `shared.actions`, and has done with the board before the learner.
+  PT_INLINE void play(const Block& block, int step) {
+    Shared& shared = block.shared;
+    const int own = min(lane(), block.agents - 1);
+    answer(
+        shared.board, [&](int agent) { return shared.features[step % 2][agent]; },
+        shared.alive[own / kAgents] >> own % kAgents & 1, shared.masks[own], shared.actions[own],
+        block.a.first_agent, *block.a.step + step);
+  }
+};
 
 PT_INLINE bool is_opponent(const Block& block, i64 agent) {
   return block.a.opponents.theirs[agent];
@@ -183,7 +187,11 @@ PT_INLINE void tell_opponents(const Block& block, int own, u32 ended) {
       [&](int i) { return bool(ended >> (own * kAgents + i) & 1); });
 }
 #else
-PT_INLINE void answer(const Block&, int) {}
+struct BlockOpponents {
+  PT_INLINE explicit BlockOpponents(const Block&) {}
+  PT_INLINE void play(const Block&, int) {}
+  PT_INLINE void put_back() {}
+};
 PT_INLINE bool is_opponent(const Block&, i64) { return false; }
 PT_INLINE void tell_opponents(const Block&, int, u32) {}
 #endif
@@ -200,11 +208,12 @@ PT_INLINE void run_network(const Block& block) {
       block.rollout.initial_state[(block.first + agent) * kStateSize + i] = x;
   });
   FeatureColumns columns;
+  BlockOpponents opponents(block);
   for (int step = 0; step <= block.horizon; ++step) {
     const bool played = step < block.horizon;  // else only its value is wanted
     const auto features = shared.features[step % 2];
     Block::observations_ready();
-    if (played) answer(block, step);
+    if (played) opponents.play(block, step);
     if (kTimeLimit && shared.truncated) {
       const auto finals = shared.final_features;
       actor.forward([&](int agent) { return finals[agent]; }, 0, false, shared.final_board);
@@ -217,6 +226,7 @@ PT_INLINE void run_network(const Block& block) {
     columns.pass(block, features, (played ? recorded : block.game.features).from(block.first), step,
                  played);
   }
+  opponents.put_back();
   columns.report(reinterpret_cast<u32*>(block.rollout.magnitudes));
   actor.for_each_state([&](int agent, int i, float x) {
     if (agent < block.agents) block.a.state[(block.first + agent) * kStateSize + i] = x;

@@ -1,11 +1,15 @@
 """A native game of turns is found out, and gets the defaults for self-play."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
 from native_games import header, open_game
+from small_runs import small
 
 import puffer_train as pt
+from puffer_train.backend import arrays
 
 TICTACTOE = header("tictactoe")
 
@@ -45,3 +49,14 @@ def test_it_trains_as_with_the_entropy_coefficient_for_self_play():
     by_default = weights()
     assert torch.equal(by_default, weights(ent_coef=0.2))
     assert not torch.equal(by_default, weights(ent_coef=0.01))
+
+
+def test_the_rows_that_a_rollout_leaves_unused_keep_nothing_of_the_last_one(device):
+    config = small(env="leduc_poker", base__device=str(device), vec__total_agents=64)
+    with pt.Trainer(config, run_folder=False) as trainer:
+        collector = trainer._parts.collector
+        for name in ("features", "actions"):
+            arrays.fill(getattr(collector.rollout, name), math.nan)
+        rollout = collector.collect().map(arrays.on_host)
+    assert not rollout.valid.all() and np.isfinite(rollout.features).all()
+    assert np.isfinite(rollout.actions).all() and rollout.masks.any(-1).all()

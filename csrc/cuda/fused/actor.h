@@ -20,6 +20,12 @@ class Actor {
 
   PT_INLINE Actor(const PolicyView& policy, ActorShared<kTiles>& shared)
       : scaling_(policy), shared_(shared) {
+    take(policy);
+  }
+
+  // Go on with another policy, and the same hidden state.
+  PT_INLINE void take(const PolicyView& policy) {
+    scaling_ = InputScaling(policy);
     encoder_.load(policy.weights, warp());
     decoder_.load(policy.weights + decoder_matrix().first_tile, 0);
     PT_UNROLL
@@ -41,8 +47,8 @@ class Actor {
 
   // `features(agent)` points to an agent's raw features, and `resets` has a bit for each agent.
   // A warp outside the team synchronises with it before it reads `board`.
-  template <class Features>
-  PT_INLINE void forward(const Features& features, u32 resets, bool advance, HeadBoard& board) {
+  template <class Features, class Who>
+  PT_INLINE void forward(const Features& features, u32 resets, Who advance, HeadBoard& board) {
     PT_UNROLL
     for (int i = 0; i < kTiles * kInputShares; ++i) {
       const int tile = i / kInputShares, share = i % kInputShares;
@@ -71,9 +77,9 @@ class Actor {
         PT_UNROLL
         for (int e = 0; e < kOwn; ++e) {
           float state = state_[layer][tile][e];
-          const bool reset = resets >> (tile * kSide + column_of(e)) & 1;
-          sums[e] = projection.output(tile, e, sums[e], reset, state);
-          if (advance) state_[layer][tile][e] = state;
+          const int agent = tile * kSide + column_of(e);
+          sums[e] = projection.output(tile, e, sums[e], resets >> agent & 1, state);
+          if (advances(advance, agent)) state_[layer][tile][e] = state;
         }
         x[tile] = rounded(sums);
       }

@@ -167,6 +167,10 @@ struct Projection {
   }
 };
 
+// Whose hidden state moves on at a step: everybody's or nobody's, or by a bit for each agent.
+PT_INLINE bool advances(bool all, int) { return all; }
+PT_INLINE bool advances(u32 bits, int agent) { return bits >> agent & 1; }
+
 // The heads and values of up to 32 tokens, where a thread can take one token's.
 struct HeadBoard {
   float rows[kHeadTiles * kSide][kWarp + 8];  // the padding spreads a tile over the banks

@@ -79,7 +79,11 @@ class StreamingActor {
   };
 
   PT_INLINE StreamingActor(const PolicyView& policy, Shared& shared)
-      : policy_(policy), scaling_(policy), shared_(shared) {}
+      : policy_(&policy), scaling_(policy), shared_(shared) {}
+
+  PT_INLINE void take(const PolicyView& policy) {
+    policy_ = &policy, scaling_ = InputScaling(policy);
+  }
 
   template <class Visit>
   PT_INLINE void for_each_state([[maybe_unused]] const Visit& visit) {
@@ -110,10 +114,10 @@ class StreamingActor {
   }
 
   // As `Actor::forward`.
-  template <class Features>
-  PT_INLINE void forward(const Features& features, u32 resets, bool advance, HeadBoard& board) {
+  template <class Features, class Who>
+  PT_INLINE void forward(const Features& features, u32 resets, Who advance, HeadBoard& board) {
     StreamedStrip<1, kInputTiles> encoder;
-    encoder.start(policy_.weights, warp() % kChannelTiles);
+    encoder.start(policy_->weights, warp() % kChannelTiles);
     PT_UNROLL
     for (int i = 0; i < kTiles * kInputShares; ++i) {
       const int tile = i / kInputShares, share = i % kInputShares;
@@ -127,7 +131,7 @@ class StreamingActor {
     for (int row = warp(); row < kChannelTiles; row += kWarps) {
       Sums x[1][kTiles];
       encoder.multiply(shared_.inputs, x);
-      if (row + kWarps < kChannelTiles) encoder.start(policy_.weights, row + kWarps);
+      if (row + kWarps < kChannelTiles) encoder.start(policy_->weights, row + kWarps);
       publish(0, row, x[0]);
     }
 
@@ -171,7 +175,7 @@ class StreamingActor {
   PT_INLINE static void sync() { sync_some(1, kTeam); }
 
   PT_INLINE const StoredTile* layer_weights(int layer) const {
-    return policy_.weights + kChannelTiles * kInputTiles + layer * kLayerTiles;
+    return policy_->weights + kChannelTiles * kInputTiles + layer * kLayerTiles;
   }
 
   // A row of tiles of a layer's input.
@@ -199,7 +203,8 @@ class StreamingActor {
   }
 
 #if PT_DELTA
-  PT_INLINE void finish_row(int, int row, const Sums (&products)[1][kTiles], float, u32, bool) {
+  template <class Who>
+  PT_INLINE void finish_row(int, int row, const Sums (&products)[1][kTiles], float, u32, Who) {
     PT_UNROLL
     for (int i = 0; i < kTiles * kOwn; ++i) {
       const int tile = i / kOwn, e = i % kOwn;
@@ -208,9 +213,10 @@ class StreamingActor {
     }
   }
 
-  PT_INLINE void finish_delta_layer(int layer, float inverse, u32 resets, bool advance) {
+  template <class Who>
+  PT_INLINE void finish_delta_layer(int layer, float inverse, u32 resets, Who advance) {
     constexpr int kMatrices = (kProjected + kInnerTiles * kSide) * kHidden;
-    const float* const a_log = policy_.parameters + kHidden * (kFeatures + 1) + kMatrices +
+    const float* const a_log = policy_->parameters + kHidden * (kFeatures + 1) + kMatrices +
                                layer * (kMatrices + 2 * kDeltaHeads);
     const StoredTile* const weights = layer_weights(layer) + kLayerRows * kChannelTiles;
     StreamedStrip<1, kInnerTiles> strip;
@@ -226,7 +232,7 @@ class StreamingActor {
       const Values out =
           state.step({projection, __shfl_sync(kWholeWarp, inverse, agent), a_log[head],
                       a_log[kDeltaHeads + head], bool(resets >> agent & 1)});
-      if (advance) state.store(shared_.cell.states[layer][agent][head]);
+      if (advances(advance, agent)) state.store(shared_.cell.states[layer][agent][head]);
       const int own = lane() % 4;
       const float value = own == 0 ? out[0] : own == 1 ? out[1] : own == 2 ? out[2] : out[3];
       store_one(shared_.cell.outs.element(head * kHeadWidth + lane(), agent), value);
@@ -247,9 +253,10 @@ class StreamingActor {
     }
   }
 #else
+  template <class Who>
   PT_INLINE void finish_row(int layer, int row, const Sums (&products)[kGates][kTiles],
                             float inverse, [[maybe_unused]] u32 resets,
-                            [[maybe_unused]] bool advance) {
+                            [[maybe_unused]] Who advance) {
     Sums y[kTiles];
     PT_UNROLL
     for (int tile = 0; tile < kTiles; ++tile) {
@@ -266,7 +273,7 @@ class StreamingActor {
           float& held = shared_.cell.states[layer][row][tile][e][lane()];
           float state = resets >> token & 1 ? 0.0f : held;
           y[tile][e] += mingru_forward(rough_mingru_gates(half(0), half(1), half(2)), state);
-          if (advance) held = state;
+          if (advances(advance, token)) held = state;
 #else
           y[tile][e] += maximum(products[0][tile][e] * own, 0.0f);
 #endif
@@ -277,7 +284,7 @@ class StreamingActor {
   }
 #endif
 
-  const PolicyView& policy_;
+  const PolicyView* policy_;
   InputScaling scaling_;
   Shared& shared_;
 };
