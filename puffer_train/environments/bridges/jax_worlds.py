@@ -1,4 +1,4 @@
-"""What the simulators in JAX share: one compiled step, and arrays that change hands in place."""
+"""What the simulators in JAX share: one compiled step, and one array that changes hands."""
 
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
@@ -8,8 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from puffer_train.backend import arrays
 from puffer_train.core.notes import note
 from puffer_train.environments.bridges import BatchRequest
+
+_ALIGNMENT = 16
 
 
 class Transition(NamedTuple):
@@ -43,6 +46,7 @@ class JaxWorlds(ABC):
         self._metric_names: list[str] = []
         self._key: Any = None
         self.state: Any = None
+        self._outcome: Any = None  # views of `_bytes`, which every step fills again
 
     @abstractmethod
     def begin(self, keys: Any) -> tuple[Any, Any]:
@@ -57,14 +61,18 @@ class JaxWorlds(ABC):
         self._key, self.state, self._given = self._reset_all(self._key)
         return jax.tree.map(self._exported, self._given), {}
 
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    def step(self, actions: Any) -> tuple[Any, ...]:
         if self._on_gpu:
             actions = jax.tree.map(lambda x: jax.dlpack.from_dlpack(x.contiguous()), actions)
         # The last step's arrays live until this one is queued, which waits for all who read them.
         self._key, self.state, self._given = self._step_all(self._key, self.state, actions)
-        observation, reward, flags, final, metrics = jax.tree.map(self._exported, self._given)
-        info = dict(zip(self._metric_names, metrics, strict=True)) | {"final_obs": final}
-        return observation, reward, flags[0], flags[1], info
+        packed = self._exported(self._given)
+        if self._outcome is None:
+            self._bytes = packed.clone() if self._on_gpu else packed.copy()
+            self._outcome = _unpacked(self._bytes, self._form)
+        self._bytes[...] = packed
+        *said, final, metrics = self._outcome
+        return *said, dict(zip(self._metric_names, metrics, strict=True)) | {"final_obs": final}
 
     def _first(self, key: Any) -> tuple[Any, Any, Any]:
         key, own = jax.random.split(key)
@@ -77,11 +85,13 @@ class JaxWorlds(ABC):
         step = self.advance(jax.random.split(own, self.num_envs), state, actions)
         numbers = {name: x for name, x in step.metrics.items() if jnp.shape(x) == (self.num_envs,)}
         self._metric_names = list(numbers)
-        metrics = jnp.array([*numbers.values()], jnp.float32).reshape(len(numbers), self.num_envs)
-        flags = jnp.stack([step.terminated, step.truncated]).astype(bool)
+        metrics = [x.astype(jnp.float32) for x in numbers.values()]
+        flags = step.terminated.astype(bool), step.truncated.astype(bool)
         reward = step.reward.astype(jnp.float32)
+        outcome = step.observation, reward, *flags, step.final_observation, metrics
+        self._form = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), outcome)
         following = jax.tree.map(lambda x: jnp.asarray(x, x.dtype), step.state)
-        return key, following, (step.observation, reward, flags, step.final_observation, metrics)
+        return key, following, _packed(outcome)
 
     def _exported(self, array: Any) -> Any:
         if not self._on_gpu:
@@ -89,3 +99,22 @@ class JaxWorlds(ABC):
         import torch
 
         return torch.from_dlpack(array)
+
+
+def _packed(tree: Any) -> Any:
+    """Its arrays' bytes, one after another, as each array that changes hands costs the host."""
+    parts = [x.ravel().view(jnp.uint8) for x in jax.tree.leaves(tree)]
+    return jnp.concatenate([jnp.pad(x, (0, -len(x) % _ALIGNMENT)) for x in parts])
+
+
+def _unpacked(packed: Any, form: Any) -> Any:
+    """Views of a tensor or a NumPy array."""
+    library, start = arrays.namespace(packed), 0
+
+    def take(part: jax.ShapeDtypeStruct) -> Any:
+        nonlocal start
+        size, name = part.size * part.dtype.itemsize, part.dtype.name
+        own, start = packed[start : start + size], start + size + -size % _ALIGNMENT
+        return own.view(part.dtype if library is np else getattr(library, name)).reshape(part.shape)
+
+    return jax.tree.map(take, form)
