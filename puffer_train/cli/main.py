@@ -72,8 +72,6 @@ def entry_point() -> NoReturn:
     os.dup2(2, 1)
     if any_is_stalled():
         os._exit(status)  # wandb's exit hook would wait for ever, and the run is already saved
-    if "puffer_train.environments.host" in sys.modules:
-        gc.collect()  # a library may complain of a closed environment that outlives it, as ALE does
     gc.freeze()  # or Python would look for cycles through all that was imported
     sys.exit(status)
 

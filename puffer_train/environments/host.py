@@ -211,6 +211,7 @@ class Host:
         )
 
     def close(self, before_each: Callable[[], None]) -> None:
+        self.shards.clear()  # a library may complain of a copy that outlives it, as ALE does
         with self.isolation.closing():
             for number in list(self.adapters):
                 before_each()
