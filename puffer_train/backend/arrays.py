@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Array: TypeAlias = Any
+_MOST_QUEUED_BYTES = 1 << 16
 
 
 def is_tensor(array: Array) -> bool:
@@ -94,8 +95,11 @@ def full(shape: tuple[int, ...], dtype: str, device: Device, value: float = 0) -
 def placed(values: Array, device: Device) -> Array:
     """A copy on the device, made now even if launches are being recorded."""
     array = full(tuple(values.shape), dtype_name(values), device)
+    # Waiting costs a turn on a GPU that other processes share.
+    queued = isinstance(array, GpuArray) and isinstance(values, np.ndarray)
+    queued = queued and array.nbytes <= _MOST_QUEUED_BYTES
     with cuda.off_the_record():
-        copy(array, values)
+        copy(array, array.keep(values.copy()) if queued else values, wait=not queued)
     return array
 
 

@@ -20,6 +20,7 @@ class Allocation:
 
     def __init__(self, size: int, device: Device) -> None:
         self.size, self.device = max(size, 8), device
+        self.source: np.ndarray | None = None
         with driver.entered(device.index):
             try:
                 self.address = self._allocate()
@@ -74,6 +75,11 @@ class GpuArray:
 
     def data_ptr(self) -> int:
         return self._allocation.address + self._offset
+
+    def keep(self, source: np.ndarray) -> np.ndarray:
+        """What it is filled from lives as long as its memory, so nobody need wait for that copy."""
+        self._allocation.source = source
+        return source
 
     def is_contiguous(self) -> bool:
         if self._is_whole:

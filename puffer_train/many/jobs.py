@@ -23,6 +23,7 @@ from puffer_train.runs.group import Member
 _LARGEST_WAVE = 128
 _RUNS_A_GPU_JOB, _MOST_GPU_JOBS = 16, 16  # more than one only share the host's work
 _POLL_SECONDS = 0.05
+_QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"
 _TORCHRUNS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR")
 # It needs neither fork nor the user's main module, and finds what its command finds.
 _BOOTSTRAP = """
@@ -66,11 +67,11 @@ class _Forked:
 class _Job:
     """In a session of its own, so that a terminal's Ctrl-C comes once, from the command."""
 
-    def __init__(self, threads: int, forked_after: "list[_Job] | None" = None) -> None:
+    def __init__(self, settings: dict[str, str], forked_after: "list[_Job] | None" = None) -> None:
         ours, theirs = socket.socketpair()
         self.connection = Connection(ours.detach())
         variables = {name: x for name, x in os.environ.items() if name not in _TORCHRUNS}
-        variables["OMP_NUM_THREADS"] = str(threads)
+        variables |= settings
         self.process: subprocess.Popen[bytes] | _Forked
         with theirs:
             if forked_after is None:
@@ -113,12 +114,14 @@ class Jobs:
             count = min(runs // _RUNS_A_GPU_JOB, _MOST_GPU_JOBS, cores) if native else 1
         count = min(asked or max(count, 1), runs)
         self._on_gpu, self._was_asked = on_gpu, asked is not None
-        self._threads = max(1, cores // max(count, 1))
+        self._settings = {"OMP_NUM_THREADS": str(max(1, cores // max(count, 1)))}
+        if native:  # it uses one stream, and the driver opens jobs' queues one after another
+            self._settings[_QUEUES] = os.environ.get(_QUEUES, "1")
         # What loads NumPy may have started threads, or opened a GPU, which a fork would lack.
         forks = may_fork and native and sys.platform == "linux" and "numpy" not in sys.modules
         self._all: list[_Job] = []
         for _ in range(count):
-            self._all.append(_Job(self._threads, self._all if forks else None))
+            self._all.append(_Job(self._settings, self._all if forks else None))
         self._live = list(self._all)
         self._waiting = deque[Member]()
         self._opened: Opened | None = None
@@ -213,7 +216,7 @@ class Jobs:
         for member in lost:
             tell(Ended(member.name, None, f"Its process ended {how}."))
         if self._waiting and (not job.is_dismissed or not self.count):
-            self._all.append(_Job(self._threads))
+            self._all.append(_Job(self._settings))
             self._live.append(self._all[-1])
             self._live[-1].send(self._orders)
 
