@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 MAX_STEPS = 20_000
 _DEFAULT_EPISODES = {"native": 1024, "python": 100}
-_MOST_AGENTS = {"native": 16_384, "python": 32}
+_MOST_AGENTS = {"native": 16_384, "python": 32, "simulator": 1024}
 _SEED_SHIFT = 0x5EED << 32  # so that no usual training seed has played these episodes
 
 
@@ -101,8 +101,11 @@ def scoring_options(
     watched: bool,
 ) -> EnvOptions:
     """`config` is that of the agent's training."""
+    kind = "native" if is_native(source) else "python"
+    may_be_simulator = kind == "python" and device.type == "cuda"
     return EnvOptions(
-        agents=_agents_for(episodes, "native" if is_native(source) else "python"),
+        agents=_agents_for(episodes, kind),
+        simulator_agents=_agents_for(episodes, "simulator") if may_be_simulator else None,
         seed=(seed + _SEED_SHIFT) % 2**63,
         device=device,
         parameters=parameters,

@@ -14,9 +14,11 @@ from small_runs import Counter, small, train
 
 import puffer_train as pt
 from puffer_train.cli.main import main
+from puffer_train.core.device import Device
 from puffer_train.environments import open_environment
 from puffer_train.evaluation import player
 from puffer_train.evaluation.intervals import mean_interval
+from puffer_train.evaluation.scoring import scoring_options
 
 
 @pytest.fixture(scope="module")
@@ -215,3 +217,12 @@ def test_other_action_bounds_than_in_training_are_told_of(counter, caplog, start
     other = type("Other", (Counter,), {"action_space": gym.spaces.Discrete(3, start=start)})
     pt.evaluate(counter, other, episodes=1)
     assert ("other action bounds" in caplog.text) == told
+
+
+@pytest.mark.parametrize(
+    ("device", "episodes", "worlds"),
+    [("cuda:0", 100, 100), ("cuda:0", 4096, 1024), ("cpu", 100, None)],
+)
+def test_a_gpus_simulator_plays_its_episodes_side_by_side(device, episodes, worlds):
+    options = scoring_options(pt.Config(), "brax:ant", {}, episodes, 1000, 0, Device(device), False)
+    assert options.simulator_agents == worlds and options.agents <= 32
