@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import time
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -14,14 +15,18 @@ from puffer_train.bench import measuring
 from puffer_train.cli import flags
 from puffer_train.config import Config
 from puffer_train.core import extras
+from puffer_train.core.device import Device
 from puffer_train.core.notes import note
 from puffer_train.environments.recipe import Recipe
+from puffer_train.evaluation.player import Player
+from puffer_train.evaluation.scoring import MAX_STEPS, score, scoring_options
 
 BARE_SECONDS = 2.0
 WAGES = 5.0  # the deviation of the part of Drift's reward that only its critic can foresee
+PERIODS, EPISODES = 10, 128  # of a run on Brax, and those that score it after each
 # The settings of Brax's own training notebook, and the return that is timed.
 _BRAX = {"num_timesteps": 50_000_000, "episode_length": 1000, "normalize_observations": True}
-_BRAX |= {"num_minibatches": 32, "num_evals": 11}
+_BRAX |= {"num_minibatches": 32, "num_evals": PERIODS + 1, "num_eval_envs": EPISODES}
 BRAX_PPO: dict[str, dict[str, Any]] = {
     "ant": {"reward_scaling": 10, "unroll_length": 5, "num_updates_per_batch": 4}
     | {"entropy_cost": 1e-2, "num_envs": 4096, "batch_size": 2048},
@@ -92,24 +97,49 @@ def ours_on_brax(task: str, config: Config) -> dict[str, Any]:
     config = config.replace({"base.env_name": f"brax:{task}", "env.backend": "positional"})
     began = time.perf_counter()
     with measuring.bare_trainer(config) as trainer:
-        marks = [(report.get("episode_return"), time.perf_counter()) for report in trainer]
-        summary, agent, config = trainer.summary(), trainer.agent(), trainer.config
-    whole, start = time.perf_counter() - began, marks[0][1]  # the first iteration compiles
-    rate = summary.steps * (1 - 1 / len(marks)) / (marks[-1][1] - start)
-    bare = _bare_rate(config)
-    return {
-        "steps/s": rate,
-        "bare steps/s": bare,
-        "share": rate / bare,
-        "return": pt.evaluate(agent, episodes=128).episode_return,
-        f"s to {TIMED_RETURN:,}": _first_at(marks) - start,
-        "s of training": marks[-1][1] - start,
-        "s with compiling": whole,
-    }
+        rate, kept = _trained_in_periods(trainer)
+        config, device = trainer.config, Device(trainer.summary().device)
+    whole, bare = time.perf_counter() - began, _bare_rate(config)
+    last, seconds = kept[-1]
+    name = config.base.env_name
+    options = scoring_options(config, name, config.env, EPISODES, MAX_STEPS, 0, device, False)
+    with contextlib.closing(Player(last, name, options, config.base.engine, False)) as player:
+
+        def return_of(agent: pt.Agent) -> float:
+            player.rewind(agent.weights)
+            return float(score(player, MAX_STEPS, config)["episode_return"])
+
+        return {
+            "steps/s": rate,
+            "bare steps/s": bare,
+            "share": rate / bare,
+            "return": return_of(last),
+            f"s to {TIMED_RETURN:,}": _first_at((return_of(agent), at) for agent, at in kept),
+            "s of training": seconds,
+            "s with compiling": whole,
+        }
 
 
-def _first_at(marks: list[tuple[Any, float]]) -> float:
-    return next((when for score, when in marks if (score or 0) >= TIMED_RETURN), float("inf"))
+def _trained_in_periods(trainer: pt.Trainer) -> tuple[float, list[tuple[pt.Agent, float]]]:
+    """Its steps a second, and the agent and the seconds after each period.
+
+    The first two iterations compile, and count for as long as two later ones.
+    """
+    reports, kept = iter(trainer), list[tuple[pt.Agent, float]]()
+    first = [next(reports), next(reports)][-1]["step"]
+    period = trainer.config.train.total_timesteps / PERIODS
+    began, rate = time.perf_counter(), 0.0
+    for report in reports:
+        rate = (report["step"] - first) / (time.perf_counter() - began)
+        if report["step"] >= (len(kept) + 1) * period:
+            kept.append((trainer.agent(), report["step"] / rate))
+    if len(kept) < PERIODS:
+        kept.append((trainer.agent(), trainer.summary().steps / rate))
+    return rate, kept
+
+
+def _first_at(marks: Iterable[tuple[float, float]]) -> float:
+    return next((when for reached, when in marks if reached >= TIMED_RETURN), float("inf"))
 
 
 def _bare_rate(config: Config) -> float:
