@@ -18,6 +18,18 @@ def defaults_of(kind: str) -> dict[str, Any]:
     return {key: value for key, value in config.to_flat().items() if key in config.chosen}
 
 
+def simulator_sizes(agents: int) -> dict[str, int]:
+    """The simulator's defaults that follow its number of agents."""
+    usual = defaults_of("simulator")
+    many, short = usual["vec.total_agents"], usual["train.horizon"]
+    horizon = short if agents >= many else 2 * short
+    return {
+        "vec.total_agents": agents,
+        "train.horizon": horizon,
+        "train.minibatch_size": usual["train.minibatch_size"] * agents * horizon // (many * short),
+    }
+
+
 def open_keys(config: Config) -> set[str]:
     """Those that a kind may set, as nobody has chosen their values."""
     ours, usual = config.to_flat(), Config().to_flat()

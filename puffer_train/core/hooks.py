@@ -45,7 +45,7 @@ class Hook:
         """Likewise."""
 
     def after_update(self, run: RunState) -> None:
-        """Likewise."""
+        """The update is queued, so it may wait for the rollout, and for nothing later."""
 
     def before_reports(self, run: RunState) -> None:
         """At a sync whose metrics are sound, while the newest report can still be added to."""

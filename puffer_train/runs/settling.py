@@ -3,7 +3,12 @@
 from typing import Any
 
 from puffer_train.config import Config
-from puffer_train.config.task_defaults import FEWEST_OF_A_SIMULATOR, defaults_of, open_keys
+from puffer_train.config.task_defaults import (
+    FEWEST_OF_A_SIMULATOR,
+    defaults_of,
+    open_keys,
+    simulator_sizes,
+)
 from puffer_train.core.device import Device
 from puffer_train.core.environment import Environment
 from puffer_train.core.errors import UsageError
@@ -34,13 +39,15 @@ def simulator_agents(config: Config, device: Device) -> int | None:
     """How many there are to be, if the environment turns out to be a simulator on the GPU."""
     if device.type != "cuda" or "vec.total_agents" not in (keys := open_keys(config)):
         return None
-    usual = config.replace({key: x for key, x in defaults_of("simulator").items() if key in keys})
-    agents, train = usual.vec.total_agents, usual.train
-    while agents * train.horizon * _FEWEST_ITERATIONS > train.total_timesteps:
-        if agents <= FEWEST_OF_A_SIMULATOR:
-            return None
+    usual = defaults_of("simulator")
+    agents: int = usual["vec.total_agents"]
+    while agents >= FEWEST_OF_A_SIMULATOR:
+        values = usual | simulator_sizes(agents)
+        train = config.replace({key: x for key, x in values.items() if key in keys}).train
+        if agents * train.horizon * _FEWEST_ITERATIONS <= train.total_timesteps:
+            return agents
         agents //= 2
-    return agents
+    return None
 
 
 def settled(
@@ -69,10 +76,9 @@ def _by_kind(
     keys -= set() if "train.learning_rate" in keys else {"train.target_kl"}  # it would overrule it
     values = {key: x for kind in environment.kinds for key, x in defaults_of(kind).items()}
     if "simulator" in environment.kinds:
-        agents = environment.num_agents * processes
-        scaled = values["train.minibatch_size"] * agents // values["vec.total_agents"]
-        values["train.minibatch_size"] = max(scaled, config.train.minibatch_size)
-        values["vec.total_agents"] = agents
+        values |= simulator_sizes(environment.num_agents * processes)
+        least = config.train.minibatch_size
+        values["train.minibatch_size"] = max(values["train.minibatch_size"], least)
     values = {key: x for key, x in values.items() if key in keys}
     if values:
         listed = ", ".join(f"{key} = {x}" for key, x in values.items())

@@ -9,6 +9,7 @@ from small_runs import differing, small, tensors, train_until
 
 import puffer_train as pt
 from puffer_train.config import recorded
+from puffer_train.config.task_defaults import simulator_sizes
 from puffer_train.core.device import Device
 from puffer_train.core.errors import UsageError
 from puffer_train.many import keeping
@@ -157,7 +158,8 @@ def test_a_chosen_rate_is_not_overruled_by_a_held_kl():
 @pytest.mark.parametrize(
     ("keys", "agents"),
     [
-        ({}, 4096),
+        ({}, 8192),
+        ({"train.total_timesteps": 10_000_000}, 2048),
         ({"train.total_timesteps": 1_000_000}, 256),
         ({"train.total_timesteps": 100_000}, None),
         ({"vec.total_agents": 32}, None),
@@ -167,6 +169,13 @@ def test_a_gpus_simulator_has_as_many_worlds_as_its_run_can_use(keys, agents):
     config = pt.load_config(None, keys)
     assert simulator_agents(config, Device("cuda:0")) == agents
     assert simulator_agents(config, Device("cpu")) is None
+
+
+@pytest.mark.parametrize(
+    ("agents", "horizon", "minibatch"), [(1024, 16, 2048), (4096, 16, 8192), (16384, 8, 16384)]
+)
+def test_a_simulators_rollout_is_eight_minibatches(agents, horizon, minibatch):
+    assert [*simulator_sizes(agents).values()] == [agents, horizon, minibatch]
 
 
 def test_a_tuned_file_is_taken_whole(tmp_path):
