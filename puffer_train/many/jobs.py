@@ -21,6 +21,7 @@ from puffer_train.many.orders import Ended, Idle, Opened, Orders
 from puffer_train.runs.group import Member
 
 _LARGEST_WAVE = 128
+_LARGEST_WAVE_IN_COMPANY = 32  # so that one job makes its runs while another's train
 _RUNS_A_GPU_JOB, _MOST_GPU_JOBS = 16, 16  # more than one only share the host's work
 _POLL_SECONDS = 0.05
 _QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"
@@ -172,7 +173,8 @@ class Jobs:
 
     def _wave_size(self, idle: int) -> int:
         may_share = self._opened.shares_launches if self._opened else self._on_gpu
-        return min(-(-len(self._waiting) // idle), _LARGEST_WAVE if may_share else 1)
+        largest = _LARGEST_WAVE if self.count == 1 else _LARGEST_WAVE_IN_COMPANY
+        return min(-(-len(self._waiting) // idle), largest if may_share else 1)
 
     def _read(self, job: _Job, has_stopped: bool, tell: Callable[..., None]) -> None:
         try:
