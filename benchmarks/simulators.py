@@ -161,7 +161,8 @@ def _bare_rate(config: Config) -> float:
 
 
 def braxs_own(task: str, config: Config) -> dict[str, Any]:
-    """Its training's clock leaves out its evaluations, and the first period's compiling."""
+    """Its training's clock leaves out its evaluations. A period counts as the median one, as the
+    first two compile."""
     envs = extras.require("brax.envs", extra="brax", purpose="This benchmark")
     import jax
     from brax.training.agents.ppo import train as ppo
@@ -178,11 +179,12 @@ def braxs_own(task: str, config: Config) -> dict[str, Any]:
     settings = _BRAX | BRAX_PPO[task] | {"discounting": 0.97, "learning_rate": 3e-4}
     with mock.patch.dict(vars(jax), device_put_replicated=replicated):
         ppo.train(env, seed=config.base.seed, progress_fn=progress, **settings)
-    compiling = marks[1][1] - (marks[2][1] - marks[1][1])
+    returns, clock = zip(*marks, strict=True)
+    period = float(np.median(np.diff(clock)))
     return {
-        "return": marks[-1][0],
-        f"s to {TIMED_RETURN:,}": _first_at(marks) - compiling,
-        "s of training": marks[-1][1] - compiling,
+        "return": returns[-1],
+        f"s to {TIMED_RETURN:,}": _first_at((x, n * period) for n, x in enumerate(returns)),
+        "s of training": PERIODS * period,
         "s with compiling": time.perf_counter() - began,
     }
 
