@@ -3,8 +3,10 @@
 import argparse
 import contextlib
 import time
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import islice
 from typing import Any
 from unittest import mock
 
@@ -16,6 +18,7 @@ from puffer_train.cli import flags
 from puffer_train.config import Config
 from puffer_train.core import extras
 from puffer_train.core.device import Device
+from puffer_train.core.hooks import Report
 from puffer_train.core.notes import note
 from puffer_train.environments.recipe import Recipe
 from puffer_train.evaluation.player import Player
@@ -34,6 +37,7 @@ BRAX_PPO: dict[str, dict[str, Any]] = {
     | {"entropy_cost": 1e-3, "num_envs": 2048, "batch_size": 1024},
 }
 TIMED_RETURN = 5000
+PONG_SCORE, PONG_GAMES = 18, 32
 
 show = measuring.show_over_seeds
 
@@ -66,18 +70,34 @@ def free(config: Config) -> dict[str, Any]:
     yardstick |= {"policy.hidden_size": 64}
     found = {}
     for name, own in (("defaults", {}), ("yardstick", yardstick)):
-        for capture in (False, True):
+        for how, capture in (("plain", False), ("captured", True)):
             changed = config.replace(keys | own | {"vec.capture": capture})
-            found[f"{name}, {'captured' if capture else 'plain'}, steps/s"] = _steady_rate(changed)
-    return found
+            with measuring.bare_trainer(changed) as trainer:
+                *_, third = islice(trainer, 3)
+                summary = trainer.run()
+            found[f"{name}, {how}, steps/s"] = _rate_since(third, summary)
+    return found | {"bare steps/s": _bare_torch_rate(changed, summary.device)}
 
 
-def _steady_rate(config: Config) -> float:
-    """From the third iteration on, when the graphs have been made."""
-    with measuring.bare_trainer(config) as trainer:
-        marks = [(report["step"], time.perf_counter()) for report in trainer]
-    (first, began), (last, ended) = marks[2], marks[-1]
-    return float((last - first) / (ended - began))
+def _rate_since(report: Report, summary: pt.Summary) -> float:
+    """The first iterations make the graphs."""
+    return float((summary.steps - report["step"]) / (summary.seconds - report["seconds"]))
+
+
+def _bare_torch_rate(config: Config, device: str) -> float:
+    """The simulator's own plain step."""
+    import torch
+
+    worlds = config.vec.total_agents
+    env = Recipe(config.base.env_name, {"num_envs": worlds, "device": device}).make()
+    actions = torch.rand(worlds, *env.single_action_space.shape, device=device) * 2 - 1
+    env.reset()
+    return worlds * _calls_a_second(lambda: env.step(actions), on_gpu=actions.is_cuda)
+
+
+def _calls_a_second(step: Callable[[], object], *, on_gpu: bool = False) -> float:
+    calls = measuring.calls_that_fill(BARE_SECONDS, step)
+    return 1 / measuring.seconds_a_call(step, calls, on_gpu=on_gpu)
 
 
 def critic(config: Config) -> dict[str, Any]:
@@ -190,25 +210,30 @@ def braxs_own(task: str, config: Config) -> dict[str, Any]:
 
 
 def pong(config: Config) -> dict[str, Any]:
+    """Until training's latest games score `PONG_SCORE`, or the run is over."""
     config = config.replace({"base.env_name": "atari:Pong"})
+    games = deque[float](maxlen=PONG_GAMES)
     with measuring.bare_trainer(config) as trainer:
-        summary, agents = trainer.run(), trainer.config.vec.total_agents
+        *_, third = islice(trainer, 3)
+        for report in trainer:
+            games += [report["episode_return"]] * report["episodes"]
+            if len(games) == PONG_GAMES and np.mean(games) >= PONG_SCORE:
+                break
+        summary, agents = trainer.summary(), trainer.config.vec.total_agents
     with contextlib.closing(Recipe("atari:Pong", {"num_envs": agents}).make()) as env:
         env.reset(seed=config.base.seed)
         random = np.random.default_rng(0)
-
-        def step() -> None:
-            env.step(random.integers(env.single_action_space.n, size=agents))
-
-        bare = agents / measuring.seconds_a_call(
-            step, measuring.calls_that_fill(BARE_SECONDS, step)
+        bare = agents * _calls_a_second(
+            lambda: env.step(random.integers(env.single_action_space.n, size=agents))
         )
+    rate = _rate_since(third, summary)
     return {
-        "steps/s": summary.sps,
+        "steps/s": rate,
         "bare steps/s": bare,
-        "share": (summary.sps or 0) / bare,
-        "score": summary.episode_return,
+        "share": rate / bare,
+        "score": float(np.mean(games)),
         "steps": summary.steps,
+        "s of training": summary.seconds,
     }
 
 

@@ -155,7 +155,7 @@ class Trainer:
         self, reporters: Sequence[Reporter], saves: bool, stop: StopRequest | None
     ) -> None:
         parts, ranks, clock = self._parts, self._ranks, self._clock
-        queues = parts.environment.native or parts.environment.steps_by == "threads"
+        queues = parts.environment.native or parts.environment.steps_by in ("threads", "tensors")
         self._timer = PhaseTimer(self._device, parts.learner.graph.enabled and queues, self._event)
         self._interruptions = Interruptions(parts, ranks, clock, stop)
         self._metrics = MetricsReader(

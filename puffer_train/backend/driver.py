@@ -17,6 +17,7 @@ from puffer_train.core.errors import RunError
 
 _OUT_OF_MEMORY, NO_DEVICE = 2, 100
 _MULTIPROCESSORS, _MAJOR, _MINOR, _SHARED_BYTES = 16, 75, 76, 97  # of CUdevice_attribute
+_ACTIVE = 1  # of CUstreamCaptureStatus
 
 
 class CudaError(RunError):
@@ -128,6 +129,15 @@ def _stream(index: int) -> int:
     if capturing.stream or not (torch := lazy_torch.on_gpu()):
         return capturing.stream
     return int(torch.cuda.current_stream(index).cuda_stream)
+
+
+def is_capturing(index: int) -> bool:
+    """Whether work goes into a graph, be it torch's or the driver's."""
+    status = ctypes.c_int()
+    with entered(index) as stream:
+        if stream:  # the default stream never does
+            call("cuStreamIsCapturing", stream, ctypes.byref(status))
+    return status.value == _ACTIVE
 
 
 def release_with(owner: object, function: str, handle: int, index: int) -> None:

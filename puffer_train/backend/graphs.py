@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import gc
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from puffer_train.backend.arrays import Array
 from puffer_train.core.device import Device
 
 _NON_BLOCKING = _THREAD_LOCAL = 1  # of CUstream_flags and CUstreamCaptureMode
+_UNTIMED = 2  # of CUevent_flags
 Record = Callable[[Callable[[], object], Device], Callable[[], None]]
 
 
@@ -80,6 +82,41 @@ class _Graph:
     def __call__(self) -> None:
         with driver.entered(self._index) as stream:
             driver.call("cuGraphLaunch", self._handle, stream, doing="replaying a graph")
+
+
+def side_by_side(device: Device, one: Callable[[], object], other: Callable[[], object]) -> None:
+    """Two branches of the graph that is being captured, and otherwise one call after the other.
+
+    Neither may write what the other touches, and `other` only launches kernels, copies and fills.
+    """
+    if device.type != "cuda" or not driver.is_capturing(device.index):
+        one()
+        other()
+        return
+    with driver.entered(device.index) as trunk:
+        before = driver.capturing.stream
+        branch = _branch_stream(device.index, threading.get_ident())
+        _wait(branch, trunk)
+        try:
+            one()
+            driver.capturing.stream = branch
+            other()
+        finally:
+            driver.capturing.stream = before
+            _wait(trunk, branch)
+
+
+@functools.cache
+def _branch_stream(index: int, thread: int) -> int:
+    """One for each thread, as several may be capturing."""
+    return driver.result("cuStreamCreate", _NON_BLOCKING)
+
+
+def _wait(stream: int, awaited: int) -> None:
+    event = driver.result("cuEventCreate", _UNTIMED)
+    driver.call("cuEventRecord", event, awaited)
+    driver.call("cuStreamWaitEvent", stream, event, 0)
+    driver.call("cuEventDestroy_v2", event)
 
 
 def capture(

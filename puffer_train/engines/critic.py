@@ -7,6 +7,7 @@ from functools import partial
 from puffer_train.backend import arrays
 from puffer_train.backend.arrays import Array
 from puffer_train.backend.buffers import Decision, HiddenState, Minibatch, Observed, Rollout
+from puffer_train.backend.graphs import side_by_side
 from puffer_train.backend.group import Group
 from puffer_train.core.spaces import Spaces
 from puffer_train.core.spaces.groups import columns_within
@@ -85,15 +86,22 @@ class CriticEngine(Engine):
         if (agents := len(out.values)) not in self._unused:
             sizes = self.critic.layout.sizes()
             self._unused[agents] = Decision.of_sizes(sizes, self.weights.device, (agents,))
-        values = Decision(self._unused[agents].actions, self._unused[agents].logprobs, out.values)
-        calls: list[Callable[[], None]] = []
+        unused, sides = self._unused[agents], []
         for side, key, decision in (
-            (self.actor, rng, out),
-            (self.critic, self._unused_key, values),
+            (self.actor, rng, Decision(out.actions, out.logprobs, unused.values)),
+            (self.critic, self._unused_key, Decision(unused.actions, unused.logprobs, out.values)),
         ):
             seen, own, copies = side.inputs(observed, hidden)
-            calls += [*copies, side.engine.prepared_act(seen, own, key, decision)]
-        return partial(_call_each, calls)
+            act = side.engine.prepared_act(seen, own, key, decision)
+            sides.append(partial(_call_each, [*copies, act]))
+        return partial(self.on_both_sides, *sides)
+
+    def on_both_sides(self, actors: Callable[[], None], critics: Callable[[], None]) -> None:
+        """A small network fills only a part of a GPU, so the two work at once where they can."""
+        if self.uses_torch:
+            _call_each([actors, critics])
+        else:
+            side_by_side(self.weights.device, actors, critics)
 
     def value(self, observed: Observed, hidden: HiddenState, out: Array) -> None:
         self.critic.engine.value(*self._shown_to_critic(observed, hidden), out)

@@ -66,8 +66,17 @@ class CriticLearner(Learner):
 
     def _update(self, rollout: Rollout, number: int) -> None:
         acted, judged = self._sides_of(rollout)
-        super()._update(acted, number)
-        self._critic.step(self.group.mean_(self._critic.gradient(judged, self._batches[number])))
+        actors = partial(super()._update, acted, number)
+
+        def critics() -> None:
+            gradient = self._critic.gradient(judged, self._batches[number])
+            self._critic.step(self.group.mean_(gradient))
+
+        if self.group.uses_torch:  # processes must sum their gradients in one order
+            actors()
+            critics()
+        else:
+            self.engine.on_both_sides(actors, critics)
 
     def _adapt_scales(self, rollout: Rollout) -> None:
         acted, judged = self._sides_of(rollout)

@@ -1,5 +1,7 @@
 """A separate critic, the KL that is held, and the defaults that follow the environment."""
 
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 import onnx
@@ -8,6 +10,7 @@ import torch
 from small_runs import differing, small, tensors, train_until
 
 import puffer_train as pt
+from puffer_train.backend import driver
 from puffer_train.config import recorded
 from puffer_train.config.task_defaults import simulator_sizes
 from puffer_train.core.device import Device
@@ -17,6 +20,7 @@ from puffer_train.many.training import GroupPlan
 from puffer_train.runs.settling import simulator_agents
 
 NUMBER = gym.spaces.Box(-np.inf, np.inf, (1,))
+DRIFT = f"{Path(__file__).parents[2]}/examples/simulator.py:Drift"
 ENGINES = ["fused", "ops", "reference"]
 
 
@@ -69,6 +73,29 @@ def test_the_actors_rollout_does_not_depend_on_the_critics_observations(device):
     one, other = first_rollout(1.0), first_rollout(-50.0)
     assert torch.equal(one.actions, other.actions) and torch.equal(one.logprobs, other.logprobs)
     assert not torch.equal(one.values, other.values)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("capture", [False, True])
+@pytest.mark.parametrize("width", [32, 128])
+def test_an_actor_and_a_critic_side_by_side_learn_what_they_do_in_turn(
+    width, capture, tmp_path, monkeypatch
+):
+    def trained(name):
+        keys = {"vec__total_agents": 512, "train__minibatch_size": 512, "env__wages": 5.0}
+        keys |= {"policy__hidden_size": width, "vec__capture": capture, "base__device": "cuda:0"}
+        with pt.Trainer(small(tmp_path / name, 64 * 20, DRIFT, **keys)) as trainer:
+            trainer.run()
+        return tensors(tmp_path / name)
+
+    is_capturing, answers = driver.is_capturing, []
+    monkeypatch.setattr(
+        driver, "is_capturing", lambda index: answers.append(is_capturing(index)) or answers[-1]
+    )
+    side_by_side = trained("side_by_side")
+    assert any(answers)
+    monkeypatch.setattr(driver, "is_capturing", lambda index: False)
+    assert not differing(side_by_side, trained("in_turn"))
 
 
 def test_an_agent_acts_and_exports_without_the_critics_observations(tmp_path):
