@@ -30,6 +30,7 @@ ADDED_KEYS = {
     "train.target_kl": None,
     "vec.capture": False,
     "policy.initial_log_std": 0.0,
+    "policy.initial_action_gain": 1.0,
     "policy.critic": "shared",
     **dict.fromkeys(("policy.actor_observations", "policy.critic_observations")),
 }
@@ -164,6 +165,9 @@ class PolicyConfig(Section):
     initial_log_std: float = key(
         real("a number from -20 to 20", lambda x: abs(x) <= 20),
         "Where the logarithm of a continuous action's deviation starts; its bounds are ±1.",
+    )
+    initial_action_gain: float = key(
+        _NOT_NEGATIVE, "Multiplies the first weights of the built-in network's logits and means."
     )
     critic: str = key(
         choice("auto", "shared", "separate"),

@@ -69,4 +69,6 @@ def plain_parameters(layout: schema.Layout, config: PolicyConfig, seed: int) -> 
         bound = float(np.float32((1 if number else ENCODER_GAIN) / math.sqrt(shape[1])))
         words = twister.randint(2**32, size=math.prod(shape), dtype=np.uint32)
         parts.append(((words % 2**24) * (2 * bound / 2**24) - bound).astype(np.float32))
+        if name == "network.decoder.weight":
+            parts[-1].reshape(shape)[:-1] *= config.initial_action_gain
     return np.concatenate(parts)

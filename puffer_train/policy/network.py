@@ -28,9 +28,12 @@ class LinearEncoder(nn.Module):
 
 
 class Decoder(nn.Module):
-    def __init__(self, hidden: int, head_size: int, generator: Generator) -> None:
+    def __init__(
+        self, hidden: int, head_size: int, action_gain: float, generator: Generator
+    ) -> None:
         super().__init__()
         self.weight = matrix(head_size + 1, hidden, generator)  # the last row gives the value
+        self.weight.data[:-1] *= action_gain
 
 
 class MinGruLayer(nn.Module):
@@ -101,7 +104,7 @@ class Network(nn.Module):
         layers = [cell(hidden, generator) for _ in range(config.num_layers)]
         self.encoder = encoder
         self.layers = nn.ModuleList(layers)
-        self.decoder = Decoder(hidden, head_size, generator)
+        self.decoder = Decoder(hidden, head_size, config.initial_action_gain, generator)
         self._state_sizes = [layer.state_size for layer in layers]
         self.state_size = sum(self._state_sizes)
 

@@ -17,6 +17,7 @@ from puffer_train.core.device import Device
 from puffer_train.core.errors import UsageError
 from puffer_train.many import keeping
 from puffer_train.many.training import GroupPlan
+from puffer_train.policy.module import build_policy
 from puffer_train.runs.settling import simulator_agents
 
 NUMBER = gym.spaces.Box(-np.inf, np.inf, (1,))
@@ -172,7 +173,7 @@ def test_continuous_actions_get_their_defaults_where_nothing_was_chosen(caplog):
     config = settled(pt.load_config(None, TWO_HERE | {"policy.initial_log_std": 0}))
     assert config.policy.critic == "separate" and config.train.target_kl
     assert config.policy.initial_log_std == 0
-    assert "Using the continuous defaults: policy.critic = separate" in caplog.text
+    assert "Using the continuous defaults: policy.initial_action_gain = 0.01, " in caplog.text
     few = settled(pt.load_config(None, TWO_HERE | {"env.count": 3}))
     assert few.policy.critic == "shared" and few.train.target_kl is None
 
@@ -215,6 +216,19 @@ def test_the_log_std_starts_where_it_is_told():
     config = small(env="pendulum", policy__initial_log_std=-1.5)
     with pt.Trainer(config, reporters=[], run_folder=False) as trainer:
         assert trainer.policy.log_std.tolist() == [-1.5]
+
+
+@pytest.mark.parametrize("gain", [0, 0.01])
+def test_the_action_gain_shrinks_the_means_and_not_the_value(gain):
+    def first(gain, by_module):
+        config = small(env="pendulum", policy__initial_action_gain=gain)
+        with pt.Trainer(config, reporters=[], run_folder=False) as trainer:
+            built = build_policy(trainer.agent().spaces, config.policy, config.base.seed)
+            return (built if by_module else trainer.policy).network.decoder.weight.detach()
+
+    expected = first(1, by_module=False) * torch.tensor([[gain], [1.0]])
+    assert torch.equal(first(gain, by_module=False), expected)
+    assert torch.equal(first(gain, by_module=True), expected)
 
 
 def test_a_groups_runs_follow_the_kind_also_after_a_resume(tmp_path):
