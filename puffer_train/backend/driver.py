@@ -128,7 +128,7 @@ def _stream(index: int) -> int:
     """The one that is being captured, else torch's current one, which at first is 0."""
     if capturing.stream or not (torch := lazy_torch.on_gpu()):
         return capturing.stream
-    return int(torch.cuda.current_stream(index).cuda_stream)
+    return int(torch._C._cuda_getCurrentRawStream(index))  # the public way builds an object
 
 
 def is_capturing(index: int) -> bool:

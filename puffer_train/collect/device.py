@@ -65,19 +65,30 @@ class DeviceCollector(Collector):
         self.graph.run(self._take_steps)
 
     def _take_steps(self) -> None:
-        environment, engine = self.environment, self.engine
-        rollout, hidden, columns = self.rollout, self.hidden, self._columns
-        arrays.copy(rollout.initial_state, hidden.state)
-        arrays.copy(rollout.resets[:, 0], hidden.resets)
-        rollout.observed[:, 0].copy_(environment.observed)
-        with engine.fixed_weights():
-            self._choose(0)
-            for number, step in enumerate(columns):
-                environment.step(step.actions, step.rewards, step.following)
-                self._follow(number)
-            arrays.copy(hidden.resets, columns[-1].ended)
-            engine.value(environment.observed, hidden, self._following[:, -1])
+        with self.engine.fixed_weights():
+            self._between_steps(0)
+            for number, step in enumerate(self._columns):
+                self.environment.step(step.actions, step.rewards, step.following)
+                self._between_steps(number + 1)
+
+    def _between_steps(self, taken: int) -> None:
+        """All that is to be done after so many of the environment's steps, and before the next."""
+        if taken:
+            self._take_outcome(self._columns[taken - 1])
+        else:
+            self._begin()
+        if taken < self.rollout.horizon:
+            self._choose(taken)
+            return
+        arrays.copy(self.hidden.resets, self._columns[-1].ended)
+        self.engine.value(self.environment.observed, self.hidden, self._following[:, -1])
         self._complete()
+
+    def _begin(self) -> None:
+        rollout = self.rollout
+        arrays.copy(rollout.initial_state, self.hidden.state)
+        arrays.copy(rollout.resets[:, 0], self.hidden.resets)
+        rollout.observed[:, 0].copy_(self.environment.observed)
 
     def _choose(self, number: int) -> None:
         step = self._columns[number]
@@ -88,9 +99,8 @@ class DeviceCollector(Collector):
             seen = self.rollout.observed[:, number]
             self.opponents.answer(number, seen, step.valid, step.actions)
 
-    def _follow(self, number: int) -> None:
-        """All that lies between the environment's step of this number and its next."""
-        environment, step = self.environment, self._columns[number]
+    def _take_outcome(self, step: _Step) -> None:
+        environment = self.environment
         self._end_step(step)
         if self.opponents:
             self.opponents.take_outcome(step.rewards, step.ended, step.truncated)
@@ -99,8 +109,6 @@ class DeviceCollector(Collector):
                 arrays.copy(step.unseen, environment.unseen)
             if (final := environment.final_observed) is not None:
                 self.engine.final_value(final, self._same_episode, step.next_values, step.truncated)
-        if number + 1 < self.rollout.horizon:
-            self._choose(number + 1)
 
     def _complete(self) -> None:
         """Fill in the rest of the rollout, once its steps and the last values are known."""
@@ -156,14 +164,14 @@ class SimulatorCollector(DeviceCollector):
         super().__init__(*arguments)
         self._between: dict[tuple[int, object], Replayed] = {}
 
-    def _follow(self, number: int) -> None:
-        follow, shown_in = partial(super()._follow, number), self.environment.lasting_arrays
+    def _between_steps(self, taken: int) -> None:
+        work, shown_in = partial(super()._between_steps, taken), self.environment.lasting_arrays
         if self.environment.captures or self.engine.uses_torch or shown_in is None:
-            follow()
+            work()
             return
-        if (number, shown_in) not in self._between:
-            self._between[number, shown_in] = Replayed(self.device, True, uses_torch=False)
-        self._between[number, shown_in].run(follow)
+        if (taken, shown_in) not in self._between:
+            self._between[taken, shown_in] = Replayed(self.device, True, uses_torch=False)
+        self._between[taken, shown_in].run(work)
 
     def _play(self, restarted: bool) -> None:
         if restarted:

@@ -1,5 +1,6 @@
 """What it takes to put somebody else's steps in a CUDA graph, which repeats only their kernels."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import ModuleType
@@ -82,7 +83,7 @@ def captured(steps: Callable[[], None], holders: Callable[[], Any]) -> Callable[
 def never_waiting(advice: str) -> Iterator[None]:
     """Whatever waits for the GPU raises, as it would spoil a capture."""
     before = torch.cuda.get_sync_debug_mode()
-    torch._C._cuda_set_sync_debug_mode(2)  # the public setter warns at every call
+    _set_sync_debug_mode("error")
     try:
         yield
     except RuntimeError as error:
@@ -91,4 +92,9 @@ def never_waiting(advice: str) -> Iterator[None]:
         problem = "the step waits for the GPU, which a graph cannot (as in .item() or x[mask])"
         raise RuntimeError(f"{problem}. {advice}").with_traceback(error.__traceback__) from None
     finally:
-        torch._C._cuda_set_sync_debug_mode(before)
+        _set_sync_debug_mode(before)
+
+
+def _set_sync_debug_mode(mode: int | str) -> None:
+    with warnings.catch_warnings(action="ignore"):  # that it is a prototype
+        torch.cuda.set_sync_debug_mode(mode)

@@ -129,7 +129,8 @@ class Simulator(PythonEnvironment):
     @property
     def lasting_arrays(self) -> object:
         """Equal after two steps if both have shown what happened in the same arrays. Else None."""
-        return (self._kernel, self.final_observed is None) if self._by_kernel else None
+        lasts = self._by_kernel and self._kernel is not None
+        return (self._kernel, self.final_observed is None) if lasts else None
 
     def _play_in_own_settings(self, steps: Callable[[], None]) -> None:
         self._in_own_code = True  # swapping generators is slow, and cannot be done in a capture

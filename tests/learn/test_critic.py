@@ -11,6 +11,7 @@ from small_runs import differing, small, tensors, train_until
 
 import puffer_train as pt
 from puffer_train.backend import driver
+from puffer_train.backend.graphs import Replayed
 from puffer_train.config import recorded
 from puffer_train.config.task_defaults import simulator_sizes
 from puffer_train.core.device import Device
@@ -79,13 +80,13 @@ def test_the_actors_rollout_does_not_depend_on_the_critics_observations(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("capture", [False, True])
 @pytest.mark.parametrize("width", [32, 128])
-def test_an_actor_and_a_critic_side_by_side_learn_what_they_do_in_turn(
+def test_graphs_with_an_actor_and_a_critic_side_by_side_learn_what_plain_launches_do(
     width, capture, tmp_path, monkeypatch
 ):
-    def trained(name):
+    def trained(name, capture):
         keys = {"vec__total_agents": 512, "train__minibatch_size": 512, "env__wages": 5.0}
         keys |= {"policy__hidden_size": width, "vec__capture": capture, "base__device": "cuda:0"}
-        with pt.Trainer(small(tmp_path / name, 64 * 20, DRIFT, **keys)) as trainer:
+        with pt.Trainer(small(tmp_path / name, 64 * 40, DRIFT, **keys)) as trainer:
             trainer.run()
         return tensors(tmp_path / name)
 
@@ -93,10 +94,10 @@ def test_an_actor_and_a_critic_side_by_side_learn_what_they_do_in_turn(
     monkeypatch.setattr(
         driver, "is_capturing", lambda index: answers.append(is_capturing(index)) or answers[-1]
     )
-    side_by_side = trained("side_by_side")
+    in_graphs = trained("in_graphs", capture)
     assert any(answers)
-    monkeypatch.setattr(driver, "is_capturing", lambda index: False)
-    assert not differing(side_by_side, trained("in_turn"))
+    monkeypatch.setattr(Replayed, "run", lambda _, function: function())
+    assert not differing(in_graphs, trained("plain", capture=False))
 
 
 def test_an_agent_acts_and_exports_without_the_critics_observations(tmp_path):
