@@ -194,6 +194,7 @@ def braxs_own(task: str, config: Config) -> dict[str, Any]:
 
     def progress(_: int, metrics: dict[str, Any]) -> None:
         marks.append((float(metrics["eval/episode_reward"]), metrics.get("training/walltime", 0)))
+        note(f"Brax's PPO returns {marks[-1][0]:,.0f} after {marks[-1][1]:.1f} s.")
 
     began, env = time.perf_counter(), envs.get_environment(task, backend="positional")
     settings = _BRAX | BRAX_PPO[task] | {"discounting": 0.97, "learning_rate": 3e-4}

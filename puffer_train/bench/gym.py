@@ -33,24 +33,25 @@ def add_task_arguments(parser: argparse.ArgumentParser, names: Collection[str]) 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_task_arguments(parser, TASKS)
-    parser.add_argument("--only", choices=("defaults", "bundled"), help="run one of the two")
+    parser.add_argument(
+        "--only",
+        choices=("defaults", "bundled", "plain"),
+        help="run one of the first two, or the plain defaults, which follow no kind of environment",
+    )
 
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     results: dict[str, Any] = {}
     for name in flags.chosen(args.tasks, TASKS, "task"):
         env = TASKS[name][0]
-        configs = {
-            "defaults": Config().replace({"base.env_name": env}),
-            "bundled": load_config(env),
-        }
-        for kind, config in configs.items():
-            if args.only in (None, kind):
-                runs = results.setdefault(name, {})[kind] = []
-                for seed in seeds_of(args):
-                    keys = {"base.seed": seed} | flags.overrides_from(args)
-                    runs.append(train_and_score(name, config.replace(keys)))
-                    note(f"{name}, {kind}, seed {seed}: {runs[-1]}")
+        named = Config().replace({"base.env_name": env})
+        configs = {"defaults": named, "bundled": load_config(env), "plain": named.taken_whole()}
+        for kind in [args.only] if args.only else ["defaults", "bundled"]:
+            runs = results.setdefault(name, {})[kind] = []
+            for seed in seeds_of(args):
+                keys = {"base.seed": seed} | flags.overrides_from(args)
+                runs.append(train_and_score(name, configs[kind].replace(keys)))
+                note(f"{name}, {kind}, seed {seed}: {runs[-1]}")
     return results
 
 
@@ -140,6 +141,8 @@ TASKS = {
     "ant": ("gym:Ant-v5", episode_return),
     "hopper": ("gym:Hopper-v5", episode_return),
     "walker": ("gym:Walker2d-v5", episode_return),
+    "humanoid": ("gym:Humanoid-v5", episode_return),
+    "pusher": ("gym:Pusher-v5", episode_return),
     "minigrid_memory": ("gym:minigrid:MiniGrid-MemoryS7-v0", success),
     "simple_spread": ("mpe2.simple_spread_v4:parallel_env", cost_saved),
     "tictactoe": ("pettingzoo.classic.tictactoe_v3:env", wins),

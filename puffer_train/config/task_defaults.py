@@ -7,7 +7,7 @@ from puffer_train.config import ini
 from puffer_train.config.config import Config
 from puffer_train.core import paths
 
-KINDS = ("continuous", "simulator", "atari")  # a later one wins
+KINDS = ("continuous", "simulator", "robot", "atari")  # a later one wins
 FEWEST_JOINTS = 4  # with fewer, less noise lets a robot settle for standing still
 FEWEST_OF_A_SIMULATOR = 128  # agents
 

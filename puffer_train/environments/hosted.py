@@ -40,9 +40,12 @@ class PythonEnvironment(Environment):
         self.pool, self.name, self.spaces = pool, pool.name, description.spaces
         self._actor_spaces = description.actor_spaces or description.spaces
         self.kind, self._teams = description.kind, description.teams
+        continuous = self.spaces.layout.continuous >= FEWEST_JOINTS
+        simulator = description.on_gpu and on != CPU and agents >= FEWEST_OF_A_SIMULATOR
         is_of = {
-            "continuous": self.spaces.layout.continuous >= FEWEST_JOINTS,
-            "simulator": description.on_gpu and on != CPU and agents >= FEWEST_OF_A_SIMULATOR,
+            "continuous": continuous,
+            "simulator": simulator,
+            "robot": continuous and simulator,
             "atari": description.is_atari,
         }
         self.kinds = tuple(kind for kind, it_is in is_of.items() if it_is)

@@ -82,7 +82,7 @@ def _by_kind(
     values = {key: x for key, x in values.items() if key in keys}
     if values:
         listed = ", ".join(f"{key} = {x}" for key, x in values.items())
-        note(f"Using the {' and '.join(environment.kinds)} defaults: {listed}.")
+        note(f"Using the {environment.kinds[-1]} defaults: {listed}.")
     return values
 
 

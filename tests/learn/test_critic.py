@@ -179,6 +179,15 @@ def test_continuous_actions_get_their_defaults_where_nothing_was_chosen(caplog):
     assert few.policy.critic == "shared" and few.train.target_kl is None
 
 
+@pytest.mark.gpu
+def test_a_gpus_simulator_with_many_joints_gets_a_robots_defaults_but_for_those_chosen():
+    config = pt.load_config(None, {"base.device": "cuda:0", "policy.hidden_size": 64})
+    with pt.Trainer(config, DRIFT, reporters=[], run_folder=False) as trainer:
+        policy = trainer.config.policy
+        assert (policy.cell, policy.hidden_size, policy.critic) == ("mlp", 64, "separate")
+        assert trainer.config.vec.total_agents == 8192
+
+
 def test_a_chosen_rate_is_not_overruled_by_a_held_kl():
     config = settled(pt.load_config(None, TWO_HERE | {"train.learning_rate": 0.05}))
     assert config.policy.critic == "separate" and config.train.target_kl is None
