@@ -25,6 +25,7 @@ from puffer_train.environments.worker import LEFTOVER_SECONDS
 from puffer_train.environments.wrappers import layers
 
 PATIENCE_SECONDS = 10.0
+_JAX_COMPILER = "jax._src.compiler"
 GROUPS = 2  # one steps while the policy works on the other
 
 
@@ -52,6 +53,8 @@ class LocalLink:
 
     def whereabouts(self) -> str:
         frame = sys._current_frames().get(self._thread)
+        if frame and frame.f_globals.get("__name__") == _JAX_COMPILER:
+            return "JAX is compiling it. With JAX_COMPILATION_CACHE_DIR set, it keeps the result."
         return "It is at:\n" + "".join(traceback.format_stack(frame, limit=4)).rstrip()
 
     def close(self, watchdog: "Watchdog") -> None:

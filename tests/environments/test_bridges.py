@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import threading
 
 import gymnasium as gym
 import imageio.v3 as imageio
@@ -126,13 +127,35 @@ def test_playgrounds_environment_has_its_own_time_limit_and_is_filmed(tmp_path, 
 
     def make():
         own = {"episode_length": 4, "impl": "jax"}
-        return playground.registry.load("CartpoleBalance", config_overrides=own)
+        env = playground.registry.load("CartpoleBalance", config_overrides=own)
+        render = env.render
+        env.render = lambda states: print("Its own warning", file=sys.stderr) or render(states)
+        return env
 
     rollout, found = play(make, 2)
     assert found["episode_length"] == 4 and (rollout.next_values[:, 3] > 390).all()
     pt.evaluate(trained(make), make, episodes=1, video=tmp_path / "play.gif")
     assert imageio.imread(tmp_path / "play.gif", index=None).std() > 0
-    assert "it/s" not in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "%|" not in said and "Its own warning" in said
+
+
+def test_a_long_wait_for_jaxs_compiler_is_called_that():
+    pytest.importorskip("brax")
+    with playing(NAMES["brax"], 2) as (environment, collector):
+        answers, link = set(), environment.pool.links[0]
+        stepped = threading.Event()
+
+        def ask():
+            while not stepped.wait(0.02):
+                answers.add(link.whereabouts().partition(".")[0])
+
+        threading.Thread(target=ask).start()
+        try:
+            collector.collect()
+        finally:
+            stepped.set()
+    assert "JAX is compiling it" in answers
 
 
 def test_gymnaxs_time_limit_bootstraps_and_its_fall_does_not():

@@ -6,6 +6,9 @@ state. So those are taken off, and only their settings are kept.
 
 import contextlib
 import io
+import re
+import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -21,6 +24,7 @@ from puffer_train.environments.wrappers import layers
 
 EPISODE_LENGTH = 1000  # Brax's own, where nothing says otherwise
 _STOCK = {"EpisodeWrapper", "AutoResetWrapper", "BraxAutoResetWrapper", "VmapWrapper"}
+_PROGRESS_BAR = re.compile(r"\r *\d+%\|[^\r\n\]]*\] *\n?")  # tqdm's
 
 
 class _Episodes(NamedTuple):
@@ -91,9 +95,18 @@ class BraxWorlds(JaxWorlds):
         first = jax.tree.map(
             lambda x: x[0] if jnp.shape(x)[:1] == (self.num_envs,) else x, self.state.worlds
         )
-        with contextlib.redirect_stderr(io.StringIO()):  # Playground draws a bar for each call
+        with _without_progress_bars():  # Playground draws one for each call
             frame: np.ndarray = self.simulator.render([getattr(first, "pipeline_state", first)])[0]
         return frame
+
+
+@contextlib.contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    try:
+        with contextlib.redirect_stderr(io.StringIO()) as written:
+            yield
+    finally:
+        sys.stderr.write(_PROGRESS_BAR.sub("", written.getvalue()))
 
 
 def _each(worlds: Any, metric: str) -> Any:
