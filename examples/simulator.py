@@ -55,7 +55,7 @@ class Drift:
 
 
 if __name__ == "__main__":
-    keys = {"train.total_timesteps": 200_000, "train.horizon": 16, "vec.total_agents": 128}
+    keys = {"train.total_timesteps": 500_000, "train.horizon": 16, "vec.total_agents": 128}
     with pt.Trainer(pt.load_config(None, keys), Drift, reporters=[], run_folder=False) as trainer:
         untrained = trainer.agent()
         trainer.run()

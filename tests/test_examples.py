@@ -12,7 +12,7 @@ PROMISES = {
     "clone_then_fine_tune": lambda x: -160 < x["cloned"] < x["fine-tuned"],
     "curriculum": lambda x: x["right turns at length 60"] >= 0.9 and x["steps"] < 2_000_000,
     "own_encoder": lambda x: x["return"] > 100,
-    "simulator": lambda x: x["untrained"] < 800 < 1100 < x["trained"],
+    "simulator": lambda x: x["untrained"] < 1700 < 1850 < x["trained"],
 }
 
 

@@ -161,7 +161,9 @@ def test_envs_says_which_bundled_configs_are_only_the_defaults(capfd):
         "gym:Ant-v5",
         "gym:HalfCheetah-v5",
         "gym:Hopper-v5",
+        "gym:Humanoid-v5",
         "gym:LunarLander-v3",
+        "gym:Pusher-v5",
         "gym:Walker2d-v5",
     ]
     assert all(load_config(name).train == load_config().train for name in plain)
