@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -92,12 +92,8 @@ def _bare_torch_rate(config: Config, device: str) -> float:
     env = Recipe(config.base.env_name, {"num_envs": worlds, "device": device}).make()
     actions = torch.rand(worlds, *env.single_action_space.shape, device=device) * 2 - 1
     env.reset()
-    return worlds * _calls_a_second(lambda: env.step(actions), on_gpu=actions.is_cuda)
-
-
-def _calls_a_second(step: Callable[[], object], *, on_gpu: bool = False) -> float:
-    calls = measuring.calls_that_fill(BARE_SECONDS, step)
-    return 1 / measuring.seconds_a_call(step, calls, on_gpu=on_gpu)
+    step = partial(env.step, actions)
+    return worlds * measuring.calls_a_second(step, BARE_SECONDS, on_gpu=actions.is_cuda)
 
 
 def critic(config: Config) -> dict[str, Any]:
@@ -224,8 +220,8 @@ def pong(config: Config) -> dict[str, Any]:
     with contextlib.closing(Recipe("atari:Pong", {"num_envs": agents}).make()) as env:
         env.reset(seed=config.base.seed)
         random = np.random.default_rng(0)
-        bare = agents * _calls_a_second(
-            lambda: env.step(random.integers(env.single_action_space.n, size=agents))
+        bare = agents * measuring.calls_a_second(
+            lambda: env.step(random.integers(env.single_action_space.n, size=agents)), BARE_SECONDS
         )
     rate = _rate_since(third, summary)
     return {

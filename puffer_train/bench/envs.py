@@ -9,7 +9,7 @@ import torch
 from puffer_train.backend import arrays, cpu, graphs
 from puffer_train.backend.devices import choose_device
 from puffer_train.bench import players
-from puffer_train.bench.measuring import Work, calls_that_fill, seconds_a_call, spread, spread_text
+from puffer_train.bench.measuring import calls_a_second, spread, spread_text
 from puffer_train.cli import flags
 from puffer_train.core.device import CPU, Device
 from puffer_train.core.environment import EnvOptions
@@ -31,6 +31,7 @@ CALIBRATION = (
 )
 _AGENTS = {"cpu": 4096, "cuda": 65_536}
 _SEEDS, _STEPS = 5, 32
+_TIMED_SECONDS = 0.05
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -154,7 +155,7 @@ def _replay_rate(environment: NativeEnvironment, random: torch.Generator) -> flo
         play()
         environment.raise_fault()
 
-    return _STEPS * environment.num_agents * _calls_per_second(play_and_wait)
+    return _STEPS * environment.num_agents * calls_a_second(play_and_wait, _TIMED_SECONDS)
 
 
 def _gymnasium_speed() -> dict[str, float]:
@@ -169,9 +170,5 @@ def _gymnasium_speed() -> dict[str, float]:
 
     for seed in range(_SEEDS):
         environment.reset(seed=seed)
-        rates.append(len(actions) * _calls_per_second(play))
+        rates.append(len(actions) * calls_a_second(play, _TIMED_SECONDS))
     return spread(rates)
-
-
-def _calls_per_second(work: Work) -> float:
-    return 1 / seconds_a_call(work, calls_that_fill(0.05, work))

@@ -61,6 +61,11 @@ def calls_that_fill(seconds: float, work: Work) -> int:
     return max(1, int(seconds / seconds_a_call(work)))
 
 
+def calls_a_second(work: Work, seconds: float, *, on_gpu: bool = False) -> float:
+    """Timed for about so long."""
+    return 1 / seconds_a_call(work, calls_that_fill(seconds, work), on_gpu=on_gpu)
+
+
 def cpu_seconds() -> float:
     """Of this process and its live workers. Other programs on the machine hardly change it."""
     workers = psutil.Process().children(recursive=True)
