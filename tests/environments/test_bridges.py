@@ -137,7 +137,7 @@ def test_playgrounds_environment_has_its_own_time_limit_and_is_filmed(tmp_path, 
     pt.evaluate(trained(make), make, episodes=1, video=tmp_path / "play.gif")
     assert imageio.imread(tmp_path / "play.gif", index=None).std() > 0
     said = capsys.readouterr().err
-    assert "%|" not in said and "Its own warning" in said
+    assert "it/s" not in said and "%|" not in said and "Its own warning" in said
 
 
 def test_a_long_wait_for_jaxs_compiler_is_called_that():

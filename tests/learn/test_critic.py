@@ -174,7 +174,8 @@ def test_continuous_actions_get_their_defaults_where_nothing_was_chosen(caplog):
     config = settled(pt.load_config(None, TWO_HERE | {"policy.initial_log_std": 0}))
     assert config.policy.critic == "separate" and config.train.target_kl
     assert config.policy.initial_log_std == 0
-    assert "Using the continuous defaults: policy.initial_action_gain = 0.01, " in caplog.text
+    taken = "policy.initial_action_gain = 0.01, policy.critic = separate"
+    assert f"Using the continuous defaults: {taken}" in caplog.text
     few = settled(pt.load_config(None, TWO_HERE | {"env.count": 3}))
     assert few.policy.critic == "shared" and few.train.target_kl is None
 
