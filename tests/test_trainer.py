@@ -183,6 +183,29 @@ def test_an_environment_that_raises_loses_no_whole_iteration(tmp_path):
 
 
 @pytest.mark.parametrize(
+    "change",
+    [lambda _: None, lambda trainer: trainer.set("train.target_kl", 0.01), lambda x: x.policy],
+    ids=["nothing", "a held KL", "a torch module"],
+)
+def test_a_failed_iteration_is_undone_whatever_has_joined_the_state(change, tmp_path, device):
+    def fail(steps):
+        if steps == 4 * 6 + 2:
+            raise ZeroDivisionError("in the simulator")
+
+    for name, fails in (("stopped", False), ("failed", True)):
+        config = small(tmp_path / name, 9, None, base__device=str(device))
+        with pt.Trainer(config, lambda: Counter(on_step=fail)) as trainer:
+            train_until(trainer, 2)
+            change(trainer)
+            train_until(trainer, 6)
+            if fails:
+                with pytest.raises(pt.RunError, match="in the simulator"):
+                    trainer.run()
+    assert list(list_checkpoints(tmp_path / "failed")) == [6 * STEPS]
+    assert not differing(tensors(tmp_path / "stopped"), tensors(tmp_path / "failed"))
+
+
+@pytest.mark.parametrize(
     ("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
 )
 def test_a_signal_saves_is_passed_on_and_leaves_the_trainer_usable(tmp_path, number, raised):

@@ -4,8 +4,7 @@ import contextlib
 import signal
 from collections.abc import Iterator
 
-from puffer_train.backend import arrays
-from puffer_train.backend.arrays import Array
+from puffer_train.backend.backup import Backup
 from puffer_train.backend.clock import Clock
 from puffer_train.core.hooks import Hook, RunState
 from puffer_train.core.stopping import PATIENCE_SECONDS, Abandoned, StopRequest
@@ -20,7 +19,7 @@ class Interruptions(Hook):
         """`stop` is one that several runs share."""
         self._parts, self._ranks, self._clock = parts, ranks, clock
         self._stop = stop or StopRequest()
-        self._before: dict[str, Array] = {}
+        self._before = Backup(parts.weights.device)
         self._undoable: int | None = None  # the iteration that `_before` is the start of
 
     @contextlib.contextmanager
@@ -36,10 +35,7 @@ class Interruptions(Hook):
         # A copy of the state is cheap beside an iteration that is slow or runs the user's Python.
         slow = not self._clock.queues and run.iteration_seconds > PATIENCE_SECONDS / 2
         if (slow or not self._parts.environment.native) and self._ranks.size == 1:
-            live = self._parts.saved()
-            self._before = self._before or {name: arrays.clone(x) for name, x in live.items()}
-            for name, array in live.items():
-                arrays.copy(self._before[name], array)
+            self._before.renew(self._parts.saved())
             self._undoable = run.iteration
         run.whole, self._stop.may_abandon = False, self._undoable is not None
 
@@ -67,7 +63,7 @@ class Interruptions(Hook):
         """Go back to the start of an iteration that was broken off, if that can be done."""
         self._stop.may_abandon = False
         if self._undoable is not None:
-            self._parts.restore(self._before)
+            self._parts.restore(self._before.arrays)
             run.iteration, run.whole, self._undoable = self._undoable, True, None
 
     def fail(self, run: RunState, error: BaseException) -> None:
