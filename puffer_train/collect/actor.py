@@ -1,5 +1,6 @@
 """The policy as the host sees it: NumPy in and NumPy out, whichever device it is on."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -64,14 +65,20 @@ class Actor:
             with preserving([self._hidden.state, self.rng.step]):
                 self.graph.capture(self.step)
 
-    def act(self) -> None:
-        """Fill `actions`, `logprobs` and `values`, and hand the actions to the environments."""
+    def act(self, meanwhile: Callable[[], None] | None = None) -> None:
+        """Fill `actions`, `logprobs` and `values`, and hand the actions to the environments.
+
+        `meanwhile` is called before the host waits for a GPU.
+        """
         if self._staged:
             _stage(self._inputs[: self._step_inputs])
             self.graph.run(self.step)
-            devices.synchronize(self.device, stream_only=True)
         else:
             self.step()
+        if meanwhile:
+            meanwhile()
+        if self._staged:
+            devices.synchronize(self.device, stream_only=True)
         self.buffers.actions[:] = self.actions
 
     def current_values(self) -> np.ndarray:

@@ -1,7 +1,9 @@
 """Fills a rollout from a Python environment: on the host, a group at a time."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -30,8 +32,8 @@ class StepRecord:
 
         def __getattr__(self, name: str) -> np.ndarray: ...
 
-    def write_step(self, place: tuple, actor: Actor, who: slice | np.ndarray) -> None:
-        """What the agents `who` saw and did, at `place`: a pair of agents and steps."""
+    def write_seen(self, place: tuple, actor: Actor, who: slice | np.ndarray) -> None:
+        """What the agents `who` saw, at `place`: a pair of agents and steps."""
         buffers = actor.buffers
         self.features[place] = buffers.features[who]
         if self.pixels.size:
@@ -40,6 +42,8 @@ class StepRecord:
             self.masks[place] = buffers.masks[who]
         self.valid[place] = buffers.acting[who]
         self.resets[place] = actor.resets[who]
+
+    def write_done(self, place: tuple, actor: Actor, who: slice | np.ndarray) -> None:
         self.actions[place] = actor.actions[who]
         self.logprobs[place] = actor.logprobs[who]
         self.values[place] = actor.values[who]
@@ -88,8 +92,8 @@ class HostCollector(Collector):
         if self.device != "cpu":
             self.rollout.copy_(host)
 
-    def _act(self, group: int, step: int) -> None:
-        self.actors[group].act()
+    def _act(self, group: int, step: int, meanwhile: Callable[[], None] | None = None) -> None:
+        self.actors[group].act(meanwhile)
         if self.opponents:
             buffers, first = self.actors[group].buffers, self.pool.groups[group].start
             seen = Observed(*buffers.observed())
@@ -118,8 +122,9 @@ class LockstepCollector(HostCollector):
                     self._finish_step(group)
                     self._record_outcome(actor, record, step - 1)
                 if step < self.horizon:
-                    self._act(group, step)
-                    record.write_step((everyone, step), actor, everyone)
+                    row = (everyone, step), actor, everyone
+                    self._act(group, step, partial(record.write_seen, *row))
+                    record.write_done(*row)
                     self.pool.begin_step(group)
                 else:
                     following += [np.column_stack((record.values[:, 1:], actor.current_values()))]
@@ -195,7 +200,8 @@ class _Turns:
         who = np.flatnonzero(actor.buffers.acting & (self.latest + 1 < self.record.valid.shape[1]))
         self.latest[who] += 1
         self.is_open[who] = True
-        self.record.write_step((who, self.latest[who]), actor, who)
+        for write in (self.record.write_seen, self.record.write_done):
+            write((who, self.latest[who]), actor, who)
 
     def take_outcome(self, actor: Actor) -> None:
         record, buffers = self.record, actor.buffers
