@@ -66,8 +66,8 @@ def run(args: argparse.Namespace) -> dict[str, list[Any]]:
 def free(config: Config) -> dict[str, Any]:
     """A simulator that costs almost nothing, so that the trainer's own share shows."""
     keys = {"vec.total_agents": 4096, "train.total_timesteps": 10_000_000}
-    yardstick = {"train.horizon": 64, "train.minibatch_size": 65_536, "train.replay_ratio": 1}
-    yardstick |= {"policy.hidden_size": 64}
+    yardstick = {"policy.hidden_size": 64, "policy.cell": "mingru", "train.horizon": 64}
+    yardstick |= {"train.minibatch_size": 65_536, "train.replay_ratio": 1.25}
     found = {}
     for name, own in (("defaults", {}), ("yardstick", yardstick)):
         for how, capture in (("plain", False), ("captured", True)):
