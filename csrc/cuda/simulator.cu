@@ -17,8 +17,21 @@ struct Strided {
 // In the order in which one step's are reported.
 enum Fault { kObservation, kReward, kFinalObservation, kFaults };
 
+constexpr int kMostParts = 4;
+
+struct Part {
+  Strided<const float> values;
+  i64 width;  // 0 where there is none
+};
+
+// The features, in parts that the simulator keeps wherever it likes.
+struct Observation {
+  Part parts[kMostParts];
+};
+
 struct Outcome {
-  Strided<const float> features, final_features, reward;  // the second may be null
+  Observation now, last;  // the second is the final one, and may have no parts
+  Strided<const float> reward;
   Strided<const bool> terminated, truncated;
   Strided<float> following, learned_reward;  // the rollout's; the first may be null
   double* totals;
@@ -28,23 +41,38 @@ struct Outcome {
 struct Ledger {
   i64 agents, width, limit, quota;  // the last two are 0 where there is none
   float *features, *final_features;
-  bool *valid, *terminated, *truncated, *unseen, *faulty, *counted, *missed_final;
+  bool *valid, *terminated, *truncated, *unseen, *faulty, *counted;
   double *returns, *lengths;
-  i64 *finished, *first_fault, *streak;
+  i64* finished;
+  i64* first_fault;  // of each agent, or -1. One more word is 0 once a final observation is missed
+  i64* streak;
   bool *went_on, *restarted, *streak_truncated;
 };
 
 PT_INLINE bool is_finite(float x) { return x - x == 0.0f; }
 
-// All lanes call.
-PT_INLINE bool is_broken(const float* row, i64 width) {
-  float count = 0.0f;
-  for (i64 i = threadIdx.x % 32; i < width; i += 32) count += !is_finite(row[i]);
-  return Team<32>::sum(count) > 0.0f;
+// Each lane of the warp is given its share of the agent's features, with their columns.
+template <class Visit>
+PT_INLINE void for_each_feature(const Observation& seen, i64 agent, Visit visit) {
+  i64 first = 0;
+#pragma unroll
+  for (int p = 0; p < kMostParts; ++p) {
+    const Part part = seen.parts[p];
+    for (i64 i = threadIdx.x % 32; i < part.width; i += 32) visit(first + i, part.values[agent][i]);
+    first += part.width;
+  }
 }
 
-PT_INLINE void copy_unless(bool broken, float* to, const float* from, i64 width) {
-  for (i64 i = threadIdx.x % 32; i < width; i += 32) to[i] = broken ? 0.0f : from[i];
+// All lanes call. A row that is not finite is written as zeros, and gives true. `also` may be null.
+PT_INLINE bool copy_unless_broken(const Observation& seen, i64 agent, float* to, float* also) {
+  float count = 0.0f;
+  for_each_feature(seen, agent, [&](i64, float x) { count += !is_finite(x); });
+  const bool broken = Team<32>::sum(count) > 0.0f;
+  for_each_feature(seen, agent, [&](i64 column, float x) {
+    to[column] = broken ? 0.0f : x;
+    if (also) also[column] = broken ? 0.0f : x;
+  });
+  return broken;
 }
 
 }  // namespace
@@ -60,13 +88,13 @@ PT_RUN_KERNEL(take_outcome, Outcome said, Ledger ledger) {
   const double length = ledger.lengths[agent] + acted;
   const bool unfinished = ledger.limit && acted && !done && length >= ledger.limit;
 
-  const bool has_final = said.final_features.data != nullptr;
-  const float* now = said.features[agent];
-  const float* last = has_final && !unfinished ? said.final_features[agent] : now;
-  const bool unsound = is_broken(now, width), last_is_broken = is_broken(last, width);
-  copy_unless(unsound, ledger.features + agent * width, now, width);
-  if (said.following.data) copy_unless(unsound, said.following[agent], now, width);
-  copy_unless(last_is_broken, ledger.final_features + agent * width, last, width);
+  const bool has_final = said.last.parts[0].width > 0;
+  float* following = said.following.data ? said.following[agent] : nullptr;
+  float *now = ledger.features + agent * width, *last = ledger.final_features + agent * width;
+  const bool unsound = copy_unless_broken(said.now, agent, now, following);
+  const bool last_is_broken = has_final && !unfinished
+                                  ? copy_unless_broken(said.last, agent, last, nullptr)
+                                  : copy_unless_broken(said.now, agent, last, nullptr);
   if (threadIdx.x % 32) return;
 
   const bool unseen = truncated && !has_final;
@@ -81,7 +109,7 @@ PT_RUN_KERNEL(take_outcome, Outcome said, Ledger ledger) {
   ledger.terminated[agent] = terminated && !faulty;
   ledger.truncated[agent] = truncated || unfinished || faulty;
   ledger.unseen[agent] = unseen || faulty;
-  ledger.missed_final[agent] |= unseen;
+  if (unseen) ledger.first_fault[ledger.agents] = 0;
   ledger.faulty[agent] = faulty;
 
   ledger.restarted[agent] |= !done && ledger.streak[agent] > 0;

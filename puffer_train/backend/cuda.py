@@ -5,7 +5,7 @@ import ctypes
 import functools
 import struct
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -156,8 +156,20 @@ class Module:
         self, count: int, name: str, device: AnyDevice, *arguments: object, early: bool = False
     ) -> None:
         """With at least `count` threads, in whole warps."""
-        block = min(-(-count // WARP), 4) * WARP
-        self.launch(name, device, count and -(-count // block), block, *arguments, early=early)
+        self.launch(name, device, *_over(count), *arguments, early=early)
+
+    def prepared_over(
+        self, count: int, name: str, device: AnyDevice, *arguments: object
+    ) -> Callable[[], None]:
+        """A `launch_over` to be made often. A ctypes object goes as it stands at each of them."""
+        grid, block = _over(count)
+        values = [_by_value(argument) for argument in arguments]
+        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        launch = self._repeatable(
+            name, device, (grid, 1, 1, block, 1, 1), ctypes.addressof(pointers)
+        )
+        vars(launch)["kept"] = arguments, values, pointers  # it has only their addresses
+        return launch
 
     @functools.cached_property
     def in_lockstep(self) -> "Module":
@@ -200,6 +212,16 @@ class Module:
                 launch = (function, *sizes, shared, stream, arguments, 0)
                 driver.call("cuLaunchKernel", *launch, doing=doing)
 
+    def _repeatable(
+        self, name: str, device: AnyDevice, sizes: Sequence[int], arguments: int
+    ) -> Callable[[], None]:
+        self.compile(device, wait=True)
+        with driver.entered(index := _index(device)):
+            before = self._function(name, index), *sizes, 0
+        return driver.repeatable(
+            index, "cuLaunchKernel", before, (arguments, 0), doing=f"launching {name}"
+        )
+
     def _function(self, name: str, index: int) -> int:
         if index not in self._loaded:
             self._loaded[index] = self._load(self._compiling.pop(index).result())
@@ -229,6 +251,11 @@ def module(file: str, **constants: object) -> Module:
 
 
 _module = functools.cache(Module)
+
+
+def _over(count: int) -> tuple[int, int]:
+    block = min(-(-count // WARP), 4) * WARP
+    return count and -(-count // block), block
 
 
 def _three(shape: Shape) -> tuple[int, ...]:

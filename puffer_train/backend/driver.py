@@ -9,7 +9,7 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from puffer_train.core import lazy_torch
@@ -43,12 +43,18 @@ def _library() -> ctypes.CDLL:
 
 def call(function: str, *arguments: Any, doing: str | None = None) -> None:
     """An int goes as a whole word, which serves for a pointer, a size or a flag alike."""
-    words = [ctypes.c_uint64(x) if isinstance(x, int) else x for x in arguments]
-    status = getattr(_library(), function)(*words)
+    if status := getattr(_library(), function)(*_words(arguments)):
+        raise _failure(status, doing or f"calling {function}")
+
+
+def _words(arguments: Iterable[Any]) -> list[Any]:
+    return [ctypes.c_uint64(x) if isinstance(x, int) else x for x in arguments]
+
+
+def _failure(status: int, doing: str) -> Exception:
     if status == _OUT_OF_MEMORY:
-        raise MemoryError(f"it ran out while {doing or function}")
-    if status:
-        raise CudaError(status, doing or f"calling {function}")
+        return MemoryError(f"it ran out while {doing}")
+    return CudaError(status, doing)
 
 
 def result(function: str, *arguments: Any, doing: str | None = None) -> int:
@@ -115,6 +121,26 @@ def entered(index: int) -> Iterator[int]:
         yield _stream(index)
     finally:
         _library().cuCtxPopCurrent_v2(None)
+
+
+def repeatable(
+    index: int, function: str, before: Iterable[Any], after: Iterable[Any] = (), *, doing: str
+) -> Callable[[], None]:
+    """As `call(function, *before, stream, *after)` within `entered`, but converted only once."""
+    own, first, last = ctypes.c_uint64(context(index)), _words(before), _words(after)
+    push, pop = _library().cuCtxPushCurrent_v2, _library().cuCtxPopCurrent_v2
+    work = getattr(_library(), function)
+
+    def repeat() -> None:
+        if not (status := push(own)):
+            try:
+                status = work(*first, ctypes.c_uint64(_stream(index)), *last)
+            finally:
+                pop(None)
+        if status:
+            raise _failure(status, doing)
+
+    return repeat
 
 
 class _Capturing(threading.local):

@@ -57,31 +57,27 @@ class Replayed:
             return capture(function, None if warm else [])
         if not warm:
             function()
-        return _Graph(function, self._device)
+        return _graph_of(function, self._device)
 
 
-class _Graph:
-    """Of a function that has run before, and now only launches kernels, copies and fills."""
-
-    def __init__(self, function: Callable[[], object], device: Device) -> None:
-        self._index, graph = device.index, ctypes.c_uint64()
-        with driver.entered(self._index), _no_garbage_collection():
-            stream = driver.result("cuStreamCreate", _NON_BLOCKING)
-            driver.call("cuStreamBeginCapture_v2", stream, _THREAD_LOCAL)
-            driver.capturing.stream = stream
-            try:
-                function()
-            finally:
-                driver.capturing.stream = 0
-                driver.call("cuStreamEndCapture", stream, ctypes.byref(graph))
-                driver.call("cuStreamDestroy_v2", stream)
-            self._handle = driver.result("cuGraphInstantiateWithFlags", graph, 0)
-            driver.call("cuGraphDestroy", graph)
-        driver.release_with(self, "cuGraphExecDestroy", self._handle, self._index)
-
-    def __call__(self) -> None:
-        with driver.entered(self._index) as stream:
-            driver.call("cuGraphLaunch", self._handle, stream, doing="replaying a graph")
+def _graph_of(function: Callable[[], object], device: Device) -> Callable[[], None]:
+    """Replays a function that has run before, and now only launches kernels, copies and fills."""
+    index, graph = device.index, ctypes.c_uint64()
+    with driver.entered(index), _no_garbage_collection():
+        stream = driver.result("cuStreamCreate", _NON_BLOCKING)
+        driver.call("cuStreamBeginCapture_v2", stream, _THREAD_LOCAL)
+        driver.capturing.stream = stream
+        try:
+            function()
+        finally:
+            driver.capturing.stream = 0
+            driver.call("cuStreamEndCapture", stream, ctypes.byref(graph))
+            driver.call("cuStreamDestroy_v2", stream)
+        handle = driver.result("cuGraphInstantiateWithFlags", graph, 0)
+        driver.call("cuGraphDestroy", graph)
+    replay = driver.repeatable(index, "cuGraphLaunch", [handle], doing="replaying a graph")
+    driver.release_with(replay, "cuGraphExecDestroy", handle, index)
+    return replay
 
 
 def side_by_side(device: Device, one: Callable[[], object], other: Callable[[], object]) -> None:

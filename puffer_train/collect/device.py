@@ -162,16 +162,16 @@ class SimulatorCollector(DeviceCollector):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._between: dict[tuple[int, object], Replayed] = {}
+        self._between: dict[tuple[int, object], Callable[[], None]] = {}
 
     def _between_steps(self, taken: int) -> None:
-        work, shown_in = partial(super()._between_steps, taken), self.environment.lasting_arrays
-        if self.environment.captures or self.engine.uses_torch or shown_in is None:
-            work()
-            return
-        if (taken, shown_in) not in self._between:
-            self._between[taken, shown_in] = Replayed(self.device, True, uses_torch=False)
-        self._between[taken, shown_in].run(work)
+        shown_in = self.environment.lasting_arrays
+        if (work := self._between.get((taken, shown_in))) is None:
+            work = partial(super()._between_steps, taken)
+            if not (self.environment.captures or self.engine.uses_torch or shown_in is None):
+                graph = Replayed(self.device, True, uses_torch=False)
+                work = self._between[taken, shown_in] = partial(graph.run, work)
+        work()
 
     def _play(self, restarted: bool) -> None:
         if restarted:

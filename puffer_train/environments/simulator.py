@@ -4,8 +4,7 @@ No step waits for the device: shapes and types are checked at once, and what the
 recorded as flags, which are read at the end of the rollout.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping
 from itertools import compress
 from typing import Any
 
@@ -93,11 +92,7 @@ class Simulator(PythonEnvironment):
         self._first_step = self._steps
         self._begin_collecting()
         if restarted:
-            with self._blamed():
-                first, self._first = self._first, None
-                first = first or self.adapter.read_reset(self._run(self.adapter.env.reset))
-                self.observed, faults = self._observe(*first)
-            self._own_device = getattr(self._first_part(first[0]), "device", self.device)
+            faults = self._blamed(self._observe_first)
             self._resetting = self._never
             self.valid = ~self._screen(faults, ~self._never)
             self._returns = torch.zeros_like(self._never, dtype=torch.float64)
@@ -106,6 +101,13 @@ class Simulator(PythonEnvironment):
             self._by_kernel = not self.summed and simulator_kernel.suits(self.spaces, self.device)
             self._kernel = None
         return restarted
+
+    def _observe_first(self) -> Faults:
+        first, self._first = self._first, None
+        first = first or self.adapter.read_reset(self._run(self.adapter.env.reset))
+        self.observed, faults = self._observe(*first)
+        self._own_device = getattr(self._first_part(first[0]), "device", self.device)
+        return faults
 
     def play(self, steps: Callable[[], None], horizon: int) -> None:
         """Take a rollout's `steps`. After the first time they are all in its own settings, and as
@@ -168,14 +170,19 @@ class Simulator(PythonEnvironment):
         self.converter.begin_step()
         # A simulator's first step may set things up. A later one shows if it can be captured.
         on_trial = self.captures and not self._has_played_plainly and self._steps > 1
-        with self._blamed(), capture.never_waiting(_UNCAPTURE) if on_trial else nullcontext():
-            outcome = self._step(tensor(actions))
-            if self._by_kernel and self._take_by_kernel(outcome, rewards, observed):
-                return
+        self._blamed(self._try_step if on_trial else self._take_step, actions, rewards, observed)
+
+    def _try_step(self, actions: Array, rewards: Array, observed: Observed | None) -> None:
+        with capture.never_waiting(_UNCAPTURE):
+            self._take_step(actions, rewards, observed)
+
+    def _take_step(self, actions: Array, rewards: Array, observed: Observed | None) -> None:
+        outcome = self._step(tensor(actions))
+        if not (self._by_kernel and self._take_by_kernel(outcome, rewards, observed)):
             self._by_kernel = False
             tensor(rewards).copy_(self._take_outcome(*outcome))
-        if observed is not None:
-            observed.copy_(self.observed)
+            if observed is not None:
+                observed.copy_(self.observed)
 
     def end_rollout(self) -> None:
         super().end_rollout()
@@ -185,12 +192,12 @@ class Simulator(PythonEnvironment):
                 self.converter.tell_of_infinite_metric(name)
         if not self.captures:
             self._metric_sets.clear()
-        if self._kernel and self._kernel.missed_final.any():
+        first, missed_final = self._kernel.take_findings() if self._kernel else ([], False)
+        if missed_final:
             tell_of_missing_final_observation(self.converter)
         if self.adapter.may_stay_done:
             self.adapter.streaks.tell(self.converter)
         self.pass_on(self.converter.take_notices())
-        first = self._kernel.take_first_fault() if self._kernel else []
         for index, agent in torch.cat(self._found).nonzero()[:1].tolist() if self._found else []:
             first.append((self._faults[index][0], agent, self._faults[index][1]))
         for step, agent, fault in sorted(first)[:1]:
@@ -200,12 +207,11 @@ class Simulator(PythonEnvironment):
                 raise RunError(f"{message} {FAULT_ADVICE}")
             self.note_fault(message)
 
-    @contextmanager
-    def _blamed(self) -> Iterator[None]:
+    def _blamed(self, work: Callable[..., Any], *args: Any) -> Any:
         """The simulator is named if it is slow or raises."""
         self.pool.watchdog.begin(self._steps, self.whereabouts)
         try:
-            yield
+            return work(*args)
         except RAISED as error:
             raise RunError(blame(f"{self.name} at step {self._steps}", error)) from error
         finally:
@@ -213,20 +219,22 @@ class Simulator(PythonEnvironment):
 
     def _run(self, method: Callable[..., Any], *args: Any) -> Any:
         """The simulator's own code has its generators and its settings, and may use autograd."""
+        if self._in_own_code:
+            return method(*args)
 
         def run() -> Any:
             self._isolation.switch(0)
             return method(*args)
 
-        if self._in_own_code:
-            return method(*args)
         with torch.enable_grad():
             return self._isolation.step(run)
 
     def _step(self, actions: Tensor) -> tuple[Any, ...]:
         adapter = self.adapter
-        parts = (part.to(self._own_device) for part in self.tensors.codec.decode(actions))
-        outcome = self._run(adapter.env.step, assemble(self.spaces.action, parts))
+        parts = self.tensors.codec.decode(actions)
+        if self._own_device != actions.device:
+            parts = [part.to(self._own_device) for part in parts]
+        outcome = self._run(adapter.env.step, assemble(self.spaces.action, iter(parts)))
         outcome = adapter.read_step(outcome)
         if self._steps in GRAPH_STEPS:
             self._measure_graph(outcome[0])
@@ -236,12 +244,13 @@ class Simulator(PythonEnvironment):
         self, outcome: tuple[Any, ...], rewards: Array, following: Observed | None
     ) -> bool:
         """As `_take_outcome`, if the step is of the usual form. Else it does nothing."""
-        observation, reward, *flags, info = outcome
+        observation, reward, terminated, truncated, info = outcome
         adapter, tensors, final = self.adapter, self.tensors, final_observation(info)
         if (
             adapter.mode != SAME_STEP
             or is_listed(final)
-            or any(getattr(x, "dtype", None) != torch.bool for x in flags)
+            or getattr(terminated, "dtype", None) is not torch.bool
+            or getattr(truncated, "dtype", None) is not torch.bool
             or self.converter.find_mask(observation, adapter.mask(info)) is not None
         ):
             return False
@@ -250,23 +259,29 @@ class Simulator(PythonEnvironment):
             shown = self.device, self.observed, self.valid, running, adapter.streaks
             self._kernel = OutcomeKernel(*shown, self.limit, self.episode_quota)
         kernel = self._kernel
-        said = [tensors.numbers(observation), None if final is None else tensors.numbers(final)]
-        said.append(tensors.column(reward, "the reward").float())
-        said += map(tensors.column, flags, ("terminated", "truncated"))
-        written = [following.features if following else None, rewards]
-        kernel.launch(said, written, self.totals, self._steps - self._first_step)
+        observations = tensors.numbers(observation), [] if final is None else tensors.numbers(final)
+        columns = (
+            tensors.typed_column(reward, "the reward", torch.float32),
+            tensors.typed_column(terminated, "terminated", torch.bool),
+            tensors.typed_column(truncated, "truncated", torch.bool),
+        )
+        written = following.features if following else None, rewards
+        kernel.launch(observations, columns, written, self.totals, self._steps - self._first_step)
         self.terminated, self.truncated = kernel.terminated, kernel.truncated
         self.unseen = kernel.unseen
         self.final_observed = None if final is None and self.limit is None else kernel.final
-        entries = adapter.last_entries(self.converter, info)
-        metrics = tensors.metrics(entries, lent=len(entries) <= simulator_kernel.MOST_METRICS)
+        if self.survives_faults or len(info) > (final is not None):
+            self._count_by_kernel(kernel, adapter.last_entries(self.converter, info))
+        return True
+
+    def _count_by_kernel(self, kernel: OutcomeKernel, entries: dict[str, tuple[Any, Any]]) -> None:
+        metrics = self.tensors.metrics(entries, lent=len(entries) <= simulator_kernel.MOST_METRICS)
         metrics = self._with_faults(metrics, kernel.faulty)
         if lent := tuple(name for name, (x, _) in metrics.items() if x.dtype == torch.float32):
             infinite, columns = self._metric_set(lent)[1], [*map(self.column_of, lent)]
             kernel.count([metrics.pop(name)[0] for name in lent], columns, self.totals, infinite)
         if metrics:
             self._count_metrics(metrics, kernel.counted[:, None])
-        return True
 
     def _take_outcome(
         self, observation: Any, rewards: Any, terminated: Any, truncated: Any, info: Any

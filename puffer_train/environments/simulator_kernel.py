@@ -1,5 +1,6 @@
 """The usual simulator's step in one launch: see csrc/cuda/simulator.cu."""
 
+import ctypes
 import struct
 
 import torch
@@ -16,8 +17,9 @@ from puffer_train.environments.adapters.gym import DoneStreaks
 
 BAD_REWARD, IN_FINAL_STEP = "the reward is not finite", "in the final step, {}"
 _FAULTS = (NOT_FINITE, BAD_REWARD, IN_FINAL_STEP.format(NOT_FINITE))
-MOST_METRICS = 64
-_OUTCOME, _METRICS = struct.Struct("17q"), struct.Struct(f"{1 + 3 * MOST_METRICS}q")
+MOST_METRICS, _MOST_PARTS = 64, 4
+_OUTCOME = struct.Struct(f"{2 * 3 * _MOST_PARTS + 13}q")
+_METRICS = struct.Struct(f"{1 + 3 * MOST_METRICS}q")
 
 
 def suits(spaces: Spaces, device: Device) -> bool:
@@ -41,23 +43,41 @@ class OutcomeKernel:
         """`running` are each agent's return, its length and its count of finished episodes."""
         self._device, self._module, self._agents = device, cuda.module("simulator.cu"), len(valid)
         self.final = Observed(observed.features.clone(), observed.pixels, observed.masks)
-        flags = valid.new_zeros(6, len(valid))
+        flags = valid.new_zeros(5, len(valid))
         self.terminated, self.truncated, self.unseen = flags[:3]
-        self.faulty, self.counted, self.missed_final = flags[3:]
-        self._first_fault = torch.full_like(valid, -1, dtype=torch.int64)
+        self.faulty, self.counted = flags[3:]
+        # Each agent's first fault, and then whether a final observation was missed.
+        self._findings = torch.full((len(valid) + 1,), -1, dtype=torch.int64, device=valid.device)
         self._held = [observed.features, self.final.features, valid, *flags, *running]
-        self._held += [self._first_fault, *streaks.begin_in(self._first_fault, valid)]
-        self._ledger = pack(*observed.features.shape, limit, quota, *self._held)
+        self._held += [self._findings, *streaks.begin_in(running[2], valid)]
+        ledger = pack(*observed.features.shape, limit, quota, *self._held)
+        self._outcome = ctypes.create_string_buffer(_OUTCOME.size)
+        self._launch = self._module.prepared_over(
+            self._agents * cuda.WARP, "take_outcome", device, self._outcome, ledger
+        )
 
     def launch(
-        self, said: list[Tensor | None], written: list[Array | None], totals: Tensor, step: int
+        self,
+        observations: tuple[list[Tensor], list[Tensor]],
+        columns: tuple[Tensor, Tensor, Tensor],
+        written: tuple[Array | None, Array],
+        totals: Tensor,
+        step: int,
     ) -> None:
         """The arrays are those of `Outcome`, in its order."""
         words: list[int] = []
-        for array in (*said, *written, totals):
-            words += (0, 0) if array is None else (arrays.address(array), arrays.stride(array))
-        arguments = _OUTCOME.pack(*words, step), self._ledger
-        self._module.launch_over(self._agents * cuda.WARP, "take_outcome", self._device, *arguments)
+        held = [x if len(x) <= _MOST_PARTS else [torch.cat(x, 1)] for x in observations]
+        for parts in held:
+            for part in parts:
+                words += part.data_ptr(), part.stride()[0], part.shape[1]
+            words += (0, 0, 0) * (_MOST_PARTS - len(parts))
+        for column in columns:
+            words += column.data_ptr(), column.stride()[0]
+        for array in written:
+            view = None if array is None else arrays.tensor(array)
+            words += (0, 0) if view is None else (view.data_ptr(), view.stride()[0])
+        _OUTCOME.pack_into(self._outcome, 0, *words, totals.data_ptr(), totals.stride()[0], step)
+        self._launch()
 
     def count(
         self, values: list[Tensor], columns: list[int], totals: Tensor, infinite: Tensor
@@ -70,12 +90,16 @@ class OutcomeKernel:
         arguments = metrics, self.counted, totals, totals.stride(0), infinite, self._agents
         self._module.launch_over(self._agents, "count_metrics", self._device, *arguments)
 
-    def take_first_fault(self) -> list[tuple[int, int, str]]:
-        """Its step, agent and text, if there has been one since the last call."""
-        codes = self._first_fault.cpu().numpy().copy()
+    def take_findings(self) -> tuple[list[tuple[int, int, str]], bool]:
+        """Since the last call: the step, agent and text of the first fault, if there has been one,
+        and whether an episode was truncated without a final observation."""
+        findings = self._findings.cpu().numpy().copy()
+        if findings.max() < 0:
+            return [], False
+        self._findings.fill_(-1)
+        codes, missed_final = findings[:-1], bool(findings[-1] >= 0)
         if not len(agents := (codes >= 0).nonzero()[0]):
-            return []
-        self._first_fault.fill_(-1)
+            return [], missed_final
         agent = int(agents[codes[agents].argmin()])
         step, fault = divmod(int(codes[agent]), len(_FAULTS))
-        return [(step, agent, _FAULTS[fault])]
+        return [(step, agent, _FAULTS[fault])], missed_final

@@ -79,8 +79,13 @@ def launch(module, name, device, sizes, shared_bytes, arguments, early):
     assert status == 0, f"{name}: {FAILURES[status]}"
 
 
+def repeatable(module, name, device, sizes, arguments):
+    return lambda: module._launch(name, device, sizes, 0, arguments, False)
+
+
 def install(monkeypatch, card=CARD):
     monkeypatch.setattr(cuda.Module, "_launch", launch)
+    monkeypatch.setattr(cuda.Module, "_repeatable", repeatable)
     monkeypatch.setattr(cuda.Module, "compile", lambda module, device, wait: None)
     monkeypatch.setattr(cuda, "card", lambda device: card)
     monkeypatch.setattr(cuda, "serves", lambda device: True)

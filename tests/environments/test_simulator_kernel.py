@@ -56,11 +56,11 @@ def kernels(device, monkeypatch):
     return device
 
 
-def played(device, by_kernel, monkeypatch, **options):
+def played(device, by_kernel, monkeypatch, source=Erratic, **options):
     with monkeypatch.context() as patch:
         if not by_kernel:
             patch.setattr(simulator_kernel, "suits", lambda *_: False)
-        with playing(Erratic, 9, device=device, **options) as (simulator, collector):
+        with playing(source, 9, device=device, **options) as (simulator, collector):
             rollouts = [collector.collect().tensors().map(torch.clone) for _ in range(3)]
             assert (simulator._kernel is not None) == by_kernel
             return rollouts, means(simulator), simulator.notices
@@ -78,6 +78,48 @@ def test_the_kernel_does_what_its_definition_does(final, floats_from, limits, ke
             assert torch.equal(array, theirs.arrays()[name]), name
     assert found[1] == pytest.approx(expected[1], rel=1e-12) and found[1]["env_faults"] > 0
     assert set(found[2]) == set(expected[2])
+
+
+FORMS = [
+    lambda x: x,
+    lambda x: x.double(),
+    lambda x: x.T.contiguous().T,
+    lambda x: x.repeat(1, 2)[:, : x.shape[1]],
+    lambda x: x[:1].expand_as(x),
+    lambda x: x[:, :, None],
+    lambda x: x.clone().requires_grad_(),
+    lambda x: x.cpu(),
+]
+
+
+class Scattered(Erratic):
+    """Every part of its observation, and its reward, comes in another form at each step."""
+
+    def __init__(self, num_envs, device, sizes):
+        super().__init__(num_envs, device, final=True, faults=0.002)
+        self.sizes, boxes = sizes, [gym.spaces.Box(-np.inf, np.inf, (size,)) for size in sizes]
+        self.single_observation_space = gym.spaces.Tuple(boxes)
+
+    def reshaped(self, values):
+        return FORMS[self.random.integers(len(FORMS))](values)
+
+    def observe(self, faults=None):
+        return tuple(self.reshaped(self.numbers(size, faults=faults)) for size in self.sizes)
+
+    def step(self, actions):
+        observation, reward, *rest = super().step(actions)
+        return observation, self.reshaped(reward[:, None])[:, 0], *rest
+
+
+@pytest.mark.parametrize("sizes", [[70], [1, 33, 2, 5], [3, 1, 4, 1, 5, 40]])
+def test_the_kernel_reads_any_number_of_parts_however_they_lie(sizes, kernels, monkeypatch):
+    options = {"parameters": {"sizes": sizes}, "on_fault": "reset", "max_episode_steps": 3}
+    found, expected = (
+        played(kernels, on, monkeypatch, Scattered, **options) for on in (True, False)
+    )
+    for ours, theirs in zip(found[0], expected[0], strict=True):
+        torch.testing.assert_close(ours.arrays(), theirs.arrays(), rtol=0, atol=0)
+    assert found[1] == pytest.approx(expected[1], rel=1e-12) and found[1]["env_faults"] > 0
 
 
 def test_the_kernel_names_the_same_first_fault(kernels, monkeypatch):

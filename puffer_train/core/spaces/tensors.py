@@ -182,6 +182,7 @@ class TensorConverter:
         self._doubts: dict[tuple[Any, ...], Tensor] = {}
         self._usual = self._lendable, (torch.bool, device)
         self._samples: list[tuple[ObservationPart, Tensor]] = []
+        self._declared = [(part, (agents, *part.leaf.shape)) for part in spaces.observation_parts]
 
     def _tensor(self, value: Any, name: str) -> Tensor:
         if type(value) is Tensor and (value.dtype, value.device) in self._usual:
@@ -218,22 +219,46 @@ class TensorConverter:
         self.doubt(odd, self.converter.tell_of_numbers_as_flags, name)
         return values != 0
 
-    def numbers(self, observation: Any) -> Tensor:
-        """The features, unchecked, where all parts are plain numbers."""
-        parts = [part.float() for part in self._parts(observation)]
-        return torch.cat(parts, 1) if parts[1:] else parts[0].contiguous()
+    def _is_ready(self, value: Any, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
+        """Whether a kernel can read it as it is. Asking is quicker than any conversion."""
+        return (
+            type(value) is Tensor
+            and value.dtype is dtype
+            and value.shape == shape
+            and value.device == self.device
+        )
+
+    def typed_column(self, value: Any, name: str, dtype: torch.dtype) -> Tensor:
+        """For a kernel to read."""
+        ready = self._is_ready(value, (self.agents,), dtype)
+        return value if ready else self.column(value, name).to(dtype)
+
+    def numbers(self, observation: Any) -> list[Tensor]:
+        """For a kernel to read: the features part by part, unchecked, where all are numbers."""
+        parts = []
+        for part, shape in self._declared:
+            value = self.converter.pick(observation, part)
+            if not (self._is_ready(value, shape, torch.float32) and value.stride()[1:] == (1,)):
+                value = self._part(value, part).float().contiguous()
+            parts.append(value)
+        self.converter.check_keys(observation)
+        return parts
 
     def _parts(self, observation: Any) -> list[Tensor]:
-        converter, parts = self.converter, []
-        for part in self.spaces.observation_parts:
-            values = self._tensor(converter.pick(observation, part), part.name)
-            converter.check_shape(part, tuple(values.shape), (self.agents,))
-            parts.append(values if values.ndim == 2 else values.reshape(self.agents, -1))
-            wide = values.itemsize >= 4 and values.dtype != torch.float32
-            if converter.sampling and wide and part.leaf.use == "numbers":
-                self._samples.append((part, parts[-1][:SAMPLED_AGENTS].clone()))
+        converter = self.converter
+        parts = [self._part(converter.pick(observation, part), part) for part, _ in self._declared]
         converter.check_keys(observation)
         return parts
+
+    def _part(self, value: Any, part: ObservationPart) -> Tensor:
+        values = self._tensor(value, part.name)
+        self.converter.check_shape(part, tuple(values.shape), (self.agents,))
+        if values.shape != (self.agents, part.leaf.size):
+            values = values.reshape(self.agents, -1)
+        wide = values.itemsize >= 4 and values.dtype != torch.float32
+        if self.converter.sampling and wide and part.leaf.use == "numbers":
+            self._samples.append((part, values[:SAMPLED_AGENTS].clone()))
+        return values
 
     def encode(self, observation: Any) -> tuple[Tensor, Tensor, Faults]:
         parts = self._parts(observation)

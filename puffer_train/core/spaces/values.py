@@ -180,7 +180,8 @@ class Converter:
             keys = list(range(len(value))) if isinstance(value, tuple | list | np.ndarray) else []
         for key in keys:
             if key in node.children:
-                self.check_keys(value[key], node.children[key], (*path, key))
+                if isinstance(child := node.children[key], Branch):
+                    self.check_keys(value[key], child, (*path, key))
             elif not (isinstance(value, np.ndarray) and value.dtype.names):
                 self.tell(
                     "spaces",
