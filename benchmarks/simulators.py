@@ -217,7 +217,8 @@ def pong(config: Config) -> dict[str, Any]:
             if len(games) == PONG_GAMES and np.mean(games) >= PONG_SCORE:
                 break
         summary, agents = trainer.summary(), trainer.config.vec.total_agents
-    with contextlib.closing(Recipe("atari:Pong", {"num_envs": agents}).make()) as env:
+    recipe = Recipe("atari:Pong", {"num_envs": agents, **config.env})
+    with contextlib.closing(recipe.make()) as env:
         env.reset(seed=config.base.seed)
         random = np.random.default_rng(0)
         bare = agents * measuring.calls_a_second(
