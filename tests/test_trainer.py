@@ -12,6 +12,7 @@ import torch
 from small_runs import STEPS, Counter, differing, reports, small, tensors, train, train_until
 
 import puffer_train as pt
+from puffer_train.backend.graphs import Replayed
 from puffer_train.cli.main import main
 from puffer_train.learn.metrics import reports_at
 from puffer_train.runs.folder import list_checkpoints
@@ -203,6 +204,23 @@ def test_a_failed_iteration_is_undone_whatever_has_joined_the_state(change, tmp_
                     trainer.run()
     assert list(list_checkpoints(tmp_path / "failed")) == [6 * STEPS]
     assert not differing(tensors(tmp_path / "stopped"), tensors(tmp_path / "failed"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("engine", "width"), [("fused", 32), ("fused", 256), ("ops", 32)])
+def test_a_python_environments_graphs_learn_what_plain_launches_do(
+    engine, width, tmp_path, monkeypatch
+):
+    def trained(name):
+        keys = {"base__device": "cuda:0", "base__engine": engine, "policy__hidden_size": width}
+        config = small(tmp_path / name, 9, None, vec__max_episode_steps=3, **keys)
+        with pt.Trainer(config, Counter) as trainer:
+            trainer.run()
+        return tensors(tmp_path / name)
+
+    in_graphs = trained("in_graphs")
+    monkeypatch.setattr(Replayed, "run", lambda _, function: function())
+    assert not differing(in_graphs, trained("plain"))
 
 
 @pytest.mark.parametrize(

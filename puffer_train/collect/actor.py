@@ -58,7 +58,9 @@ class Actor:
         self._values = arrays.full((agents,), "float32", device)
         self._host_values = arrays.staging_for(self._values)
         self._act = engine.prepared_act(self._observed, self._hidden, self.rng, self._decision)
-        self.graph = Replayed(device, engine.capturable, uses_torch=engine.uses_torch)
+        self.graph, self._current_graph, self._final_graph = (
+            Replayed(device, engine.capturable, uses_torch=engine.uses_torch) for _ in range(3)
+        )
 
     def warm_up(self) -> None:
         if self.graph.enabled:
@@ -83,11 +85,13 @@ class Actor:
 
     def current_values(self) -> np.ndarray:
         """Of the observations that `act` would answer. Good until the next call."""
-        return self._value(self._inputs[: self._step_inputs], self._observed, self._hidden)
+        inputs = self._inputs[: self._step_inputs]
+        return self._value(self._current_graph, inputs, self._observed, self._hidden)
 
     def final_values(self) -> np.ndarray:
         """Of the final observations, seen with the hidden state of the episodes that they end."""
-        return self._value(self._inputs[self._step_inputs :], self._final, self._final_hidden)
+        inputs = self._inputs[self._step_inputs :]
+        return self._value(self._final_graph, inputs, self._final, self._final_hidden)
 
     def step(self) -> None:
         """The device's part of `act`."""
@@ -104,12 +108,18 @@ class Actor:
         if self._staged:
             arrays.copy(self._host_results, self._results, wait=False)
 
-    def _value(self, inputs: list[_Input], observed: Observed, hidden: HiddenState) -> np.ndarray:
+    def _value(
+        self, graph: Replayed, inputs: list[_Input], observed: Observed, hidden: HiddenState
+    ) -> np.ndarray:
+        def work() -> None:
+            _upload(inputs)
+            self.engine.value(observed, hidden, self._values)
+            if self._staged:
+                arrays.copy(self._host_values, self._values, wait=False)
+
         _stage(inputs)
-        _upload(inputs)
-        self.engine.value(observed, hidden, self._values)
-        if self._staged:
-            arrays.copy(self._host_values, self._values)
+        graph.run(work)
+        devices.synchronize(self.device, stream_only=True)
         return self._host_values
 
     def _input(self, array: np.ndarray) -> Array:
