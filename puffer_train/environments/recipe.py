@@ -6,6 +6,7 @@ import inspect
 import os
 import pickle
 import sys
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -216,9 +217,13 @@ class Recipe:
         recipe.isolation.used |= used
         with recipe.isolation:
             recipe.isolation.seed(_IMPORT, 0)
+            # The packages that are imported here register their environments once more.
+            warnings.filterwarnings("ignore", ".*Overriding environment", module="gymnasium")
+            specs = {}
             for identifier, spec in registry.items():
                 with suppress(Exception):  # it matters only if it is used, and then it is missed
-                    gymnasium.registry[identifier] = pickle.loads(spec)
+                    specs[identifier] = pickle.loads(spec)
+            gymnasium.registry.update(specs)
             try:
                 vars(recipe).update(pickle.loads(fields))
             except Exception as error:
@@ -226,6 +231,7 @@ class Recipe:
             if isinstance(recipe.source, str):
                 recipe._factory = find_factory(recipe.source)
                 recipe._signed()
+            gymnasium.registry.update(specs)  # the program may have replaced a package's entry
         return recipe
 
 

@@ -1,5 +1,6 @@
 """Workers, and faults with and without them."""
 
+import importlib
 import multiprocessing
 import os
 import re
@@ -388,3 +389,20 @@ def test_a_worker_that_cannot_be_started_is_told_of(tmp_path):
     result = subprocess.run(["sh", "-c", command], capture_output=True, text=True)
     assert result.returncode == 1 and "Traceback" not in result.stderr
     assert "Too many open files. Lower vec.num_workers" in result.stderr
+
+
+def test_a_worker_keeps_the_programs_entry_when_a_package_registers_it_again(
+    tmp_path, monkeypatch, capfd
+):
+    (tmp_path / "registering.py").write_text(
+        "import gymnasium\ngymnasium.register('Twice-v0', 'python_envs:Counter')\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    try:
+        importlib.import_module("registering")
+        del gym.registry["Twice-v0"]
+        gym.register("Twice-v0", "python_envs:Counter", kwargs={"length": 2})
+        assert play("gym:registering:Twice-v0", 2, num_workers=1)[1]["episode_length"] == 2
+    finally:
+        del gym.registry["Twice-v0"], sys.modules["registering"]
+    assert "Overriding" not in capfd.readouterr().err
