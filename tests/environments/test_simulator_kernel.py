@@ -111,7 +111,7 @@ class Scattered(Erratic):
         return observation, self.reshaped(reward[:, None])[:, 0], *rest
 
 
-@pytest.mark.parametrize("sizes", [[70], [1, 33, 2, 5], [3, 1, 4, 1, 5, 40]])
+@pytest.mark.parametrize("sizes", [[70], [0, 70], [1, 33, 2, 5], [3, 1, 4, 1, 5, 40]])
 def test_the_kernel_reads_any_number_of_parts_however_they_lie(sizes, kernels, monkeypatch):
     options = {"parameters": {"sizes": sizes}, "on_fault": "reset", "max_episode_steps": 3}
     found, expected = (
