@@ -16,7 +16,7 @@ import puffer_train as pt
 from puffer_train.bench import measuring
 from puffer_train.cli import flags
 from puffer_train.config import Config
-from puffer_train.core import extras
+from puffer_train.core import extras, paths
 from puffer_train.core.device import Device
 from puffer_train.core.hooks import Report
 from puffer_train.core.notes import note
@@ -25,6 +25,8 @@ from puffer_train.evaluation.player import Player
 from puffer_train.evaluation.scoring import MAX_STEPS, score, scoring_options
 
 BARE_SECONDS = 2.0
+YARDSTICK_SIZES = ["policy.hidden_size", "policy.cell"]
+YARDSTICK_SIZES += ["train.horizon", "train.minibatch_size", "train.replay_ratio"]
 WAGES = 5.0  # the deviation of the part of Drift's reward that only its critic can foresee
 PERIODS, EPISODES = 10, 128  # of a run on Brax, and those that score it after each
 # The settings of Brax's own training notebook, and the return that is timed.
@@ -66,8 +68,8 @@ def run(args: argparse.Namespace) -> dict[str, list[Any]]:
 def free(config: Config) -> dict[str, Any]:
     """A simulator that costs almost nothing, so that the trainer's own share shows."""
     keys = {"vec.total_agents": 4096, "train.total_timesteps": 10_000_000}
-    yardstick = {"policy.hidden_size": 64, "policy.cell": "mingru", "train.horizon": 64}
-    yardstick |= {"train.minibatch_size": 65_536, "train.replay_ratio": 1.25}
+    sizes = pt.load_config(paths.CONFIGS / "yardstick.ini")
+    yardstick = {key: sizes[key] for key in YARDSTICK_SIZES}
     found = {}
     for name, own in (("defaults", {}), ("yardstick", yardstick)):
         for how, capture in (("plain", False), ("captured", True)):
