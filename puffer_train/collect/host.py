@@ -43,7 +43,7 @@ class StepRecord:
         self.valid[place] = buffers.acting[who]
         self.resets[place] = actor.resets[who]
 
-    def write_done(self, place: tuple, actor: Actor, who: slice | np.ndarray) -> None:
+    def write_decision(self, place: tuple, actor: Actor, who: slice | np.ndarray) -> None:
         self.actions[place] = actor.actions[who]
         self.logprobs[place] = actor.logprobs[who]
         self.values[place] = actor.values[who]
@@ -124,7 +124,7 @@ class LockstepCollector(HostCollector):
                 if step < self.horizon:
                     row = (everyone, step), actor, everyone
                     self._act(group, step, partial(record.write_seen, *row))
-                    record.write_done(*row)
+                    record.write_decision(*row)
                     self.pool.begin_step(group)
                 else:
                     following += [np.column_stack((record.values[:, 1:], actor.current_values()))]
@@ -200,7 +200,7 @@ class _Turns:
         who = np.flatnonzero(actor.buffers.acting & (self.latest + 1 < self.record.valid.shape[1]))
         self.latest[who] += 1
         self.is_open[who] = True
-        for write in (self.record.write_seen, self.record.write_done):
+        for write in (self.record.write_seen, self.record.write_decision):
             write((who, self.latest[who]), actor, who)
 
     def take_outcome(self, actor: Actor) -> None:
