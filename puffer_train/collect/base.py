@@ -13,6 +13,8 @@ from puffer_train.engines.base import ActingEngine, RngKey
 class Collector(ABC):
     """Plays an environment with a policy, and carries the hidden state between rollouts."""
 
+    terminal_on_life_loss = False  # as in [train]
+
     def __init__(
         self,
         environment: Environment,

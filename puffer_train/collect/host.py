@@ -12,7 +12,7 @@ from puffer_train.backend import arrays, cpu
 from puffer_train.backend.buffers import Observed, Rollout
 from puffer_train.collect.actor import Actor
 from puffer_train.collect.base import Collector, bootstrap
-from puffer_train.environments.buffers import TRUNCATED, TRUNCATED_UNSEEN
+from puffer_train.environments.buffers import TERMINATED, TRUNCATED, TRUNCATED_UNSEEN
 
 if TYPE_CHECKING:  # it loads Gymnasium, which a native game does without
     from puffer_train.environments.hosted import HostEnvironment
@@ -27,6 +27,7 @@ class StepRecord:
     def __init__(self, rollout: Rollout, endings: np.ndarray, rows: slice) -> None:
         vars(self).update({name: x[rows] for name, x in rollout.arrays().items()})
         self.endings = endings[rows]
+        self.lives = np.zeros(len(self.endings), np.int64)  # before the latest step
 
     if TYPE_CHECKING:
 
@@ -125,6 +126,8 @@ class LockstepCollector(HostCollector):
                     row = (everyone, step), actor, everyone
                     self._act(group, step, partial(record.write_seen, *row))
                     record.write_decision(*row)
+                    if self.terminal_on_life_loss:
+                        record.lives[:] = actor.buffers.lives
                     self.pool.begin_step(group)
                 else:
                     following += [np.column_stack((record.values[:, 1:], actor.current_values()))]
@@ -134,6 +137,8 @@ class LockstepCollector(HostCollector):
         endings = actor.buffers.endings
         record.rewards[:, step] = actor.buffers.rewards
         record.endings[:, step] = endings
+        if self.terminal_on_life_loss:  # a truncated episode's count may be its successor's
+            record.endings[(actor.buffers.lives < record.lives) & (endings == 0), step] = TERMINATED
         if TRUNCATED in endings.tobytes():  # a tenth of the time that NumPy takes on so few
             record.next_values[:, step] = actor.final_values()
         actor.resets[:] = endings

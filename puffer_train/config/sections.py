@@ -28,6 +28,7 @@ ADDED_KEYS = {
     "selfplay.teams": "shared",
     "play.keys": None,
     "train.target_kl": None,
+    "train.terminal_on_life_loss": False,
     "vec.capture": False,
     "policy.initial_log_std": 0.0,
     "policy.initial_action_gain": 1.0,
@@ -229,6 +230,9 @@ class TrainConfig(Section):
     )
     reward_clip: float | None = key(
         or_none(_POSITIVE), "Clamps the rewards that are learned from to this magnitude."
+    )
+    terminal_on_life_loss: bool = key(
+        kinds.FLAG, "In an Atari game, learns as if a lost life ended the episode. Play goes on."
     )
     prio_alpha: float = key(
         _NOT_NEGATIVE, "Above 0, sequences with large advantages are trained on more often."

@@ -60,6 +60,7 @@ class Environment(ABC):
     state_layout: str = ""  # equal for two environments if one can go on from the other's `saved`
     kinds: tuple[str, ...] = ()  # of configs/kinds/, whose defaults suit it
     captures = False  # a simulator whose steps are to be put in a graph
+    has_lives = False  # it is an Atari game, on frames or on its RAM
     all_rows_valid: bool
     metric_names: tuple[str, ...]  # its own; a Python environment's may grow as it runs
     # (num_agents, columns) float64: schema.TOTALS, then see `metric_sums`. Its reader may zero it.

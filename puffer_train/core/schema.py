@@ -222,6 +222,7 @@ STEP: Table = for_each(
         # What the next actions answer.
         **OBSERVED,
         "acting": Field(BOOL),  # false for the dead, for a reset row, and out of turn
+        "lives": Field(INT64),  # an Atari game's
     },
 )
 

@@ -23,7 +23,6 @@ from puffer_train.environments.shard import RAISED, Rules, Shard, users_tracebac
 from puffer_train.environments.wrappers import (
     call_attribute,
     has_attribute,
-    is_a,
     layers,
     set_attribute,
 )
@@ -69,14 +68,6 @@ def _tensors_in(value: Any) -> list[Any]:
     return [value] * ("torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor))
 
 
-def _is_atari(env: Any) -> bool:
-    modules = (base.__module__ for layer in layers(env) for base in type(layer).__mro__)
-    return any(module.startswith("ale_py.") for module in modules) or any(
-        type(layer).__name__.startswith("Atari") and is_a(layer, "EnvPoolMixin")
-        for layer in layers(env)
-    )
-
-
 class Host:
     def __init__(self, recipe: Recipe, seed: int, first_agent: int, render: bool) -> None:
         self.recipe, self.seed, self.first_agent, self.render = recipe, seed, first_agent, render
@@ -107,7 +98,7 @@ class Host:
             always_acting=adapter.always_acting,
             gives_tensors=bool(tensors),
             on_gpu=any(tensor.is_cuda for tensor in tensors),
-            is_atari=_is_atari(adapter.env) and spaces.layout.pixels > 0,
+            is_atari=adapter.is_atari,
             frames_per_second=metadata.get("render_fps") or 30,
             reset_seconds=reset_seconds,
             teams=adapter.teams,

@@ -46,9 +46,10 @@ class PythonEnvironment(Environment):
             "continuous": continuous,
             "simulator": simulator,
             "robot": continuous and simulator,
-            "atari": description.is_atari,
+            "atari": description.is_atari and self.spaces.layout.pixels > 0,
         }
         self.kinds = tuple(kind for kind, it_is in is_of.items() if it_is)
+        self.has_lives = description.is_atari
         self.num_agents, self.agents_per_world = agents, description.agents
         self.frames_per_second, self.renders = description.frames_per_second, env_options.render
         self.survives_faults = env_options.on_fault == "reset"

@@ -101,6 +101,7 @@ class Parts:
         self.collector = make_collector(
             environment, self.engine, rng, state, train.horizon, opponents
         )
+        self.collector.terminal_on_life_loss = train.terminal_on_life_loss
 
     @property
     def learners(self) -> list[tuple[Learner, Rollout]]:

@@ -58,6 +58,11 @@ def settled(
     resumed: SavedRun | None,
 ) -> dict[str, Any]:
     """Values for keys that the user has left open."""
+    if config.train.terminal_on_life_loss and not environment.has_lives:
+        raise UsageError(
+            "train.terminal_on_life_loss is for ALE's and EnvPool's Atari games, and "
+            f"{environment.name} is none."
+        )
     values = {} if resumed else _by_kind(config, environment, processes, bool(init))
     if config.policy.critic == "auto":
         sees_more = environment.spaces is not environment.actor_spaces

@@ -178,7 +178,43 @@ def test_atari_keeps_its_bytes_and_gets_its_recipe(name):
     pytest.importorskip("ale_py" if name.startswith("atari") else "envpool")
     agent = trained(name)
     assert (agent.spaces.layout.pixels, agent.spaces.layout.features) == (4 * 84 * 84, 0)
-    assert agent.config.train.reward_clip == 1
+    assert agent.config.train.reward_clip == 1 and agent.config.train.terminal_on_life_loss
+
+
+@pytest.mark.parametrize(
+    "name, parameters",
+    [
+        ("atari:Breakout", {}),
+        ("atari:Breakout", {"autoreset_mode": "SameStep"}),
+        ("envpool:Breakout-v5", {}),
+        ("gym:ale_py:ALE/Breakout-v5", {"obs_type": "ram"}),
+    ],
+)
+def test_a_lost_life_ends_what_is_learned_from_but_not_the_game(name, parameters):
+    pytest.importorskip("envpool" if name.startswith("envpool") else "ale_py")
+    keys = {"base.device": "cpu", "vec.total_agents": 1, "policy.hidden_size": 8}
+    keys |= {"train.horizon": 600, "train.minibatch_size": 600}
+    keys |= {f"env.{key}": value for key, value in parameters.items()}
+
+    def first_game(terminal):
+        config = pt.load_config(name, keys | {"train.terminal_on_life_loss": terminal})
+        with pt.Trainer(config, reporters=[], run_folder=False) as trainer:
+            rollout = trainer._parts.collector.collect()
+            length = 1 + rollout.resets[0, 1:].argmax()
+            return (
+                rollout.terminated[0, :length],
+                rollout.rewards,
+                means(trainer._parts.environment),
+            )
+
+    (lives, rewards, scores), (whole, *same) = first_game(True), first_game(False)
+    assert (lives.sum(), whole.sum()) == (5, 1) and lives[-1] and whole[-1]
+    np.testing.assert_equal([rewards, scores], same)
+
+
+def test_only_an_atari_game_has_lives_to_lose():
+    with pytest.raises(UsageError, match="terminal_on_life_loss is for ALE's and EnvPool's"):
+        trained(Counter, **{"train.terminal_on_life_loss": True})
 
 
 @pytest.mark.parametrize("kind", ["DummyVecEnv", "SubprocVecEnv"])

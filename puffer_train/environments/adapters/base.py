@@ -15,7 +15,13 @@ from puffer_train.core.spaces.values import Converter
 from puffer_train.core.teams import Team
 from puffer_train.environments.buffers import StepArrays
 from puffer_train.environments.episode_sums import EpisodeSums
-from puffer_train.environments.wrappers import find_attribute, has_attribute, layers, owner_of
+from puffer_train.environments.wrappers import (
+    find_attribute,
+    has_attribute,
+    is_a,
+    layers,
+    owner_of,
+)
 
 MASK_METHOD = "action_masks"
 _MASK_LOOKALIKES = ("action_masks", "legal_actions", "legal_moves", "valid_actions")
@@ -40,7 +46,7 @@ class Adapter(ABC):
         self.env = env
         self.metrics: dict[int, dict[str, float]] = {}  # by row, of episodes that have just ended
         self.sums: EpisodeSums | None = None  # takes every step's info
-        self.has_masks = False
+        self.has_masks, self.is_atari = False, _is_atari(env)
         self.mask_method: Callable[[], Any] | None = None
         with suppress(AttributeError):  # a property may need a reset first
             method = find_attribute(env, MASK_METHOD)
@@ -202,6 +208,18 @@ class Adapter(ABC):
     def mask(self, info: Mapping[Any, Any]) -> Any:
         mask = info.get(MASK_KEY)
         return self.mask_method() if mask is None and self.mask_method is not None else mask
+
+    def write_lives(self, info: Mapping[Any, Any]) -> None:
+        """An Atari game's, from the info that came with the current observations."""
+        self.out.lives[:] = info.get("lives", 0)
+
+
+def _is_atari(env: Any) -> bool:
+    modules = (base.__module__ for layer in layers(env) for base in type(layer).__mro__)
+    return any(module.startswith("ale_py.") for module in modules) or any(
+        type(layer).__name__.startswith("Atari") and is_a(layer, "EnvPoolMixin")
+        for layer in layers(env)
+    )
 
 
 def tell_of_missing_final_observation(converter: Converter) -> None:

@@ -90,6 +90,8 @@ class GymAdapter(Adapter):
             self._features[...] = observation
         else:
             self.converter.write(observation, self.mask(info), self._rows)
+        if self.is_atari:
+            self.write_lives(info)
 
 
 class DoneStreaks:
@@ -337,6 +339,8 @@ class VectorAdapter(Adapter):
         self.converter.write(observation, self.mask(info), rows)
         if f"_{MASK_KEY}" in info:
             rows.masks[~info[f"_{MASK_KEY}"]] = True
+        if self.is_atari:
+            self.write_lives(info)
 
     def _end_episodes(self, ended: np.ndarray, terminated: np.ndarray) -> None:
         self.out.endings[terminated] = TERMINATED
