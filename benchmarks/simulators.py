@@ -30,16 +30,23 @@ YARDSTICK_SIZES += ["train.horizon", "train.minibatch_size", "train.replay_ratio
 WAGES = 5.0  # the deviation of the part of Drift's reward that only its critic can foresee
 PERIODS, EPISODES = 10, 128  # of a run on Brax, and those that score it after each
 # The settings of Brax's own training notebook, and the return that is timed.
-_BRAX = {"num_timesteps": 50_000_000, "episode_length": 1000, "normalize_observations": True}
+_BRAX: dict[str, Any] = {"num_timesteps": 50_000_000, "episode_length": 1000}
 _BRAX |= {"num_minibatches": 32, "num_evals": PERIODS + 1, "num_eval_envs": EPISODES}
+_BRAX |= {"discounting": 0.97, "learning_rate": 3e-4, "normalize_observations": True}
 BRAX_PPO: dict[str, dict[str, Any]] = {
     "ant": {"reward_scaling": 10, "unroll_length": 5, "num_updates_per_batch": 4}
     | {"entropy_cost": 1e-2, "num_envs": 4096, "batch_size": 2048},
     "humanoid": {"reward_scaling": 0.1, "unroll_length": 10, "num_updates_per_batch": 8}
     | {"entropy_cost": 1e-3, "num_envs": 2048, "batch_size": 1024},
+    "halfcheetah": {"reward_scaling": 1, "unroll_length": 20, "num_updates_per_batch": 8}
+    | {"entropy_cost": 1e-3, "num_envs": 2048, "batch_size": 512, "discounting": 0.95},
+    "pusher": {"reward_scaling": 5, "unroll_length": 30, "num_updates_per_batch": 8}
+    | {"entropy_cost": 1e-2, "num_envs": 2048, "batch_size": 512, "discounting": 0.95}
+    | {"num_minibatches": 16},
 }
 TIMED_RETURN = 5000
-PONG_SCORE, PONG_GAMES = 18, 32
+PONG_SCORE, GAMES = 18, 32  # an Atari score is that of training's latest games
+ATARI_GAMES = ("Breakout", "Qbert", "SpaceInvaders", "Seaquest", "MsPacman")
 
 show = measuring.show_over_seeds
 
@@ -195,9 +202,8 @@ def braxs_own(task: str, config: Config) -> dict[str, Any]:
         note(f"Brax's PPO returns {marks[-1][0]:,.0f} after {marks[-1][1]:.1f} s.")
 
     began, env = time.perf_counter(), envs.get_environment(task, backend="positional")
-    settings = _BRAX | BRAX_PPO[task] | {"discounting": 0.97, "learning_rate": 3e-4}
     with mock.patch.dict(vars(jax), device_put_replicated=replicated):
-        ppo.train(env, seed=config.base.seed, progress_fn=progress, **settings)
+        ppo.train(env, seed=config.base.seed, progress_fn=progress, **_BRAX | BRAX_PPO[task])
     returns, clock = zip(*marks, strict=True)
     period = float(np.median(np.diff(clock)))
     return {
@@ -208,18 +214,18 @@ def braxs_own(task: str, config: Config) -> dict[str, Any]:
     }
 
 
-def pong(config: Config) -> dict[str, Any]:
-    """Until training's latest games score `PONG_SCORE`, or the run is over."""
-    config = config.replace({"base.env_name": "atari:Pong"})
-    games = deque[float](maxlen=PONG_GAMES)
+def atari(game: str, enough: float, config: Config) -> dict[str, Any]:
+    """Until training's latest games score `enough`, or the run is over."""
+    config = config.replace({"base.env_name": f"atari:{game}"})
+    games = deque[float](maxlen=GAMES)
     with measuring.bare_trainer(config) as trainer:
         *_, third = islice(trainer, 3)
         for report in trainer:
             games += [report["episode_return"]] * report["episodes"]
-            if len(games) == PONG_GAMES and np.mean(games) >= PONG_SCORE:
+            if len(games) == GAMES and np.mean(games) >= enough:
                 break
         summary, agents = trainer.summary(), trainer.config.vec.total_agents
-    recipe = Recipe("atari:Pong", {"num_envs": agents, **config.env})
+    recipe = Recipe(config.base.env_name, {"num_envs": agents, **config.env})
     with contextlib.closing(recipe.make()) as env:
         env.reset(seed=config.base.seed)
         random = np.random.default_rng(0)
@@ -237,6 +243,7 @@ def pong(config: Config) -> dict[str, Any]:
     }
 
 
-PARTS: dict[str, Any] = {"free": free, "critic": critic, "pong": pong}
+PARTS: dict[str, Any] = {"free": free, "critic": critic, "pong": partial(atari, "Pong", PONG_SCORE)}
+PARTS |= {game.lower(): partial(atari, game, np.inf) for game in ATARI_GAMES}
 for _task in BRAX_PPO:
     PARTS |= {_task: partial(ours_on_brax, _task), f"{_task}-by-brax": partial(braxs_own, _task)}

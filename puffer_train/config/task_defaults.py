@@ -18,16 +18,12 @@ def defaults_of(kind: str) -> dict[str, Any]:
     return {key: value for key, value in config.to_flat().items() if key in config.chosen}
 
 
-def simulator_sizes(agents: int) -> dict[str, int]:
-    """The simulator's defaults that follow its number of agents."""
+def simulator_minibatch(agents: int) -> int:
+    """A sixteenth of the rollout for the usual number of agents or more, and else an eighth."""
     usual = defaults_of("simulator")
-    many, short = usual["vec.total_agents"], usual["train.horizon"]
-    horizon = short if agents >= many else 2 * short
-    return {
-        "vec.total_agents": agents,
-        "train.horizon": horizon,
-        "train.minibatch_size": usual["train.minibatch_size"] * agents * horizon // (many * short),
-    }
+    many = usual["vec.total_agents"]
+    scaled: int = usual["train.minibatch_size"] * agents // many
+    return scaled if agents >= many else 2 * scaled
 
 
 def open_keys(config: Config) -> set[str]:

@@ -32,7 +32,7 @@ from puffer_train.policy.teams import TeamWeights
 from puffer_train.policy.weights import Weights, new_weights
 from puffer_train.runs.ranks import Ranks
 from puffer_train.runs.saved import POLICY_SHAPE, RUN_SHAPE, SavedRun, mismatch
-from puffer_train.runs.settling import observation_keys, settled, simulator_agents
+from puffer_train.runs.settling import observation_keys, settled, simulator_agents, total_agents
 
 if TYPE_CHECKING:
     from puffer_train.policy.module import Policy, PolicyTensors
@@ -286,7 +286,7 @@ def _open(
             "vec.summed_metrics reads a Python environment's infos. In a native game, add the "
             "number up in the state, and give the sum in `report`."
         )
-    agents = ranks.agents_each(config.vec.total_agents)
+    agents = ranks.agents_each(total_agents(config, source))
     # Making far too many instances of a Python environment would take the machine down slowly.
     least = schema.Layout(features=1).sizes(agents=agents, horizon=config.train.horizon, state=0)
     memory.require(sum(field.bytes(least) for field in schema.ROLLOUT.values()), device)

@@ -7,12 +7,13 @@ from puffer_train.config.task_defaults import (
     FEWEST_OF_A_SIMULATOR,
     defaults_of,
     open_keys,
-    simulator_sizes,
+    simulator_minibatch,
 )
 from puffer_train.core.device import Device
 from puffer_train.core.environment import Environment
 from puffer_train.core.errors import UsageError
 from puffer_train.core.notes import note
+from puffer_train.core.registries import is_registered
 from puffer_train.core.spaces.groups import ObservationKeys
 from puffer_train.environments import is_native
 from puffer_train.runs.saved import POLICY_SHAPE, SavedRun
@@ -35,15 +36,21 @@ def observation_keys(config: Config, source: Any) -> ObservationKeys:
     return ObservationKeys(policy.actor_observations, policy.critic_observations, possible)
 
 
+def total_agents(config: Config, source: Any) -> int:
+    """ALE takes seconds to make, so its number goes by its name, before its kind is seen."""
+    is_ale = isinstance(source, str) and source.startswith("atari:") and is_registered(source)
+    takes_default = is_ale and "vec.total_agents" in open_keys(config)
+    return defaults_of("atari")["vec.total_agents"] if takes_default else config.vec.total_agents
+
+
 def simulator_agents(config: Config, device: Device) -> int | None:
     """How many there are to be, if the environment turns out to be a simulator on the GPU."""
     if device.type != "cuda" or "vec.total_agents" not in (keys := open_keys(config)):
         return None
     usual = defaults_of("simulator")
     agents: int = usual["vec.total_agents"]
+    train = config.replace({key: x for key, x in usual.items() if key in keys}).train
     while agents >= FEWEST_OF_A_SIMULATOR:
-        values = usual | simulator_sizes(agents)
-        train = config.replace({key: x for key, x in values.items() if key in keys}).train
         if agents * train.horizon * _FEWEST_ITERATIONS <= train.total_timesteps:
             return agents
         agents //= 2
@@ -80,10 +87,12 @@ def _by_kind(
     keys -= {"policy.critic"} if _plays_others(config) else set()
     keys -= set() if "train.learning_rate" in keys else {"train.target_kl"}  # it would overrule it
     values = {key: x for kind in environment.kinds for key, x in defaults_of(kind).items()}
+    agents = environment.num_agents * processes
+    if "vec.total_agents" in values:  # it is too late for another number
+        values["vec.total_agents"] = agents
     if "simulator" in environment.kinds:
-        values |= simulator_sizes(environment.num_agents * processes)
         least = config.train.minibatch_size
-        values["train.minibatch_size"] = max(values["train.minibatch_size"], least)
+        values["train.minibatch_size"] = max(simulator_minibatch(agents), least)
     values = {key: x for key, x in values.items() if key in keys}
     if values:
         listed = ", ".join(f"{key} = {x}" for key, x in values.items())

@@ -13,13 +13,13 @@ import puffer_train as pt
 from puffer_train.backend import driver
 from puffer_train.backend.graphs import Replayed
 from puffer_train.config import recorded
-from puffer_train.config.task_defaults import simulator_sizes
+from puffer_train.config.task_defaults import simulator_minibatch
 from puffer_train.core.device import Device
 from puffer_train.core.errors import UsageError
 from puffer_train.many import keeping
 from puffer_train.many.training import GroupPlan
 from puffer_train.policy.module import build_policy
-from puffer_train.runs.settling import simulator_agents
+from puffer_train.runs.settling import simulator_agents, total_agents
 
 NUMBER = gym.spaces.Box(-np.inf, np.inf, (1,))
 DRIFT = f"{Path(__file__).parents[2]}/examples/simulator.py:Drift"
@@ -210,11 +210,17 @@ def test_a_gpus_simulator_has_as_many_worlds_as_its_run_can_use(keys, agents):
     assert simulator_agents(config, Device("cpu")) is None
 
 
-@pytest.mark.parametrize(
-    ("agents", "horizon", "minibatch"), [(1024, 16, 2048), (4096, 16, 8192), (16384, 8, 16384)]
-)
-def test_a_simulators_rollout_is_eight_minibatches(agents, horizon, minibatch):
-    assert [*simulator_sizes(agents).values()] == [agents, horizon, minibatch]
+@pytest.mark.parametrize(("agents", "minibatch"), [(1024, 2048), (4096, 8192), (16384, 16384)])
+def test_a_simulators_minibatch_follows_its_agents(agents, minibatch):
+    assert simulator_minibatch(agents) == minibatch
+
+
+def test_ale_has_its_own_number_of_agents_unless_one_was_chosen():
+    config = pt.load_config("atari:Pong")
+    assert total_agents(config, "atari:Pong") == 64
+    assert total_agents(config, "gym:CartPole-v1") == 32
+    assert total_agents(config.replace({"vec.total_agents": 32}), "atari:Pong") == 32
+    assert total_agents(config.taken_whole(), "atari:Pong") == 32
 
 
 def test_a_tuned_file_is_taken_whole(tmp_path):
