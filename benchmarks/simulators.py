@@ -237,7 +237,7 @@ def atari(game: str, enough: float, config: Config) -> dict[str, Any]:
         "steps/s": rate,
         "bare steps/s": bare,
         "share": rate / bare,
-        "score": float(np.mean(games)),
+        "score": float(np.mean(games)) if games else np.nan,
         "steps": summary.steps,
         "s of training": summary.seconds,
     }

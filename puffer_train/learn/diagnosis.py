@@ -17,6 +17,7 @@ _SAMPLE_VALUES = 1 << 17  # of a rollout's features
 _LOOK_AFTER_SECONDS = 2  # a look takes milliseconds, which a shorter run would feel
 _REPLAY_LIMIT = 0.05  # several times what rounding to bfloat16 explains
 _FAINT = 1e-3  # a scaled feature that varies by less is lost on weights of about 1
+_ROUNDING = 1e-6  # of a feature's size, up to 1: a constant that was computed varies by less
 _FAINT_REWARD = 1e-4  # after scaling, beside returns that deviate by 1
 _OFFSET_REWARD = 0.02  # the range of rewards, as a share of their size
 _LAG = 0.05  # an episode's share of the run, and the return's last change as a share of all
@@ -75,7 +76,8 @@ class Diagnosis(Hook):
         low, high = _usual_range(rows)
         self._spreads = np.maximum(self._spreads, high - low)
         seen = self._spreads * _on_host(weights.scaling.scale)
-        faint = (seen > 0) & (seen < _FAINT) & spaces.scaled_features
+        varies = self._spreads > _ROUNDING * np.minimum(abs(high), 1)
+        faint = varies & (seen > 0) & (seen < _FAINT) & spaces.scaled_features
         for column in np.flatnonzero(faint)[:1].tolist():
             other_way = ", or set policy.normalize_observations = standard"
             self._tell(

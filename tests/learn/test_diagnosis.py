@@ -68,6 +68,17 @@ def test_a_feature_that_scaling_drowns_is_named(change, scaling, caplog):
     assert caplog.text.count("Feature 2 of the observation") == (scaling == "range")
 
 
+@pytest.mark.parametrize("scaling", ["range", "standard"])
+def test_a_constant_that_is_rounded_two_ways_gets_no_note(scaling, caplog):
+    def nearly_constant(copy, step, observation, reward):
+        own = np.float32([*observation[:3], 0.275])
+        own[3] += copy % 2 * np.spacing(own[3])
+        return own, reward
+
+    trained(nearly_constant, policy__normalize_observations=scaling)
+    assert "of the observation varies" not in caplog.text
+
+
 def test_rewards_that_differ_little_beside_their_size_are_told(caplog):
     trained(offset_rewards, "Pendulum-v1", train__gamma=0.99)
     assert caplog.text.count("Take the constant out") == 1
