@@ -19,7 +19,7 @@ def defaults_of(kind: str) -> dict[str, Any]:
 
 
 def simulator_minibatch(agents: int) -> int:
-    """A sixteenth of the rollout for the usual number of agents or more, and else an eighth."""
+    """In proportion to the agents, but doubled for fewer than usual, which spares updates."""
     usual = defaults_of("simulator")
     many = usual["vec.total_agents"]
     scaled: int = usual["train.minibatch_size"] * agents // many

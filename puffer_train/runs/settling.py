@@ -18,7 +18,7 @@ from puffer_train.core.spaces.groups import ObservationKeys
 from puffer_train.environments import is_native
 from puffer_train.runs.saved import POLICY_SHAPE, SavedRun
 
-_FEWEST_ITERATIONS = 200  # that a simulator's number of worlds leaves a short run
+_FEWEST_ITERATIONS = 100  # that a simulator's number of worlds leaves a short run
 
 
 def observation_keys(config: Config, source: Any) -> ObservationKeys:
