@@ -92,7 +92,7 @@ class TorchEngine(Engine):
         self, rollout: Rollout, rows: Tensor
     ) -> tuple[Observed, Tensor, Tensor, Tensor | None]:
         """These agents' observations, heads and values, and the built-in network's last layer."""
-        chosen, policy = partial(torch.index_select, dim=0, index=rows), self.policy
+        chosen, policy = partial(_take, rows), self.policy
         observed = rollout.observed.map(chosen)
         inputs = (observed, chosen(rollout.initial_state), chosen(rollout.resets), self.arithmetic)
         if not isinstance(policy.network, Network):
@@ -105,7 +105,7 @@ class TorchEngine(Engine):
         self, rollout: Rollout, minibatch: Minibatch, head: Tensor, value: Tensor, masks: Tensor
     ) -> Tensor:
         """It also writes the minibatch's statistics and ratios."""
-        chosen = partial(torch.index_select, dim=0, index=minibatch.rows)
+        chosen = partial(_take, minibatch.rows)
         loss, statistics, ratios = self.ops.ppo_loss(
             head,
             value,
@@ -142,3 +142,8 @@ class TorchEngine(Engine):
         inputs = (observed[:, None], hidden.state, hidden.resets[:, None])
         head, value, _ = self.policy(*inputs, self.arithmetic, state_out)
         return head[:, 0], value[:, 0]
+
+
+def _take(rows: Tensor, array: Tensor) -> Tensor:
+    """On a GPU, `index_select` copies up to 16 rows one after the other."""
+    return array[rows] if array.is_cuda else array.index_select(0, rows)

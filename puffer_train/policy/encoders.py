@@ -20,6 +20,22 @@ def _weight(*shape: int, fan_in: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape).uniform_(-bound, bound))
 
 
+def space_to_depth(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The input and weight of a 2 x 2 convolution that equals one of `ImageEncoder`'s strided ones.
+
+    Each stride's block of pixels becomes channels, as cuDNN is slow with a picture's few.
+    """
+    stride = weight.shape[-1] // 2
+    before = stride // 2
+    below, right = (stride - before - side % stride for side in x.shape[2:])
+
+    def folded(maps: Tensor) -> Tensor:
+        blocks = maps.unflatten(3, (-1, stride)).unflatten(2, (-1, stride))
+        return blocks.permute(0, 2, 4, 1, 3, 5).flatten(3).permute(0, 3, 1, 2)  # channels last
+
+    return folded(functional.pad(x, (before, right, before, below))), folded(weight)
+
+
 class ImageEncoder(nn.Module):
     """(n, pixels) bytes to (n, hidden_size)."""
 
@@ -52,16 +68,24 @@ class ImageEncoder(nn.Module):
         planes, height, width, colours = self.shape
         pictures = pixels[:, self.columns].reshape(-1, planes, height, width, colours)
         x = pictures.permute(0, 1, 4, 2, 3).flatten(1, 2)
+        first = self.convolutions[0]
+        assert isinstance(first, nn.Conv2d)
         if dtype is None:
-            return self._code(x.float() / self.brightest)
-        if x.is_cpu:  # which reorders slowly while it converts
-            x = x.contiguous(memory_format=torch.channels_last)
-        x = x.to(dtype, memory_format=torch.channels_last) / self.brightest
+            return self._code(first(x.float() / self.brightest))
         with torch.autocast(x.device.type, dtype, cache_enabled=False):  # a graph allows no cache
+            if x.is_cuda and first.stride != (1, 1):
+                x, weight = space_to_depth(x, first.weight)
+                x = functional.conv2d(x.to(dtype) / self.brightest, weight, first.bias)
+            else:
+                if x.is_cpu:  # which reorders slowly while it converts
+                    x = x.contiguous(memory_format=torch.channels_last)
+                x = first(x.to(dtype, memory_format=torch.channels_last) / self.brightest)
             return self._code(x).float()
 
     def _code(self, x: Tensor) -> Tensor:
-        for convolution in self.convolutions:
+        """From the first convolution's output."""
+        x = functional.relu(x)
+        for convolution in self.convolutions[1:]:
             x = functional.relu(convolution(x))
         # A dim or nearly empty picture gives as strong a signal as a busy one.
         x = x.flatten(1)

@@ -1,3 +1,6 @@
+import itertools
+import math
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -6,18 +9,33 @@ import torch
 import puffer_train as pt
 from puffer_train.core.spaces import Spaces
 from puffer_train.engines import fused_cpu
-from puffer_train.policy.encoders import ImageEncoder
+from puffer_train.policy.encoders import ImageEncoder, space_to_depth
 
 
-def test_convolutions_in_bfloat16_are_those_of_float32_but_for_rounding():
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("shape", [(4, 84, 84), (70, 65, 3), (33, 32, 3)])
+def test_convolutions_in_bfloat16_are_those_of_float32_but_for_rounding(shape, device):
     torch.manual_seed(0)
-    spaces = Spaces.from_gymnasium(
-        gym.spaces.Box(0, 255, (4, 84, 84), "uint8"), gym.spaces.Discrete(2)
-    )
-    encoder = ImageEncoder(spaces.observation_parts[0], 32)
-    pixels = torch.randint(256, (3, 4 * 84 * 84), dtype=torch.uint8)
+    spaces = Spaces.from_gymnasium(gym.spaces.Box(0, 255, shape, "uint8"), gym.spaces.Discrete(2))
+    encoder = ImageEncoder(spaces.observation_parts[0], 32).to(device)
+    pixels = torch.randint(256, (3, math.prod(shape)), dtype=torch.uint8).to(device)
     exact, rounded = encoder(pixels), encoder(pixels, torch.bfloat16)
     assert 1e-4 < (rounded - exact).norm() / exact.norm() < 2e-2
+    first = encoder.convolutions[0].weight
+    slopes = [torch.autograd.grad(code.sum(), first)[0].flatten() for code in (exact, rounded)]
+    assert torch.cosine_similarity(*slopes, dim=0) > 0.98
+
+
+@pytest.mark.parametrize("stride", [2, 4])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_space_to_depth_gives_the_strided_convolution_at_every_remainder(stride, channels):
+    torch.manual_seed(0)
+    strided = torch.nn.Conv2d(channels, 5, 2 * stride, stride, stride // 2, bias=False).double()
+    for height, width in itertools.product(range(8, 12), range(12, 16)):
+        pictures = torch.randint(256, (2, channels, height, width), dtype=torch.uint8)
+        x, weight = space_to_depth(pictures, strided.weight)
+        assert x.dtype == torch.uint8 and x.is_contiguous(memory_format=torch.channels_last)
+        torch.testing.assert_close(torch.conv2d(x.double(), weight), strided(pictures.double()))
 
 
 class Flashes(gym.Env):
