@@ -15,3 +15,8 @@ def is_registered(name: str) -> bool:
         return True
     is_here = Path("atari.py").is_file() or Path("atari/__init__.py").is_file()
     return not (is_here or getattr(importlib.util.find_spec("atari"), "origin", None))
+
+
+def is_ale(source: object) -> bool:
+    """ALE takes seconds to make, so its sizes go by its name, before its kind is seen."""
+    return isinstance(source, str) and source.startswith("atari:") and is_registered(source)

@@ -12,6 +12,7 @@ from puffer_train.core.environment import EnvOptions
 from puffer_train.core.errors import UsageError
 from puffer_train.core.notes import note
 from puffer_train.environments.bridges import BatchRequest, may_be_in_jax
+from puffer_train.environments.halves import goes_in_halves
 from puffer_train.environments.host import EnvDescription, OnlyOnceError
 from puffer_train.environments.hosted import HostEnvironment, PythonEnvironment
 from puffer_train.environments.pool import Pool
@@ -39,7 +40,8 @@ def open_python_environment(source: Any, env_options: EnvOptions) -> PythonEnvir
     recipe.batch = BatchRequest(many or env_options.agents, str(env_options.device))
     if many and recipe.asks_for("num_envs") and recipe.asks_for("device"):
         env_options = replace(env_options, agents=many)  # some can be made only once
-    recipe.offer("num_envs", env_options.agents)
+    recipe.in_halves = goes_in_halves(source, env_options)
+    recipe.offer("num_envs", env_options.agents // (2 if recipe.in_halves else 1))
     recipe.offer("device", str(env_options.device))
     workers = _choose_workers(recipe, env_options, cores)
     if env_options.device.type == "cuda" and (torch := lazy_torch.loaded()):
@@ -162,7 +164,7 @@ def _fill(
     pool: Pool, recipe: Recipe, description: EnvDescription, env_options: EnvOptions, cores: int
 ) -> None:
     whole = recipe.ready or (description.batched and recipe.asks_for("num_envs"))
-    copies = 1 if whole else -(-env_options.agents // description.agents)
+    copies = 1 if whole and not recipe.in_halves else -(-env_options.agents // description.agents)
     may_grow = pool.has_workers and env_options.num_workers is None
     if may_grow and description.reset_seconds > QUICK_RESET_SECONDS:
         pool.add_workers(min(copies, cores) - len(pool.links))

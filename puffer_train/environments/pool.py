@@ -30,7 +30,10 @@ GROUPS = 2  # one steps while the policy works on the other
 
 
 class LocalLink:
-    """As a `WorkerLink`, for this process: it does the work when the answer is asked for."""
+    """As a `WorkerLink`, for this process: it does the work when the answer is asked for.
+
+    Only a vector in halves begins its step at once, on threads of its own.
+    """
 
     def __init__(self, host: Host) -> None:
         self.host = host
@@ -41,6 +44,8 @@ class LocalLink:
     def send(self, method: str, *args: Any) -> None:
         if method != "step":
             self._requests.clear()
+        elif self.host.recipe.in_halves:
+            self.host.shards[args[0]].begin_step()
         self._requests.append((method, args))
 
     def receive(self) -> Any:

@@ -8,7 +8,7 @@ import pickle
 import sys
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import cloudpickle
@@ -23,6 +23,7 @@ from puffer_train.core.user_code import import_module, load_callable
 from puffer_train.environments import GYM, bundled_names, is_ready
 from puffer_train.environments.bridges import BatchRequest, bridged, spare_the_gpu
 from puffer_train.environments.bridges.registries import registered_factory
+from puffer_train.environments.halves import batch_scheduling
 from puffer_train.environments.isolation import Isolation
 from puffer_train.environments.wrappers import find_attribute, layers, owner_of, set_attribute
 from puffer_train.games.naming import is_game_class
@@ -97,7 +98,7 @@ class Recipe:
 
     def __init__(self, source: Any, parameters: Mapping[str, Any]) -> None:
         self.source, self.parameters = source, dict(parameters)
-        self.ready, self.by_team = is_ready(source), False
+        self.ready, self.by_team, self.in_halves = is_ready(source), False, False
         if not (self.ready or isinstance(source, str) or callable(source)):
             raise UsageError(
                 f"an environment is a name, a callable or a ready environment, not {source!r:.80}."
@@ -186,7 +187,8 @@ class Recipe:
         if self._is_gym_name():
             keywords = {"disable_env_checker": True, **keywords}  # a shard checks more, for less
         try:
-            return self._factory(**keywords)
+            with batch_scheduling() if self.in_halves else nullcontext():
+                return self._factory(**keywords)
         except TypeError as error:
             text = str(error).partition(" was raised from")[0]
             unexpected = any(f"unexpected keyword argument '{key}'" in text for key in keywords)

@@ -102,6 +102,10 @@ class Shard:
         for row, problem in self._problems().items():
             raise RunError(self._describe(row, problem))
 
+    def begin_step(self) -> None:
+        """For half of ALE's vector. `step` then waits for the outcome."""
+        self.adapters[0].env.begin_step(self.rules.spaces.decode_batch(self.out.actions))
+
     def step(self) -> Outcome | None:
         """None where there is nothing to tell."""
         out, rules, converter = self.out, self.rules, self.converter

@@ -13,7 +13,7 @@ from puffer_train.core.device import Device
 from puffer_train.core.environment import Environment
 from puffer_train.core.errors import UsageError
 from puffer_train.core.notes import note
-from puffer_train.core.registries import is_registered
+from puffer_train.core.registries import is_ale
 from puffer_train.core.spaces.groups import ObservationKeys
 from puffer_train.environments import is_native
 from puffer_train.runs.saved import POLICY_SHAPE, SavedRun
@@ -37,9 +37,7 @@ def observation_keys(config: Config, source: Any) -> ObservationKeys:
 
 
 def total_agents(config: Config, source: Any) -> int:
-    """ALE takes seconds to make, so its number goes by its name, before its kind is seen."""
-    is_ale = isinstance(source, str) and source.startswith("atari:") and is_registered(source)
-    takes_default = is_ale and "vec.total_agents" in open_keys(config)
+    takes_default = is_ale(source) and "vec.total_agents" in open_keys(config)
     return defaults_of("atari")["vec.total_agents"] if takes_default else config.vec.total_agents
 
 

@@ -76,11 +76,23 @@ def _atari(name: str) -> Callable[..., Any]:
     class Atari(ale.AtariVectorEnv):
         """It pays the game's own points. `train.reward_clip` clips those that are learned from."""
 
+        _is_stepping = False
+
+        def begin_step(self, actions: Any) -> None:
+            """Its threads step, until `step` is called with the same actions for the outcome."""
+            self.send(actions)
+            self._is_stepping = True
+
         def step(self, actions: Any) -> Any:
-            self._seen, *_ = outcome = super().step(actions)
+            if not self._is_stepping:
+                self.send(actions)
+            self._is_stepping = False
+            self._seen, *_ = outcome = self.recv()
             return outcome
 
         def reset(self, **keywords: Any) -> Any:
+            if self._is_stepping:  # ALE would answer with that step
+                self.step(None)
             self._seen, _ = outcome = super().reset(**keywords)
             return outcome
 
