@@ -59,7 +59,8 @@ def collecting(request, monkeypatch):
 
 def test_halves_give_what_plain_steps_of_their_actions_do(collecting):
     rollout = collecting.collect().map(arrays.on_host)
-    assert len(collecting.pool.groups) == 2 and rollout.ended.any(1).all()
+    assert collecting.environment.call("num_envs") == [AGENTS // 2] * 2
+    assert rollout.ended.any(1).all()
     for rows in collecting.pool.groups:
         env = Recipe("atari:Pong", GAME | {"num_envs": AGENTS // 2}).make()
         seen, _ = env.reset(seed=copy_seed(SEED, rows.start))
