@@ -1,6 +1,7 @@
 """The built-in encoder for observations that one matrix does not suit: images and large choices."""
 
 import math
+from itertools import islice
 
 import numpy as np
 import torch
@@ -85,7 +86,7 @@ class ImageEncoder(nn.Module):
     def _code(self, x: Tensor) -> Tensor:
         """From the first convolution's output."""
         x = functional.relu(x)
-        for convolution in self.convolutions[1:]:
+        for convolution in islice(self.convolutions, 1, None):
             x = functional.relu(convolution(x))
         # A dim or nearly empty picture gives as strong a signal as a busy one.
         x = x.flatten(1)
