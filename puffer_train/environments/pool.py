@@ -8,7 +8,7 @@ import time
 import traceback
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from itertools import pairwise
 from typing import Any
 
@@ -66,7 +66,8 @@ class LocalLink:
         self._thread = threading.get_ident()
         self.host.close(lambda: watchdog.begin("close()", self.whereabouts))
         new = set(threading.enumerate()).difference(self._earlier_threads)
-        if left := [thread for thread in new if not thread.daemon]:
+        # Weakly, for the reason that `Watchdog.close` gives: a thread may hold its environment.
+        if left := weakref.WeakSet(thread for thread in new if not thread.daemon):
             name = self.host.recipe.name
             threading.Thread(target=_explain_a_stalled_exit, args=(name, left), daemon=True).start()
 
@@ -74,7 +75,7 @@ class LocalLink:
 Link = LocalLink | WorkerLink
 
 
-def _explain_a_stalled_exit(name: str, threads: list[threading.Thread]) -> None:
+def _explain_a_stalled_exit(name: str, threads: Collection[threading.Thread]) -> None:
     while threading.main_thread().is_alive() and any(thread.is_alive() for thread in threads):
         time.sleep(1)
     time.sleep(LEFTOVER_SECONDS)
@@ -92,7 +93,8 @@ class Watchdog:
         self._name = name
         self._wait: tuple[float, str | int, Callable[[], str]] | None = None
         self._closed = threading.Event()
-        threading.Thread(target=self._watch, daemon=True).start()
+        self._thread = threading.Thread(target=self._watch, daemon=True)
+        self._thread.start()
 
     def begin(self, task: str | int, whereabouts: Callable[[], str]) -> None:
         """`task` is a description, or the number of a step."""
@@ -102,7 +104,13 @@ class Watchdog:
         self._wait = None
 
     def close(self) -> None:
+        """Waits for the thread, which would else be the last to hold the environment. A daemon
+        thread that frees a tensor while Python exits aborts the process.
+        """
         self._closed.set()
+        # The garbage collector closes a dropped pool on any thread, under any lock.
+        if threading.current_thread() is not self._thread:
+            self._thread.join(LEFTOVER_SECONDS)
 
     def _watch(self) -> None:
         patience = PATIENCE_SECONDS

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from pathlib import Path
 
 import gymnasium as gym
@@ -140,6 +141,37 @@ def test_a_slow_reset_is_named_and_shown_but_not_killed(workers, monkeypatch, ca
         environment.pool.watchdog.close()
     assert "Faulty has spent 0 s on step 5, or the reset after it" in caplog.text
     assert "in reset" in caplog.text + capsys.readouterr().err
+
+
+def test_a_closed_watchdog_holds_nothing_that_it_could_free_as_python_exits(monkeypatch):
+    monkeypatch.setattr(pool, "PATIENCE_SECONDS", 0.05)
+    asked = threading.Event()
+
+    def whereabouts():
+        asked.set()
+        time.sleep(0.2)
+        return ""
+
+    watchdog, held = pool.Watchdog("Faulty"), weakref.ref(whereabouts)
+    watchdog.begin("close()", whereabouts)
+    assert asked.wait(10)
+    watchdog.close()
+    del watchdog, whereabouts
+    assert held() is None
+
+
+def test_a_watchdog_can_be_closed_on_its_own_thread(monkeypatch):
+    monkeypatch.setattr(pool, "PATIENCE_SECONDS", 0.05)
+    watchdog, closed = pool.Watchdog("Faulty"), threading.Event()
+
+    def collecting_garbage():
+        watchdog.close()
+        closed.set()
+        return ""
+
+    watchdog.begin("a reset", collecting_garbage)
+    assert closed.wait(10)
+    watchdog.close()
 
 
 def interrupt(work):
